@@ -1,0 +1,93 @@
+"""Finds the files behind each source, and the reader for each file."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from opgauge.cases.bench import is_bench, read_bench
+from opgauge.cases.pages import read_page
+from opgauge.cases.parquet import read_parquet
+from opgauge.cases.rows import CaseCollector, Row
+from opgauge.cases.traces import is_trace, read_trace
+from opgauge.model.case import Case
+from opgauge.model.errors import CaseFileError, OpgaugeError
+
+log = logging.getLogger(__name__)
+
+Source = str | os.PathLike[str]
+
+SUITES = {"starter": Path(__file__).parent / "suites" / "starter"}
+CASE_SUFFIXES = (".txt", ".json", ".parquet")
+# The whole public corpus is 2.6 MB as text.
+MAX_FILE_BYTES = 256 * 2**20
+
+
+def read_sources(sources: Sequence[Source], *, synthetic: bool = False) -> list[Case]:
+    """The distinct cases of files, folders and bundled suites."""
+    collector = CaseCollector()
+    files = {path.resolve(): (path, origin) for source in sources for path, origin in _files(source)}
+    for path, origin in files.values():
+        try:
+            _collect(path, origin, collector, synthetic)
+        except CaseFileError as error:
+            error.file = str(path)
+            raise
+        except OSError as error:
+            raise CaseFileError(error.strerror or str(error), file=str(path)) from None
+    return collector.cases()
+
+
+def _files(source: Source) -> Iterator[tuple[Path, str]]:
+    """Each file, with the source that names it in a command run from any folder."""
+    suite = source if isinstance(source, str) and source in SUITES else None
+    path = SUITES[suite] if suite else Path(source)
+    try:
+        found = sorted(_case_files_under(path)) if path.is_dir() else [path] if path.exists() else None
+    except OSError as error:
+        raise OpgaugeError(f"{path}: {error.strerror}") from None
+    if found is None:
+        raise OpgaugeError(f"{path}: no such file or folder, and no bundled suite ({', '.join(SUITES)})")
+    if not found:
+        raise OpgaugeError(f"{path}: the folder has no case file (*{', *'.join(CASE_SUFFIXES)})")
+    for file in found:
+        yield file, suite or str(file.absolute())
+
+
+def _case_files_under(folder: Path) -> Iterator[Path]:
+    for path in folder.rglob("*"):
+        hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        is_notes = path.stem.upper().startswith(("README", "LICENSE", "NOTICE"))
+        if path.suffix.lower() in CASE_SUFFIXES and path.is_file() and not hidden and not is_notes:
+            yield path
+
+
+def _collect(path: Path, origin: str, collector: CaseCollector, synthetic: bool) -> None:
+    rows = left_out = 0
+    for row in _rows(path):
+        rows += 1
+        if row.synthetic and not synthetic:
+            left_out += 1
+        else:
+            collector.add(row, origin)
+    if not rows:
+        raise CaseFileError("no cases: expected a trace, a viewer page, bench.json or the data set's Parquet")
+    if left_out:
+        log.warning("%s: left out %d synthetic rows; --synthetic includes them", path, left_out)
+
+
+def _rows(path: Path) -> Iterable[Row]:
+    if (size := path.stat().st_size) > MAX_FILE_BYTES:
+        raise CaseFileError(f"the file has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}")
+    if path.suffix.lower() == ".parquet":
+        return read_parquet(path)
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise CaseFileError("not UTF-8 text: save it as UTF-8", place=f"line {line}") from None
+    if is_trace(text):
+        return read_trace(text, path)
+    if is_bench(text) or path.suffix.lower() == ".json":
+        return read_bench(text, path)
+    return read_page(text)

@@ -1,0 +1,148 @@
+"""An operator's arguments as data, and their one canonical text."""
+
+import math
+from collections.abc import Iterator
+from enum import Enum
+from typing import Any
+
+from msgspec import Struct
+
+
+class Dtype(Enum):
+    """Named as in argument text; each knows PyTorch's name for it and its size in bytes."""
+
+    f16 = ("float16", 2)
+    bf16 = ("bfloat16", 2)
+    f32 = ("float32", 4)
+    f64 = ("float64", 8)
+    c32 = ("complex32", 4)
+    c64 = ("complex64", 8)
+    c128 = ("complex128", 16)
+    i8 = ("int8", 1)
+    i16 = ("int16", 2)
+    i32 = ("int32", 4)
+    i64 = ("int64", 8)
+    u8 = ("uint8", 1)
+    u16 = ("uint16", 2)
+    u32 = ("uint32", 4)
+    u64 = ("uint64", 8)
+    b8 = ("bool", 1)
+    f8e4m3fn = ("float8_e4m3fn", 1)
+    f8e4m3fnuz = ("float8_e4m3fnuz", 1)
+    f8e5m2 = ("float8_e5m2", 1)
+    f8e5m2fnuz = ("float8_e5m2fnuz", 1)
+    f8e8m0fnu = ("float8_e8m0fnu", 1)
+
+    def __init__(self, torch_name: str, itemsize: int) -> None:
+        self.torch_name = torch_name
+        self.itemsize = itemsize
+
+
+DTYPES: dict[str, Dtype] = {
+    **{dtype.name: dtype for dtype in Dtype},
+    **{dtype.torch_name: dtype for dtype in Dtype},
+    "half": Dtype.f16,
+    "float": Dtype.f32,
+    "double": Dtype.f64,
+    "chalf": Dtype.c32,
+    "cfloat": Dtype.c64,
+    "cdouble": Dtype.c128,
+    "short": Dtype.i16,
+    "int": Dtype.i32,
+    "long": Dtype.i64,
+}
+
+
+class Constant(Struct, frozen=True):
+    """A layout or a memory format, such as `torch.strided`."""
+
+    name: str
+
+
+class TensorSpec(Struct, frozen=True):
+    """A tensor without its values. `seed` and `scale` are set where a case file asks for them."""
+
+    shape: tuple[int, ...]
+    dtype: Dtype
+    stride: tuple[int, ...] | None = None
+    seed: int | None = None
+    scale: float | None = None
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return contiguous_strides(self.shape) if self.stride is None else self.stride
+
+    @property
+    def span(self) -> int:
+        """The elements of storage from its first element to its last, gaps included."""
+        if self.stride is None or self.numel == 0:
+            return self.numel
+        return 1 + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        text = f"T({list(self.shape)}, {self.dtype.name}"
+        if self.stride is not None and self.stride != contiguous_strides(self.shape):
+            text += f", stride={self.stride}"
+        if self.seed is not None:
+            text += f", seed={self.seed}"
+        if self.scale is not None:
+            text += f", scale={self.scale!r}"
+        return text + ")"
+
+
+class Arguments(Struct, frozen=True):
+    """Values are tensors, dtypes, constants, Python scalars, strings, None, and lists of those."""
+
+    positional: list[Any]
+    keyword: dict[str, Any]
+
+    def tensors(self) -> Iterator[TensorSpec]:
+        return _tensors_in([*self.positional, *self.keyword.values()])
+
+    def __str__(self) -> str:
+        """The canonical text. Case ids are hashes of it, so it can never change."""
+        keywords = sorted(self.keyword, key=lambda name: (_KEYWORD_RANK.get(name, len(_KEYWORD_RANK)), name))
+        pairs = ", ".join(f"{name!r}: {_text(self.keyword[name])}" for name in keywords)
+        items = ", ".join(map(_text, self.positional)) + ("," if len(self.positional) == 1 else "")
+        return f"(({items}), {{{pairs}}})"
+
+
+# ATen's own order, so that a recorded case reads as it was recorded.
+_KEYWORD_RANK = {"dtype": 0, "layout": 1, "device": 2, "pin_memory": 3}
+
+
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))
+
+
+def _tensors_in(values: list[Any]) -> Iterator[TensorSpec]:
+    for value in values:
+        if type(value) is TensorSpec:
+            yield value
+        elif type(value) is list:
+            yield from _tensors_in(value)
+
+
+def _text(value: Any) -> str:
+    kind = type(value)
+    if kind is TensorSpec:
+        return str(value)
+    if kind is list:
+        return f"[{', '.join(map(_text, value))}]"
+    if kind is Dtype:
+        return str(value.name)
+    if kind is Constant:
+        return f"torch.{value.name}"
+    return repr(value)

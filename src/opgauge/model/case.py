@@ -1,0 +1,30 @@
+"""A case: an operator and its arguments, as data."""
+
+import hashlib
+
+from msgspec import Struct
+
+
+class Case(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One distinct call. Only `op` and `args` make its identity; the rest says where it was seen."""
+
+    id: str
+    op: str
+    args: str
+    count: int
+    nbytes: int
+    calls: tuple[tuple[str, int], ...] = ()
+    source: str = ""
+    name: str | None = None
+    preset: str | None = None
+    primary: bool = False
+    metric_bytes: int | None = None
+
+    @property
+    def models(self) -> list[str]:
+        return [model for model, _ in self.calls]
+
+
+def case_id(op: str, args: str) -> str:
+    """`args` is canonical text, so that every spelling of a case gets the same id."""
+    return hashlib.sha256(f"{op}\n{args}".encode()).hexdigest()[:16]

@@ -1,0 +1,60 @@
+"""A job: a case, a kernel and settings."""
+
+import hashlib
+from enum import StrEnum
+
+import msgspec
+from msgspec import Struct
+
+from opgauge.model.case import Case
+
+# Raise this with any change that can alter a verdict or a time, so that resumed runs judge again.
+JUDGE_VERSION = 1
+
+
+class Kernel(Struct, frozen=True, kw_only=True):
+    """An implementation under test. A built-in peer has a name and nothing else."""
+
+    name: str
+    path: str | None = None
+    function: str = ""
+    source: bytes = b""
+    digest: str = ""
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    seed: int
+    timing: bool
+
+
+class Environment(Struct, frozen=True, kw_only=True):
+    """What a result depends on besides its job. `details` holds versions and precision flags."""
+
+    device: str
+    hardware: str
+    timer: str
+    details: dict[str, str]
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    case: Case
+    kernel: Kernel
+    settings: Settings
+
+    def key(self, environment: Environment) -> str:
+        """Jobs with one key have one result, so a stored one need not be judged again."""
+        case, kernel = self.case, self.kernel
+        identity = (JUDGE_VERSION, case.id, case.metric_bytes, kernel.name, kernel.function, kernel.digest)
+        content = msgspec.json.encode((identity, self.settings, environment), order="sorted")
+        return hashlib.sha256(content).hexdigest()[:32]
+
+
+class Phase(StrEnum):
+    """What a worker is doing, so that a crash or a hang is blamed on the right party."""
+
+    WAITING = "waiting for the device"
+    IMPORT = "importing the kernel"
+    REFERENCE = "making the inputs, the baseline and the oracle"
+    KERNEL = "running the kernel"
+    COMPARE = "checking the kernel's outputs"
+    TIMING = "timing the kernel"

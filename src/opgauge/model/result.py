@@ -1,0 +1,75 @@
+"""What judging a job found."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Status = Literal["passed", "wrong", "error", "crashed", "timeout", "delegated", "declined", "skipped"]
+Verdict = Literal["faster", "slower", "same", "unclear"]
+
+FAILED: frozenset[Status] = frozenset({"wrong", "error", "crashed", "timeout"})
+
+
+class Element(Struct, frozen=True, kw_only=True):
+    """The worst element of a wrong tensor. JSON has no infinity or NaN, so those are strings."""
+
+    tensor: str
+    index: tuple[int, ...]
+    actual: int | float | str
+    expected: int | float | str
+    allowance: float
+
+
+class Timing(Struct, frozen=True, kw_only=True):
+    """Median times in seconds, and the raw samples behind them under "kernel", "baseline" and "floor"."""
+
+    kernel_s: float
+    baseline_s: float | None
+    floor_s: float
+    speedup: float | None
+    verdict: Verdict | None
+    nbytes: int
+    samples: dict[str, list[float]]
+
+    @property
+    def gb_per_s(self) -> float | None:
+        return self.nbytes / self.kernel_s / 1e9 if self.nbytes else None
+
+    @property
+    def over_floor(self) -> float | None:
+        """None where no byte has to move: there the hardware sets no limit."""
+        return self.kernel_s / self.floor_s if self.nbytes else None
+
+
+class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A result, short of saying whose it is."""
+
+    status: Status
+    check: str | None = None
+    message: str = ""
+    worst: Element | None = None
+    warnings: dict[str, str] = {}
+    timing: Timing | None = None
+    timeout_s: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.timing is not None and self.status != "passed":
+            raise ValueError(f"a result that is {self.status} cannot hold a time")
+
+    @property
+    def failed(self) -> bool:
+        return self.status in FAILED
+
+
+class Result(Outcome, frozen=True, kw_only=True, omit_defaults=True):
+    """One job's outcome."""
+
+    case_id: str
+    op: str
+    args: str
+    kernel: str
+    edge: str | None = None
+    seed: int
+    device: str
+    hardware: str
+    reproduce: str

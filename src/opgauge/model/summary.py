@@ -1,0 +1,16 @@
+"""What one `run` command covered."""
+
+from msgspec import Struct
+
+from opgauge.model.case import Case
+from opgauge.model.job import Environment
+from opgauge.model.result import Result
+
+
+class Summary(Struct, frozen=True, kw_only=True):
+    results: list[Result]
+    environment: Environment
+    folder: str
+    # How many of the results were in the folder already.
+    resumed: int
+    without_kernel: list[Case]
