@@ -1,0 +1,47 @@
+"""The one rule for how far an element may be from the oracle. docs/judge.md gives the reasons."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+# Up to eight roundings in the output's dtype, of half a step each.
+OUTPUT_STEPS = 4
+# Enough for the worst honest order, a sequential sum, with a margin of several standard deviations.
+ACCUMULATOR_STEPS = 2
+TYPICAL_SAMPLE = 4096
+
+Block = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Bound:
+    """For a floating-point tensor that is computed, not just moved."""
+
+    dtype: torch.dtype
+    typical: float
+    terms: int
+    # The sum of |term| behind each element, where the operator is a sum of products.
+    magnitude: torch.Tensor | None
+
+    def allowance(self, expected: torch.Tensor, block: Block) -> torch.Tensor:
+        output = torch.finfo(self.dtype)
+        accumulator = torch.finfo(torch.float64 if output.eps < 1e-10 else torch.float32)
+        size, root = expected.abs(), math.sqrt(self.terms)
+        magnitude = root * self.typical if self.magnitude is None else self.magnitude[block]
+        allowance = OUTPUT_STEPS * output.eps * (size + self.typical)
+        allowance += ACCUMULATOR_STEPS * accumulator.eps * (magnitude + root * size)
+        # One subnormal step, or the accumulator's whole subnormal range, which GPUs may flush to zero.
+        allowance += max(output.tiny * output.eps, accumulator.tiny)
+        # A sum of nothing is exactly zero.
+        return allowance if self.magnitude is None else allowance.masked_fill_(self.magnitude[block] == 0, 0)
+
+
+def typical_size(expected: torch.Tensor) -> float:
+    """The median size of its finite, nonzero elements: what an element that cancelled was made from."""
+    if expected.numel() > TYPICAL_SAMPLE:
+        positions = torch.randint(expected.numel(), (TYPICAL_SAMPLE,), generator=torch.Generator().manual_seed(0))
+        expected = expected.take(positions.to(expected.device))
+    sizes = expected.abs().flatten()
+    sizes = sizes[sizes.isfinite() & (sizes > 0)]
+    return float(sizes.median()) if sizes.numel() else 0.0

@@ -1,0 +1,66 @@
+"""Times a kernel beside its baseline and its floor. It takes samples; `stats` reads them."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from opgauge.judge.layout import distinct_elements, shares_memory
+from opgauge.judge.reference import Reference
+from opgauge.runtimes.runtime import Runtime, Work
+
+# The fewest that give a 95% interval for a median.
+MIN_ROUNDS = 6
+MAX_ROUNDS = 24
+BUDGET_S = 0.1
+
+
+def take_samples(
+    reference: Reference, kernel: Callable[..., Any], runtime: Runtime, heartbeat: Callable[[], None]
+) -> tuple[dict[str, list[float]], str | None]:
+    """The samples of each side, and any caveat about them."""
+    floor = runtime.stream(bytes_moved(reference))
+    sides = {
+        "baseline": _preparer(reference, reference.operator.baseline),
+        "kernel": _preparer(reference, kernel),
+        "floor": lambda: floor,
+    }
+    stopwatches = {name: runtime.stopwatch() for name in sides}
+
+    def one_round(order: list[str]) -> dict[str, float]:
+        times = {}
+        for name in order:
+            heartbeat()
+            times[name] = stopwatches[name].time(sides[name])
+        return times
+
+    one_round(list(sides))
+    rounds: list[dict[str, float]] = []
+    deadline = time.monotonic() + BUDGET_S
+    while len(rounds) < MIN_ROUNDS or (len(rounds) < MAX_ROUNDS and time.monotonic() < deadline):
+        # Neither side always runs in the other's wake.
+        rounds.append(one_round(["kernel", "baseline", "floor"] if len(rounds) % 2 else list(sides)))
+    caveats = [f"the {name} {stopwatch.caveat}" for name, stopwatch in stopwatches.items() if stopwatch.caveat]
+    return {name: [times[name] for times in rounds] for name in sides}, "; ".join(caveats) or None
+
+
+def bytes_moved(reference: Reference) -> int:
+    """The least traffic: each input element read once, and each output element written once."""
+    call, operator = reference.baseline.call, reference.operator
+    partly_read = operator.rule.read_bytes(operator.bind(call.positional, call.keyword))
+    sizes = [distinct_elements(tensor) * tensor.element_size() for tensor in call.tensors]
+    outputs = [reference.baseline.outputs[position] for position in reference.outputs]
+    fresh = [each for each in outputs if not any(shares_memory(each, storage) for storage in call.storages)]
+    if not fresh and not reference.written:
+        return 0
+    originals = reference.inputs.originals
+    read = sum(partly_read.get(each.parameter, size) for each, size in zip(originals, sizes, strict=True))
+    return read + sum(each.nbytes for each in fresh) + sum(sizes[position] for position in reference.written)
+
+
+def _preparer(reference: Reference, function: Callable[..., Any]) -> Callable[[], Work]:
+    """An operator that writes its arguments gets new ones for each call, outside the timed span."""
+    if reference.written:
+        return lambda: partial(reference.inputs.copy().run, function)
+    work = partial(reference.inputs.copy().run, function)
+    return lambda: work

@@ -1,0 +1,31 @@
+"""What the judge must be told about an operator. Most operators need no rule."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from opgauge.ops.domains import Domain
+
+# A call's arguments as attributes, under the names of the operator's schema.
+Named = Any
+
+
+class Accuracy(Enum):
+    ROUNDED = auto()  # any arithmetic
+    SUM = auto()  # a sum of products, so the operator on |inputs| is the accumulated magnitude
+    EXACT = auto()  # moves or selects values
+    METADATA = auto()  # the values are undefined
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """`values` and `terms` see tensors as TensorSpecs; `read_bytes` sees real ones."""
+
+    accuracy: Accuracy = Accuracy.ROUNDED
+    values: Callable[[Named], Mapping[str, Domain]] = lambda _: {}
+    # The most terms behind one output element, where the shapes alone would suggest too few.
+    terms: Callable[[Named], int] | None = None
+    # Bytes by argument, for those that need not be read whole.
+    read_bytes: Callable[[Named], Mapping[str, int]] = lambda _: {}
+    names_strides: bool = False
