@@ -1,0 +1,97 @@
+"""The commands, and how they end."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from opgauge.cli.options import format_option, with_cases
+from opgauge.model.case import Case
+from opgauge.model.errors import OpgaugeError
+from opgauge.report.rows import write_cases, write_results
+from opgauge.report.summary import summary_text
+from opgauge.report.text import inert
+from opgauge.runs.execute import DEFAULT_OUT, DEFAULT_TIMEOUT_S, DEVICES, Options, execute
+from opgauge.store import read_results
+
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except OpgaugeError as error:
+            click.echo(f"opgauge: {inert(str(error))}", err=True)
+            sys.exit(EXIT_BAD_INPUT)
+        except KeyboardInterrupt:
+            resumes = " The same command resumes the run." if ctx.invoked_subcommand == "run" else ""
+            click.echo(f"opgauge: interrupted.{resumes}", err=True)
+            sys.exit(EXIT_INTERRUPTED)
+
+
+class _InertFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"opgauge: {inert(record.getMessage())}"
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="opgauge")
+def main() -> None:
+    """Is an operator kernel right, and is it faster, on the shapes that real models use?"""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_InertFormatter())
+    logging.basicConfig(handlers=[handler])
+
+
+@main.command("run")
+@click.argument("sources", nargs=-1, metavar="[SOURCE]...", callback=lambda _, __, given: given or ("starter",))
+@click.option("--kernels", default="library", metavar="DIR|FILE|library|aten", help="What to judge.")
+@click.option("--device", type=click.Choice(DEVICES, case_sensitive=False), help="[default: the best there is]")
+@click.option("--out", default=DEFAULT_OUT, metavar="RUN", help="The run folder; one that exists is resumed.")
+@click.option("--timeout", default=DEFAULT_TIMEOUT_S, metavar="SECONDS", help="For a kernel's import, and each call.")
+@click.option("--workers", default=1, metavar="N", help="Worker processes. Timing has the device to itself.")
+@click.option("--no-timing", is_flag=True, help="Check only.")
+@click.option("--no-edge", is_flag=True, expose_value=False, help="Recorded cases only, as every run is at present.")
+@click.option("--rerun", is_flag=True, help="Judge again what the run folder already holds.")
+@with_cases
+def run_command(cases: list[Case], no_timing: bool, **options: Any) -> None:
+    """Judge kernels on cases.
+
+    A SOURCE is a case file, a folder of them, or `starter`, the bundled suite and the default.
+    Exits with 0 if nothing failed, 1 if a kernel failed, and 2 for bad input or nothing judged.
+    """
+    # rich is slow to import, and listing cases does without it.
+    from opgauge.report.progress import progress_bar
+
+    with progress_bar() as progress:
+        summary = execute(cases, Options(timing=not no_timing, **options), progress)
+    click.echo(summary_text(summary))
+    if any(result.failed for result in summary.results):
+        sys.exit(EXIT_FAILED)
+    if not any(result.status == "passed" for result in summary.results):
+        raise OpgaugeError("nothing was judged: every job was delegated, declined or skipped")
+
+
+@main.command("cases")
+@click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
+@format_option
+@with_cases
+def cases_command(cases: list[Case], seed: int, format: str) -> None:
+    """List the distinct cases of case files, folders of them, or `starter`."""
+    write_cases(cases, format, sys.stdout)
+    if not cases:
+        click.echo("opgauge: no case is left after the filters", err=True)
+
+
+@main.command("results")
+@click.argument("run", type=click.Path(path_type=Path))
+@format_option
+@click.option("--superseded", is_flag=True, help="Include results from earlier kernel versions and settings.")
+def results_command(run: Path, format: str, superseded: bool) -> None:
+    """Print a run's results, even while it goes on."""
+    write_results(read_results(run, superseded=superseded), format, sys.stdout)

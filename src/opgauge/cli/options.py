@@ -1,0 +1,38 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import click
+
+from opgauge.cases import Filters, read_sources
+from opgauge.report.rows import FORMATS
+
+format_option = click.option("--format", type=click.Choice(FORMATS, case_sensitive=False), default="table")
+
+_SELECTION = [
+    click.option("--ops", multiple=True, metavar="A,B", help="Operators whose name contains one of these."),
+    click.option("--models", multiple=True, metavar="A,B", help="Models whose name contains one of these."),
+    click.option("--preset", metavar="NAME", help="Cases of this bench.json preset."),
+    click.option("--case", multiple=True, metavar="ID", help="The case with this id, or its beginning."),
+    click.option("--max-bytes", metavar="SIZE", help="Cases up to this size, such as 8MB."),
+    click.option("--topn", type=int, metavar="N", help="Each operator's N largest cases."),
+    click.option("--sample", type=int, metavar="N", help="N cases in all, drawn by --seed."),
+    click.option("--seed", type=int, default=0, metavar="N", help="Seeds the sample and the inputs."),
+    click.option("--synthetic", is_flag=True, help="Include the data set's synthetic rows."),
+]
+
+
+def with_cases(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the filter options, and calls the command with `cases` and `seed` in place of them and `sources`."""
+
+    @wraps(command)
+    def selecting(sources: tuple[str, ...], synthetic: bool, **options: Any) -> None:
+        filters = Filters(**{name: options.pop(name) for name in Filters.__dataclass_fields__})
+        command(cases=filters.apply(read_sources(sources, synthetic=synthetic)), seed=filters.seed, **options)
+
+    decorated: Callable[..., None] = selecting
+    for option in reversed(_SELECTION):
+        decorated = option(decorated)
+    return decorated

@@ -1,0 +1,1 @@
+"""Cases and results as text."""

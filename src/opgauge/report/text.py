@@ -1,0 +1,37 @@
+"""Text for a terminal. Names and messages come from users' files and kernels, so they stay inert."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def inert(text: str) -> str:
+    """Spells out control characters, which a terminal would obey."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def table_lines(rows: Sequence[Sequence[str]], *, right: Collection[int] = ()) -> Iterator[str]:
+    """Plain padded columns: rich takes many seconds over the corpus, and wraps what users would grep."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    if len(widths) - 1 not in right:
+        widths[-1] = 0
+    template = "  ".join(f"%{'' if i in right else '-'}{width}s" for i, width in enumerate(widths))
+    for row in rows:
+        line = (template % tuple(row)).rstrip()
+        yield line if line.isprintable() else inert(line.replace("\n", " "))
+
+
+def ratio(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}x" if value >= 0.1 else f"{value:.2g}x"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    factor, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{seconds * factor:.1f} {unit}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""A run: pairs cases with kernels, resumes, dispatches and stores."""

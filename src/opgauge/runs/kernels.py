@@ -1,0 +1,98 @@
+"""Finds the kernels that `--kernels` names, and which of them stand for an operator."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from opgauge.model.errors import OpgaugeError
+from opgauge.model.job import Kernel
+
+log = logging.getLogger(__name__)
+
+LIBRARY = Path(__file__).parents[1] / "library"
+_ATEN = Kernel(name="aten")
+_IMPLEMENTATION = "_implementation"
+
+
+class KernelSet:
+    """A built-in peer, the library, a kernel directory, one operator's folder, or one file."""
+
+    def __init__(self, choice: str | os.PathLike[str]) -> None:
+        self._choice = choice
+        self._by_folder: dict[str, list[Kernel]] = {}
+        if choice != "aten":
+            try:
+                self._read(LIBRARY if choice == "library" else Path(os.path.abspath(choice)))  # noqa: PTH100
+            except OSError as error:
+                raise OpgaugeError(f"{error.filename}: {error.strerror}") from None
+
+    def assign(self, ops: Collection[str]) -> dict[str, list[Kernel]]:
+        """The kernels for each operator that has any."""
+        if self._choice == "aten":
+            return {op: [_ATEN] for op in ops}
+        folders = {op: [name for name in _folder_names(op) if name in self._by_folder] for op in ops}
+        if self._choice != "library" and self._is_older_layout(ops):
+            log.warning("no folder of %s names an overload, so each stands for all overloads", self._choice)
+            folders = {op: names or [_bare_name(op)] for op, names in folders.items()}
+        kernels = {op: [each for name in names for each in self._by_folder.get(name, [])] for op, names in folders.items()}
+        return {op: found for op, found in kernels.items() if found}
+
+    def runs_on(self, kernel: Kernel, device: str) -> bool:
+        """`library` means its Triton kernels on a GPU, and their PyTorch twins on a CPU."""
+        return self._choice != "library" or kernel.name.endswith("_triton" if device == "cuda" else "_torch")
+
+    def argument_for(self, kernel: Kernel) -> str:
+        """The `--kernels` value that chooses this one."""
+        return "library" if self._choice == "library" else kernel.path or kernel.name
+
+    def _is_older_layout(self, ops: Collection[str]) -> bool:
+        """No folder names an overload, and one could only be meant for an overload other than `default`."""
+        if any("__" in name.strip("_") and not name.startswith("ai__") for name in self._by_folder):
+            return False
+        return any(
+            _bare_name(op) in self._by_folder and f"aten.{_bare_name(op)}.default" not in ops
+            for op in ops
+            if op.startswith("aten.")
+        )
+
+    def _read(self, path: Path) -> None:
+        if not path.exists():
+            raise OpgaugeError(f"{self._choice}: no such kernel directory, and not `library` or `aten`")
+        if path.is_file():
+            files = [path]
+        else:
+            files = sorted(path.glob(f"*/*{_IMPLEMENTATION}*")) or sorted(path.glob(f"*{_IMPLEMENTATION}*"))
+        for file in files:
+            if file.suffix == ".py" and not file.name.startswith("."):
+                self._by_folder.setdefault(file.parent.name, []).append(_kernel(file))
+            elif file.suffix in (".cu", ".cpp"):
+                log.warning("%s: not judged, since only Python files are loaded", file)
+        if not self._by_folder:
+            raise OpgaugeError(f"{self._choice}: no kernels; expected files like relu/relu_implementation_v1.py")
+
+
+def _kernel(file: Path) -> Kernel:
+    source = file.read_bytes()
+    digest = hashlib.sha256(source)
+    # It may import the helper modules near it, so an edit to one of those changes the kernel too.
+    for helper in sorted([*file.parent.glob("[!.]*.py"), *file.parent.parent.glob("[!.]*.py")]):
+        if _IMPLEMENTATION not in helper.name and helper != file and helper.is_file():
+            digest.update(hashlib.sha256(helper.read_bytes()).digest())
+    return Kernel(
+        name=file.stem,
+        path=str(file),
+        function=f"{file.parent.name}_kernel_impl",
+        source=source,
+        digest=digest.hexdigest()[:32],
+    )
+
+
+def _folder_names(op: str) -> list[str]:
+    name = op.removeprefix("aten.")
+    return [each.replace(".", "__") for each in dict.fromkeys([name, name.removesuffix(".default")])]
+
+
+def _bare_name(op: str) -> str:
+    return op.removeprefix("aten.").partition(".")[0]

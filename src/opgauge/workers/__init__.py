@@ -1,0 +1,1 @@
+"""Worker processes and their supervision. Only `launcher` and `worker` import torch."""
