@@ -41,7 +41,7 @@ class KernelSet:
 
     def runs_on(self, kernel: Kernel, device: str) -> bool:
         """`library` means its Triton kernels on a GPU, and their PyTorch twins on a CPU."""
-        return self._choice != "library" or kernel.name.endswith("_triton" if device == "cuda" else "_torch")
+        return self._choice != "library" or not kernel.name.endswith("_torch" if device == "cuda" else "_triton")
 
     def argument_for(self, kernel: Kernel) -> str:
         """The `--kernels` value that chooses this one."""

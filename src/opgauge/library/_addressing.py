@@ -1,0 +1,93 @@
+"""Lets a kernel walk any shape and stride, in 16-byte vectors where the layout allows.
+
+Sizes and strides are passed at run time, counted in vectors. Only the vector's width and the number of
+dimensions left after merging are compiled in, so new shapes seldom compile anything.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+VECTOR_BYTES = 16
+# Offsets switch to 64 bits with room to spare for the masked lanes of a last block.
+_NARROW_LIMIT = 2**31 - 2**20
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+Extents = tuple[int, ...]
+
+
+class Walk(NamedTuple):
+    """Dimensions from the outermost in, and each operand's strides along them."""
+
+    sizes: Extents
+    strides: tuple[Extents, ...]
+
+
+def merge_dims(shape: Sequence[int], *strides: Sequence[int]) -> Walk:
+    """Drops dimensions of one element, and joins neighbours that every operand steps through evenly."""
+    dims: list[tuple[int, ...]] = []
+    for size, *steps in zip(shape, *strides, strict=True):
+        if size == 1:
+            continue
+        if dims and all(outer == size * inner for outer, inner in zip(dims[-1][1:], steps, strict=True)):
+            dims[-1] = (dims[-1][0] * size, *steps)
+        else:
+            dims.append((size, *steps))
+    sizes, *merged = zip(*dims or [(1,) * (1 + len(strides))], strict=True)
+    return Walk(sizes, tuple(merged))
+
+
+def vector_width(itemsize: int, extents: Iterable[int]) -> int:
+    """The most elements, up to 16 bytes of them, that divide every extent."""
+    return math.gcd(max(VECTOR_BYTES // itemsize, 1), *extents)
+
+
+def in_vectors(walk: Walk, itemsize: int) -> tuple[Walk, int]:
+    if any(steps[-1] != 1 for steps in walk.strides):
+        return walk, 1
+    width = vector_width(itemsize, [walk.sizes[-1], *(step for steps in walk.strides for step in steps[:-1])])
+    strides = tuple((*(step // width for step in steps[:-1]), 1) for steps in walk.strides)
+    return Walk((*walk.sizes[:-1], walk.sizes[-1] // width), strides), width
+
+
+def index_type(*tensors: torch.Tensor) -> Any:
+    """32-bit offsets where they suffice: 64-bit division is many times slower."""
+    for tensor in tensors:
+        if max(tensor.untyped_storage().nbytes() // tensor.element_size(), tensor.numel()) > _NARROW_LIMIT:
+            return tl.int64
+    return tl.int32
+
+
+def as_words(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as integers, so that one compiled kernel moves every dtype of a size."""
+    if tensor.element_size() not in _WORDS:
+        raise NotImplementedError(f"{tensor.dtype} is wider than 8 bytes")
+    return tensor.view(_WORDS[tensor.element_size()])
+
+
+def ceil_div(total: int, part: int) -> int:
+    return -(-total // part)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+@triton.jit
+def offset_of(index, sizes, strides):
+    """Where the element that comes `index`-th in a walk lies."""
+    offset = tl.zeros_like(index)
+    for dim in tl.static_range(len(sizes) - 1, 0, -1):
+        offset += index % sizes[dim] * strides[dim]
+        index = index // sizes[dim]
+    return offset + index * strides[0]
+
+
+@triton.jit
+def vectors_at(pointer, offsets, VECTOR: tl.constexpr):
+    """Written this way, the compiler can see that each row is one aligned access."""
+    return pointer + offsets[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :]

@@ -1,0 +1,37 @@
+"""The Triton fill behind `new_zeros`, `new_ones` and `new_full`. Writes the output once; reads nothing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from opgauge.library._addressing import as_words, ceil_div, index_type
+from opgauge.library._new import allocate
+
+BLOCK_BYTES = 8192
+
+
+@triton.jit(do_not_specialize=["count", "word"])
+def _fill(out, count, word: tl.int64, BLOCK: tl.constexpr, INDEX: tl.constexpr):
+    start = tl.program_id(0).to(INDEX) * BLOCK
+    index = start + tl.arange(0, BLOCK)
+    value = word.to(out.dtype.element_ty)
+    # A mask on an odd count would split every vector, so only the last block has one.
+    if start + BLOCK <= count:
+        tl.store(out + index, value)
+    else:
+        tl.store(out + index, value, mask=index < count)
+
+
+def new_filled(like: torch.Tensor, size: Sequence[int], value: complex, options: dict[str, Any]) -> torch.Tensor:
+    out = allocate(like, size, options)
+    if out.device != like.device:
+        raise NotImplementedError("the output is on another device than the input")
+    if out.numel():
+        # PyTorch rounds the value, so the bits are the ones that ATen would write.
+        word = int(as_words(torch.scalar_tensor(value, dtype=out.dtype)))
+        block = BLOCK_BYTES // out.element_size()
+        _fill[(ceil_div(out.numel(), block),)](as_words(out), out.numel(), word, block, index_type(out))
+    return out

@@ -1,0 +1,21 @@
+"""The allocation that every `new_*` operator starts with."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+def options_like(tensor: torch.Tensor, given: dict[str, Any]) -> dict[str, Any]:
+    """The call's keywords, with the tensor's dtype and device for those that it leaves open."""
+    if given.get("layout") not in (None, torch.strided):
+        raise NotImplementedError(f"layout {given['layout']} is not dense")
+    return {
+        "dtype": given.get("dtype") or tensor.dtype,
+        "device": tensor.device if given.get("device") is None else given["device"],
+        "pin_memory": bool(given.get("pin_memory")),
+    }
+
+
+def allocate(like: torch.Tensor, size: Sequence[int], given: dict[str, Any]) -> torch.Tensor:
+    return torch.empty(size, **options_like(like, given))

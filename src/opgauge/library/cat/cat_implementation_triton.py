@@ -1,0 +1,144 @@
+"""Reads each input once and writes the output once: twice the output's bytes.
+
+Inputs that are evenly spaced runs of contiguous memory, slices among them, share one launch.
+Any other input gets a tiled copy of its own, which transposes in shared memory.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from opgauge.library._addressing import (
+    as_words, ceil_div, index_type, merge_dims, offset_of, power_of_two, vector_width, vectors_at,
+)
+from opgauge.library._cat import plan_cat
+
+# Every block chooses among all the inputs of its launch, so that choice has to stay short.
+INPUTS_PER_LAUNCH = 32
+VECTORS_PER_BLOCK = 256
+WARPS = 4
+TILE_SIDE = 64
+
+
+class _Runs(NamedTuple):
+    """An input as rows of `width` contiguous elements, `stride` apart, bound for `column` of the output's rows."""
+
+    source: torch.Tensor
+    width: int
+    stride: int
+    column: int
+
+
+def _unspecialised(values: Sequence[int]) -> tuple[int, ...]:
+    """Triton compiles anew for each pattern of ones and multiples of 16 in a tuple. These are neither."""
+    return tuple(2 * value + 3 for value in values)
+
+
+@triton.jit
+def _pick(values, chosen):
+    value = values[0]
+    for i in tl.static_range(1, len(values)):
+        value = tl.where(chosen == i, values[i], value)
+    return value
+
+
+@triton.jit(do_not_specialize=["rows", "out_width"])
+def _copy_runs(
+    out, sources, first_blocks, widths, strides, columns, rows, out_width,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    block = tl.program_id(0)
+    chosen = 0
+    for i in tl.static_range(1, len(sources)):
+        chosen += (block >= (first_blocks[i] - 3) // 2).to(tl.int32)
+    first_block = (_pick(first_blocks, chosen) - 3) // 2
+    width = (_pick(widths, chosen) - 3) // 2
+    stride = (_pick(strides, chosen) - 3) // 2
+    column = (_pick(columns, chosen) - 3) // 2
+
+    index = (block - first_block).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    row, within = index // width, index % width
+    inside = (row < rows)[:, None]
+    values = tl.load(vectors_at(_pick(sources, chosen), row * stride + within, VECTOR), mask=inside)
+    tl.store(vectors_at(out, row * out_width + column + within, VECTOR), values, mask=inside)
+
+
+@triton.jit
+def _copy_tiles(
+    out, source, sizes, out_strides, source_strides, height, out_down, source_down, width, out_across, source_across,
+    TILE_HEIGHT: tl.constexpr, TILE_WIDTH: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    tile = tl.program_id(0).to(INDEX)
+    tiles_across, tiles_down = tl.cdiv(width, TILE_WIDTH), tl.cdiv(height, TILE_HEIGHT)
+    across = (tile % tiles_across * TILE_WIDTH + tl.arange(0, TILE_WIDTH))[None, :]
+    down = (tile // tiles_across % tiles_down * TILE_HEIGHT + tl.arange(0, TILE_HEIGHT))[:, None]
+    plane = tile // tiles_across // tiles_down
+    inside = (across < width) & (down < height)
+    source += offset_of(plane, sizes, source_strides) + down * source_down + across * source_across
+    out += offset_of(plane, sizes, out_strides) + down * out_down + across * out_across
+    tl.store(out, tl.load(source, mask=inside), mask=inside)
+
+
+def cat_kernel_impl(tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
+    out, dim, pieces = plan_cat(tensors, dim)
+    if not pieces:
+        return out
+    words = as_words(out)
+    order = sorted(range(out.dim()), key=out.stride, reverse=True)
+    out_width = out.shape[dim] * out.stride(dim)
+    rows = out.numel() // out_width
+    runs = []
+    for start, tensor in pieces:
+        source, width = as_words(tensor.to(out.dtype)), tensor.numel() // rows
+        stride = _row_stride(source, order, width)
+        if stride is None:
+            _launch_tiles(words.narrow(dim, start, source.shape[dim]), source, order)
+        else:
+            runs.append(_Runs(source, width, stride, start * out.stride(dim)))
+    for first in range(0, len(runs), INPUTS_PER_LAUNCH):
+        _launch_runs(words, runs[first : first + INPUTS_PER_LAUNCH], rows, out_width)
+    return out
+
+
+def _row_stride(source: torch.Tensor, order: list[int], width: int) -> int | None:
+    """None unless, in the output's order, it is evenly spaced runs of `width` contiguous elements."""
+    shape, strides = source.shape, source.stride()
+    match merge_dims([shape[dim] for dim in order], [strides[dim] for dim in order]):
+        case (_,), ((1,),):
+            return width
+        case (_,), ((stride,),) if width == 1:
+            return stride
+        case (_, inner), ((stride, 1),) if inner == width:
+            return stride
+    return None
+
+
+def _launch_runs(out: torch.Tensor, runs: list[_Runs], rows: int, out_width: int) -> None:
+    sources, *extents = zip(*runs, strict=True)
+    vector = vector_width(out.element_size(), [out_width, *(value for values in extents for value in values)])
+    block = VECTORS_PER_BLOCK * min(16 // out.element_size() // vector, 4)
+    *first_blocks, blocks = accumulate((ceil_div(rows * run.width // vector, block) for run in runs), initial=0)
+    _copy_runs[(blocks,)](
+        out, sources, _unspecialised(first_blocks),
+        *(_unspecialised([value // vector for value in values]) for values in extents),
+        rows, out_width // vector, vector, block, index_type(out, *sources), num_warps=WARPS,
+    )  # fmt: skip
+
+
+def _launch_tiles(out: torch.Tensor, source: torch.Tensor, order: list[int]) -> None:
+    """A tile spans the output's fastest dimension and the input's, so both sides are coalesced."""
+    walk = merge_dims(*([each[dim] for dim in order] for each in (out.shape, out.stride(), source.stride())))
+    *outer, across = zip(walk.sizes, *walk.strides, strict=True)
+    down = outer.pop(min(range(len(outer)), key=lambda i: outer[i][2] or math.inf)) if outer else (1, 0, 0)
+    sizes, out_strides, source_strides = zip(*outer or [(1, 0, 0)], strict=True)
+    tile_height = min(power_of_two(down[0]), TILE_SIDE**2 // min(power_of_two(across[0]), TILE_SIDE))
+    tile_width = min(power_of_two(across[0]), TILE_SIDE**2 // tile_height)
+    tiles = ceil_div(across[0], tile_width) * ceil_div(down[0], tile_height) * math.prod(sizes)
+    _copy_tiles[(tiles,)](
+        out, source, sizes, out_strides, source_strides, *down, *across, tile_height, tile_width, index_type(out, source)
+    )  # fmt: skip

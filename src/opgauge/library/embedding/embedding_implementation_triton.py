@@ -1,0 +1,44 @@
+"""One pass: reads the indices and the rows that they name, and writes the output."""
+
+import torch
+import triton
+import triton.language as tl
+
+from opgauge.library._addressing import (
+    Walk, as_words, ceil_div, in_vectors, index_type, merge_dims, offset_of, vectors_at,
+)
+
+VECTORS_PER_BLOCK = 256
+WARPS = 4
+
+
+@triton.jit(do_not_specialize=["count", "rows", "width", "row_stride"])
+def _embedding(
+    out, weight, indices, count, rows, width, row_stride, column_stride, index_sizes, index_strides,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    index = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    inside = index < count
+    row = tl.load(indices + offset_of(index // width, index_sizes, index_strides), mask=inside, other=0)
+    # An index outside the table gives zeros, not someone else's memory.
+    valid = inside & (row >= 0) & (row < rows)
+    offsets = row.to(INDEX) * row_stride + index % width * column_stride
+    values = tl.load(vectors_at(weight, offsets, VECTOR), mask=valid[:, None], other=0)
+    tl.store(vectors_at(out, index, VECTOR), values, mask=inside[:, None])
+
+
+def embedding_kernel_impl(
+    weight: torch.Tensor, indices: torch.Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+) -> torch.Tensor:
+    rows, columns = weight.shape
+    out = torch.empty((*indices.shape, columns), dtype=weight.dtype, device=weight.device)
+    if out.numel() == 0:
+        return out
+    table, vector = in_vectors(Walk((rows, columns), (weight.stride(),)), weight.element_size())
+    lookup = merge_dims(indices.shape, indices.stride())
+    count = out.numel() // vector
+    _embedding[(ceil_div(count, VECTORS_PER_BLOCK),)](
+        as_words(out), as_words(weight), indices, count, *table.sizes, *table.strides[0], lookup.sizes, *lookup.strides,
+        vector, VECTORS_PER_BLOCK, index_type(out, weight, indices), num_warps=WARPS,
+    )  # fmt: skip
+    return out

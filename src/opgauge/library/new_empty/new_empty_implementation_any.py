@@ -1,0 +1,12 @@
+"""Only allocates: it moves no bytes, and is the same on every device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from opgauge.library._new import allocate
+
+
+def new_empty_kernel_impl(like: torch.Tensor, size: Sequence[int], **options: Any) -> torch.Tensor:
+    return allocate(like, size, options)

@@ -1,0 +1,12 @@
+"""The PyTorch twin."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from opgauge.library._new import allocate
+
+
+def new_full_kernel_impl(like: torch.Tensor, size: Sequence[int], fill_value: float, **options: Any) -> torch.Tensor:
+    return allocate(like, size, options).fill_(fill_value)

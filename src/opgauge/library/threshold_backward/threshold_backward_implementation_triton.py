@@ -1,0 +1,45 @@
+"""One pass: reads both inputs and writes the output, three tensors' bytes in all."""
+
+import torch
+import triton
+import triton.language as tl
+
+from opgauge.library._addressing import ceil_div, in_vectors, index_type, merge_dims, offset_of, vectors_at
+
+VECTORS_PER_BLOCK = 128
+WARPS = 4
+
+
+@triton.jit(do_not_specialize=["count"])
+def _threshold_backward(
+    out, grad, source, threshold: tl.float64, count, sizes, grad_strides, source_strides,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr, COMPARED: tl.constexpr,
+):  # fmt: skip
+    index = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    inside = (index < count)[:, None]
+    values = tl.load(vectors_at(source, offset_of(index, sizes, source_strides), VECTOR), mask=inside)
+    grads = tl.load(vectors_at(grad, offset_of(index, sizes, grad_strides), VECTOR), mask=inside)
+    blocked = values.to(COMPARED) <= tl.full((), threshold, tl.float64).to(COMPARED)
+    tl.store(vectors_at(out, index, VECTOR), tl.where(blocked, tl.zeros_like(grads), grads), mask=inside)
+
+
+def threshold_backward_kernel_impl(grad_output: torch.Tensor, self: torch.Tensor, threshold: float) -> torch.Tensor:
+    dtype = torch.result_type(grad_output, self)
+    if not dtype.is_floating_point:
+        raise NotImplementedError(f"{dtype} is not a real floating-point type")
+    grad, source = torch.broadcast_tensors(grad_output, self)
+    out = torch.empty_like(source, dtype=dtype)
+    if out.numel() == 0:
+        return out
+    # In the order of the output's memory, so that its writes are contiguous.
+    order = sorted(range(out.dim()), key=out.stride, reverse=True)
+    extents = ([each[dim] for dim in order] for each in (out.shape, grad.stride(), source.stride()))
+    walk, vector = in_vectors(merge_dims(*extents), out.element_size())
+    count = out.numel() // vector
+    block = VECTORS_PER_BLOCK * (16 // out.element_size()) // vector
+    compared = tl.float64 if dtype is torch.float64 else tl.float32
+    _threshold_backward[(ceil_div(count, block),)](
+        out, grad, source, float(threshold), count, walk.sizes, *walk.strides,
+        vector, block, index_type(out, grad, source), compared, num_warps=WARPS,
+    )  # fmt: skip
+    return out
