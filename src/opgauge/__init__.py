@@ -31,7 +31,14 @@ def load_cases(
 ) -> list[Case]:
     """The distinct cases of files, folders and bundled suites; with no source, the starter suite's."""
     filters = Filters(
-        ops=ops, models=models, preset=preset, case=case, max_bytes=max_bytes, topn=topn, sample=sample, seed=seed
+        ops=ops,
+        models=models,
+        preset=preset,
+        case=case,
+        max_bytes=max_bytes,
+        topn=topn,
+        sample=sample,
+        seed=seed,
     )
     return filters.apply(read_sources(sources or ["starter"], synthetic=synthetic))
 
@@ -53,7 +60,14 @@ def run(
     if not all(isinstance(case, Case) for case in chosen):
         raise TypeError("run takes cases, as load_cases returns them")
     options = Options(
-        kernels=kernels, device=device, out=out, timeout=timeout, seed=seed, timing=timing, workers=workers, rerun=rerun
+        kernels=kernels,
+        device=device,
+        out=out,
+        timeout=timeout,
+        seed=seed,
+        timing=timing,
+        workers=workers,
+        rerun=rerun,
     )
     return execute(chosen, options).results
 

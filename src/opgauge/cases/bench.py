@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,7 @@ def read_bench(text: str, path: Path) -> Iterator[Row]:
         place = f"line {entry.line if isinstance(entry, LocatedObject) else document.line}"
         try:
             case = msgspec.convert(entry, _Case, strict=False)
+            case.attrs = {name: _attribute(value) for name, value in case.attrs.items()}
             yield Row(place, op, str(_arguments(op, case)), benchmark=_benchmark(case))
         except (ValueError, msgspec.ValidationError) as error:
             name = entry.get("name") if isinstance(entry, dict) else None
@@ -106,8 +108,18 @@ def _arguments(op: str, case: _Case) -> Arguments:
     return Arguments([_tensor(name, case.inputs[name]) for name in names], case.attrs)
 
 
+def _attribute(value: Any) -> Any:
+    """JSON has one kind of number and ONNX no booleans, so 1, 1.0, "1" and true are one value."""
+    if isinstance(value, list):
+        return [_attribute(item) for item in value]
+    if isinstance(value, str):
+        with suppress(msgspec.ValidationError):
+            value = msgspec.convert(value.strip(), int | float | bool, strict=False)
+    return int(value) if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()) else value
+
+
 def _tensor(name: str, port: _Port) -> TensorSpec:
-    if port.dist.lower() != "normal":
+    if port.dist.strip().lower() != "normal":
         raise ValueError(f"input {name!r}: the distribution {port.dist!r} is unsupported; only 'normal' is")
     return tensor_spec(port.shape, port.dtype, seed=port.seed, scale=port.scale)
 

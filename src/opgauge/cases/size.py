@@ -13,7 +13,12 @@ def stated_output_bytes(op: str, args: str) -> int:
     match op, arguments.positional:
         case "aten.embedding.default", [TensorSpec(shape=[_, width]) as weight, TensorSpec() as indices, *_]:
             return indices.numel * width * weight.dtype.itemsize
-        case "aten.embedding_dense_backward.default", [TensorSpec(shape=[*_, width]) as grad, _, int(rows), *_]:
+        case "aten.embedding_dense_backward.default", [
+            TensorSpec(shape=[*_, width]) as grad,
+            _,
+            int(rows),
+            *_,
+        ]:
             return rows * width * grad.dtype.itemsize
         case _, [TensorSpec() as like, [*size], *_] if op.startswith("aten.new_"):
             dtype = arguments.keyword.get("dtype")

@@ -1,5 +1,6 @@
 """The commands, and how they end."""
 
+import io
 import logging
 import sys
 from pathlib import Path
@@ -43,6 +44,9 @@ class _InertFormatter(logging.Formatter):
 @click.version_option(package_name="opgauge")
 def main() -> None:
     """Is an operator kernel right, and is it faster, on the shapes that real models use?"""
+    # JSON Lines is UTF-8 whatever the locale, and a file's name need not be valid text.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     handler = logging.StreamHandler()
     handler.setFormatter(_InertFormatter())
     logging.basicConfig(handlers=[handler])

@@ -67,7 +67,9 @@ class Checker:
         actual, expected = kernel.call.tensors[position], self._baseline.call.tensors[position]
         storage, label = kernel.call.storages[position], f"argument `{original.label}`"
         if (actual.shape, actual.dtype) != (expected.shape, expected.dtype) or not same_strides(actual, expected):
-            found, wanted = (f"{each.dtype} {list(each.shape)} with strides {each.stride()}" for each in (actual, expected))
+            found, wanted = (
+                f"{each.dtype} {list(each.shape)} with strides {each.stride()}" for each in (actual, expected)
+            )
             raise Wrong("mutation", f"{label} is {found} after the call, expected {wanted}")
         if not (fits_storage(storage) and (actual.numel() == 0 or shares_memory(actual, storage))):
             raise Wrong("mutation", f"{label} no longer has the memory that it was given")
@@ -146,7 +148,9 @@ def _describe(error: Error, actual: torch.Tensor) -> str:
         extent = f"{error.beyond:,} of {actual.numel():,} elements are beyond their allowance"
     else:
         extent = f"the RMS error is {error.rms:.3g} of the allowance, and the limit is {error.rms_limit:.3g}"
-    got, wanted = (f"{value:.9g}" if isinstance(value, float) else value for value in (element.actual, element.expected))
+    got, wanted = (
+        f"{value:.9g}" if isinstance(value, float) else value for value in (element.actual, element.expected)
+    )
     times = f" (off by {error.worst:.3g} times that)" if math.isfinite(error.worst) else ""
     return (
         f"{extent}; the worst element is at index {list(element.index)}: {got}, expected {wanted}, "

@@ -19,7 +19,8 @@ def take_samples(
     reference: Reference, kernel: Callable[..., Any], runtime: Runtime, heartbeat: Callable[[], None]
 ) -> tuple[dict[str, list[float]], str | None]:
     """The samples of each side, and any caveat about them."""
-    floor = runtime.stream(bytes_moved(reference))
+    read, written = traffic(reference)
+    floor = runtime.stream(read + written, reads=read > 0)
     sides = {
         "baseline": _preparer(reference, reference.operator.baseline),
         "kernel": _preparer(reference, kernel),
@@ -44,18 +45,18 @@ def take_samples(
     return {name: [times[name] for times in rounds] for name in sides}, "; ".join(caveats) or None
 
 
-def bytes_moved(reference: Reference) -> int:
-    """The least traffic: each input element read once, and each output element written once."""
+def traffic(reference: Reference) -> tuple[int, int]:
+    """The fewest bytes read and written: each input element once, and each output element once."""
     call, operator = reference.baseline.call, reference.operator
     partly_read = operator.rule.read_bytes(operator.bind(call.positional, call.keyword))
     sizes = [distinct_elements(tensor) * tensor.element_size() for tensor in call.tensors]
     outputs = [reference.baseline.outputs[position] for position in reference.outputs]
     fresh = [each for each in outputs if not any(shares_memory(each, storage) for storage in call.storages)]
     if not fresh and not reference.written:
-        return 0
+        return 0, 0
     originals = reference.inputs.originals
     read = sum(partly_read.get(each.parameter, size) for each, size in zip(originals, sizes, strict=True))
-    return read + sum(each.nbytes for each in fresh) + sum(sizes[position] for position in reference.written)
+    return read, sum(each.nbytes for each in fresh) + sum(sizes[position] for position in reference.written)
 
 
 def _preparer(reference: Reference, function: Callable[..., Any]) -> Callable[[], Work]:

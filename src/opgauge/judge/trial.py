@@ -11,7 +11,7 @@ from opgauge import stats
 from opgauge.judge.checks import Checker, Wrong
 from opgauge.judge.inputs import Inputs
 from opgauge.judge.loading import load_kernel
-from opgauge.judge.measure import bytes_moved, take_samples
+from opgauge.judge.measure import take_samples, traffic
 from opgauge.judge.reference import Effects, Reference, make_reference
 from opgauge.judge.watch import Watch
 from opgauge.model.argument_text import parse_arguments
@@ -63,8 +63,10 @@ class Trial:
         with self._doing(Phase.TIMING):
             samples, caveat = take_samples(reference, function, self._runtime, lambda: self._enter(Phase.TIMING))
             stated = self._job.case.metric_bytes
-            timing = stats.summarise(samples, bytes_moved(reference) if stated is None else stated)
-        return Outcome(status="passed", warnings=checker.warnings | ({"timing": caveat} if caveat else {}), timing=timing)
+            timing = stats.summarise(samples, sum(traffic(reference)) if stated is None else stated)
+        return Outcome(
+            status="passed", warnings=checker.warnings | ({"timing": caveat} if caveat else {}), timing=timing
+        )
 
     @contextmanager
     def _doing(self, phase: Phase) -> Iterator[None]:
@@ -110,7 +112,9 @@ class Trial:
             return Outcome(status="crashed", message=f"the kernel exited while {phase}: {cause}")
         if isinstance(error, NotImplementedError) and phase is Phase.KERNEL:
             return Outcome(status="declined", message=cause)
-        return Outcome(status="error", message=f"{'out of memory' if out_of_memory else 'failed'} while {phase}: {cause}")
+        return Outcome(
+            status="error", message=f"{'out of memory' if out_of_memory else 'failed'} while {phase}: {cause}"
+        )
 
 
 def _is_out_of_memory(error: BaseException | None) -> bool:

@@ -18,7 +18,7 @@ class Watch(TorchDispatchMode):
     """
 
     def __init__(self, names: frozenset[str], poison: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.called: str | None = None
         self._names = names
         self._poison = poison

@@ -78,7 +78,7 @@ def power_of_two(least: int) -> int:
 
 
 @triton.jit
-def offset_of(index, sizes, strides):
+def offset_of(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
     """Where the element that comes `index`-th in a walk lies."""
     offset = tl.zeros_like(index)
     for dim in tl.static_range(len(sizes) - 1, 0, -1):
@@ -88,6 +88,6 @@ def offset_of(index, sizes, strides):
 
 
 @triton.jit
-def vectors_at(pointer, offsets, VECTOR: tl.constexpr):
+def vectors_at(pointer: tl.tensor, offsets: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     """Written this way, the compiler can see that each row is one aligned access."""
     return pointer + offsets[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :]

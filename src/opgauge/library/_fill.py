@@ -10,11 +10,11 @@ import triton.language as tl
 from opgauge.library._addressing import as_words, ceil_div, index_type
 from opgauge.library._new import allocate
 
-BLOCK_BYTES = 8192
+BLOCK_BYTES = 4096
 
 
 @triton.jit(do_not_specialize=["count", "word"])
-def _fill(out, count, word: tl.int64, BLOCK: tl.constexpr, INDEX: tl.constexpr):
+def _fill(out: tl.tensor, count: tl.tensor, word: tl.int64, BLOCK: tl.constexpr, INDEX: tl.constexpr) -> None:
     start = tl.program_id(0).to(INDEX) * BLOCK
     index = start + tl.arange(0, BLOCK)
     value = word.to(out.dtype.element_ty)

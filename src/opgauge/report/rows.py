@@ -28,13 +28,29 @@ def write_cases(cases: Sequence[Case], format: str, out: TextIO) -> None:
         rows = [(case.id, case.op, str(case.count), _some(case.models), case.args) for case in cases]
         _write_table([("id", "op", "count", "models", "args"), *rows], {2}, out)
     else:
-        _write_records(_CASE_FIELDS, ({name: getattr(case, name) for name in _CASE_FIELDS} for case in cases), format, out)
+        _write_records(
+            _CASE_FIELDS,
+            ({name: getattr(case, name) for name in _CASE_FIELDS} for case in cases),
+            format,
+            out,
+        )
 
 
 def write_results(results: Sequence[Result], format: str, out: TextIO) -> None:
     records = map(_result_record, results)
     if format == "table":
-        header = ("case", "op", "kernel", "status", "time", "speedup", "verdict", "GB/s", "over floor", "message")
+        header = (
+            "case",
+            "op",
+            "kernel",
+            "status",
+            "time",
+            "speedup",
+            "verdict",
+            "GB/s",
+            "over floor",
+            "message",
+        )
         _write_table([header, *map(_result_cells, records)], {4, 5, 7, 8}, out)
     else:
         _write_records(_RESULT_FIELDS, records, format, out)

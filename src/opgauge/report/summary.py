@@ -71,9 +71,11 @@ def _geometric_mean(values: Iterable[float | None]) -> float | None:
 def _notes(summary: Summary) -> Iterator[str]:
     results, environment = summary.results, summary.environment
     statuses = Counter(result.status for result in results)
-    yield f"{counted(len(results), 'job')} on {environment.hardware}: " + ", ".join(
-        f"{number:,} {status}" for status, number in statuses.most_common()
-    ) + "."
+    yield (
+        f"{counted(len(results), 'job')} on {environment.hardware}: "
+        + ", ".join(f"{number:,} {status}" for status, number in statuses.most_common())
+        + "."
+    )
     if any(result.timing for result in results):
         yield f"Figures are geometric means over passes ({environment.timer})."
     for kind, number in Counter(kind for result in results for kind in result.warnings).items():

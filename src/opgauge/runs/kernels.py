@@ -36,7 +36,9 @@ class KernelSet:
         if self._choice != "library" and self._is_older_layout(ops):
             log.warning("no folder of %s names an overload, so each stands for all overloads", self._choice)
             folders = {op: names or [_bare_name(op)] for op, names in folders.items()}
-        kernels = {op: [each for name in names for each in self._by_folder.get(name, [])] for op, names in folders.items()}
+        kernels = {
+            op: [each for name in names for each in self._by_folder.get(name, [])] for op, names in folders.items()
+        }
         return {op: found for op, found in kernels.items() if found}
 
     def runs_on(self, kernel: Kernel, device: str) -> bool:

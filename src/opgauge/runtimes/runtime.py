@@ -4,6 +4,7 @@ import os
 import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import metadata
 
 import torch
@@ -48,8 +49,11 @@ class Runtime(ABC):
             return False
         return True
 
-    def stream(self, nbytes: int) -> Work:
-        """The floor's work: one plain pass that reads half of `nbytes` and writes the other half."""
+    def stream(self, nbytes: int, *, reads: bool) -> Work:
+        """The floor's work: one plain pass that reads half of `nbytes` and writes the rest, or only writes."""
+        if not reads:
+            target = torch.empty(-(-nbytes // 4), dtype=torch.int32, device=self.device)
+            return lambda: target.fill_(0x5A5A5A5A)
         source = torch.arange(-(-nbytes // 16), dtype=torch.int64, device=self.device).view(torch.int32)
         target = torch.empty_like(source)
         return lambda: torch.bitwise_not(source, out=target)
@@ -57,7 +61,8 @@ class Runtime(ABC):
 
 def software_details() -> dict[str, str]:
     details = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    details |= {"triton": found.version for found in metadata.distributions(name="triton")}
+    with suppress(metadata.PackageNotFoundError):
+        details["triton"] = metadata.version("triton")
     if os.environ.get("TRITON_INTERPRET", "0") != "0":
         details["triton_interpreter"] = "on"
     return details

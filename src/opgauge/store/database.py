@@ -25,7 +25,9 @@ CREATE TABLE jobs (
     case_id TEXT NOT NULL, edge TEXT NOT NULL, kernel TEXT NOT NULL, function TEXT NOT NULL, key TEXT NOT NULL,
     PRIMARY KEY (case_id, edge, kernel, function)
 );
-CREATE TABLE results (key TEXT PRIMARY KEY, record TEXT NOT NULL, kernel_digest TEXT NOT NULL, environment TEXT NOT NULL);
+CREATE TABLE results (
+    key TEXT PRIMARY KEY, record TEXT NOT NULL, kernel_digest TEXT NOT NULL, environment TEXT NOT NULL
+);
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;

@@ -114,7 +114,15 @@ class WorkerProcess:
         self._control, theirs = socket.socketpair()
         with theirs, self.log.open("ab") as log:
             self._launcher = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-c", _LAUNCH, str(theirs.fileno()), json.dumps(sys.path, default=str)],
+                [
+                    sys.executable,
+                    "-u",
+                    "-P",
+                    "-c",
+                    _LAUNCH,
+                    str(theirs.fileno()),
+                    json.dumps(sys.path, default=str),
+                ],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=log,

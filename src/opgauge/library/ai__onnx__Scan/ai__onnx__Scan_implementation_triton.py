@@ -16,6 +16,8 @@ import triton.language as tl
 from opgauge.library._addressing import ceil_div, index_type, power_of_two
 
 LAST_TAG = 2**31 - 1
+# About one for each multiprocessor of a large GPU.
+BLOCKS = 128
 
 
 class _Plan(NamedTuple):
@@ -57,13 +59,13 @@ def _claim_board(words: int, device: torch.device) -> tuple[torch.Tensor, int]:
 
 
 @triton.jit
-def _post(slots, sums, tag):
+def _post(slots: tl.tensor, sums: tl.tensor, tag: tl.tensor) -> None:
     bits = sums.to(tl.uint32, bitcast=True).to(tl.int64)
     tl.store(slots, (tag.to(tl.int64) << 32) | bits, cache_modifier=".cg")
 
 
 @triton.jit
-def _collect(slots, wanted, tag):
+def _collect(slots: tl.tensor, wanted: tl.tensor, tag: tl.tensor) -> tl.tensor:
     blank = tag.to(tl.int64) << 32
     words = tl.load(slots, mask=wanted, other=blank, volatile=True)
     while tl.max(((words >> 32) != tag).to(tl.int32)) != 0:
@@ -72,17 +74,20 @@ def _collect(slots, wanted, tag):
 
 
 @triton.jit
-def _join(left_through, left_before, right_through, right_before):
+def _join(
+    left_through: tl.tensor, left_before: tl.tensor, right_through: tl.tensor, right_before: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """Scans with and without each element. Subtracting it afterwards would turn infinities into NaN."""
     return left_through + right_through, left_through + right_before
 
 
 @triton.jit(do_not_specialize=["tag", "steps"])
 def _scan(
-    final, out, state, source, board, tag, steps, state_stride,
-    LANES: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr, REVERSE: tl.constexpr,
-    COLUMNS: tl.constexpr, GROUPS: tl.constexpr, RUN: tl.constexpr, WINDOW: tl.constexpr, INDEX: tl.constexpr,
-):  # fmt: skip
+    final: tl.tensor, out: tl.tensor, state: tl.tensor, source: tl.tensor, board: tl.tensor, tag: tl.tensor,
+    steps: tl.tensor, state_stride: tl.tensor, LANES: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr,
+    REVERSE: tl.constexpr, COLUMNS: tl.constexpr, GROUPS: tl.constexpr, RUN: tl.constexpr, WINDOW: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:  # fmt: skip
     strips, chunks = tl.cdiv(LANES, COLUMNS), tl.cdiv(steps, GROUPS * RUN)
     strip, chunk = (tl.program_id(0) % strips).to(INDEX), (tl.program_id(0) // strips).to(INDEX)
     group, column = tl.arange(0, GROUPS)[:, None], tl.arange(0, COLUMNS)[None, :]
@@ -98,7 +103,7 @@ def _scan(
         step = first_step + i
         row = steps - 1 - step if REVERSE else step
         running += tl.load(source + row * DOWN + lane * ACROSS, mask=(step < steps) & in_row, other=0.0)
-        prefixes = prefixes + (running,)  # noqa: RUF005
+        prefixes = prefixes + (running,)  # type: ignore[assignment]  # noqa: RUF005
 
     if WINDOW > 0:
         slots = board + strip * chunks * COLUMNS + column
@@ -125,8 +130,19 @@ def _scan(
 
 
 def _plan(steps: int, lanes: int) -> _Plan:
-    columns = min(power_of_two(lanes), 32)
-    return _Plan(columns, 1024 // max(columns, 4), 8, 8)
+    vector, width, size = math.gcd(lanes, 4), power_of_two(lanes), power_of_two(steps * lanes)
+    if steps <= 1024:
+        # A tile spans every step, so no block waits for another.
+        run = min(power_of_two(steps), 4 if steps <= 512 else 16)
+        groups = power_of_two(ceil_div(steps, run))
+        columns = min(width, max(min(width // BLOCKS, 8 * vector), 8, 128 * vector // groups))
+        return _Plan(columns, groups, run, min(max(groups * columns // vector // 32, 1), 16))
+    if lanes >= 128:
+        return _Plan(32, 4 * vector, min(max(size // BLOCKS // 256 // vector, 4), 64 // vector), 4)
+    # With few lanes all tiles are in one chain, so they grow to keep it short.
+    tile, columns = min(max(size // BLOCKS, 1024), 16384), min(width, 16)
+    threads = max(tile // 32, 128)
+    return _Plan(columns, threads * vector // columns, tile // (threads * vector), threads // 32)
 
 
 def ai__onnx__Scan_kernel_impl(

@@ -14,13 +14,20 @@ import triton
 import triton.language as tl
 
 from opgauge.library._addressing import (
-    as_words, ceil_div, index_type, merge_dims, offset_of, power_of_two, vector_width, vectors_at,
+    as_words,
+    ceil_div,
+    index_type,
+    merge_dims,
+    offset_of,
+    power_of_two,
+    vector_width,
+    vectors_at,
 )
 from opgauge.library._cat import plan_cat
 
 # Every block chooses among all the inputs of its launch, so that choice has to stay short.
 INPUTS_PER_LAUNCH = 32
-VECTORS_PER_BLOCK = 256
+VECTORS_PER_BLOCK = 512
 WARPS = 4
 TILE_SIDE = 64
 
@@ -40,7 +47,7 @@ def _unspecialised(values: Sequence[int]) -> tuple[int, ...]:
 
 
 @triton.jit
-def _pick(values, chosen):
+def _pick(values: tl.tuple, chosen: tl.tensor) -> tl.tensor:
     value = values[0]
     for i in tl.static_range(1, len(values)):
         value = tl.where(chosen == i, values[i], value)
@@ -49,9 +56,10 @@ def _pick(values, chosen):
 
 @triton.jit(do_not_specialize=["rows", "out_width"])
 def _copy_runs(
-    out, sources, first_blocks, widths, strides, columns, rows, out_width,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr,
-):  # fmt: skip
+    out: tl.tensor, sources: tl.tuple, first_blocks: tl.tuple, widths: tl.tuple, strides: tl.tuple,
+    columns: tl.tuple, rows: tl.tensor, out_width: tl.tensor, VECTOR: tl.constexpr, BLOCK: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:  # fmt: skip
     block = tl.program_id(0)
     chosen = 0
     for i in tl.static_range(1, len(sources)):
@@ -70,9 +78,10 @@ def _copy_runs(
 
 @triton.jit
 def _copy_tiles(
-    out, source, sizes, out_strides, source_strides, height, out_down, source_down, width, out_across, source_across,
-    TILE_HEIGHT: tl.constexpr, TILE_WIDTH: tl.constexpr, INDEX: tl.constexpr,
-):  # fmt: skip
+    out: tl.tensor, source: tl.tensor, sizes: tl.tuple, out_strides: tl.tuple, source_strides: tl.tuple,
+    height: tl.tensor, out_down: tl.tensor, source_down: tl.tensor, width: tl.tensor, out_across: tl.tensor,
+    source_across: tl.tensor, TILE_HEIGHT: tl.constexpr, TILE_WIDTH: tl.constexpr, INDEX: tl.constexpr,
+) -> None:  # fmt: skip
     tile = tl.program_id(0).to(INDEX)
     tiles_across, tiles_down = tl.cdiv(width, TILE_WIDTH), tl.cdiv(height, TILE_HEIGHT)
     across = (tile % tiles_across * TILE_WIDTH + tl.arange(0, TILE_WIDTH))[None, :]
@@ -121,7 +130,7 @@ def _row_stride(source: torch.Tensor, order: list[int], width: int) -> int | Non
 def _launch_runs(out: torch.Tensor, runs: list[_Runs], rows: int, out_width: int) -> None:
     sources, *extents = zip(*runs, strict=True)
     vector = vector_width(out.element_size(), [out_width, *(value for values in extents for value in values)])
-    block = VECTORS_PER_BLOCK * min(16 // out.element_size() // vector, 4)
+    block = VECTORS_PER_BLOCK * min(16 // out.element_size() // vector, 2)
     *first_blocks, blocks = accumulate((ceil_div(rows * run.width // vector, block) for run in runs), initial=0)
     _copy_runs[(blocks,)](
         out, sources, _unspecialised(first_blocks),
@@ -140,5 +149,6 @@ def _launch_tiles(out: torch.Tensor, source: torch.Tensor, order: list[int]) -> 
     tile_width = min(power_of_two(across[0]), TILE_SIDE**2 // tile_height)
     tiles = ceil_div(across[0], tile_width) * ceil_div(down[0], tile_height) * math.prod(sizes)
     _copy_tiles[(tiles,)](
-        out, source, sizes, out_strides, source_strides, *down, *across, tile_height, tile_width, index_type(out, source)
+        out, source, sizes, out_strides, source_strides, *down, *across,
+        tile_height, tile_width, index_type(out, source)
     )  # fmt: skip

@@ -5,7 +5,14 @@ import triton
 import triton.language as tl
 
 from opgauge.library._addressing import (
-    Walk, as_words, ceil_div, in_vectors, index_type, merge_dims, offset_of, vectors_at,
+    Walk,
+    as_words,
+    ceil_div,
+    in_vectors,
+    index_type,
+    merge_dims,
+    offset_of,
+    vectors_at,
 )
 
 VECTORS_PER_BLOCK = 256
@@ -14,9 +21,10 @@ WARPS = 4
 
 @triton.jit(do_not_specialize=["count", "rows", "width", "row_stride"])
 def _embedding(
-    out, weight, indices, count, rows, width, row_stride, column_stride, index_sizes, index_strides,
+    out: tl.tensor, weight: tl.tensor, indices: tl.tensor, count: tl.tensor, rows: tl.tensor, width: tl.tensor,
+    row_stride: tl.tensor, column_stride: tl.tensor, index_sizes: tl.tuple, index_strides: tl.tuple,
     VECTOR: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     index = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
     inside = index < count
     row = tl.load(indices + offset_of(index // width, index_sizes, index_strides), mask=inside, other=0)
@@ -28,7 +36,11 @@ def _embedding(
 
 
 def embedding_kernel_impl(
-    weight: torch.Tensor, indices: torch.Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+    weight: torch.Tensor,
+    indices: torch.Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
 ) -> torch.Tensor:
     rows, columns = weight.shape
     out = torch.empty((*indices.shape, columns), dtype=weight.dtype, device=weight.device)

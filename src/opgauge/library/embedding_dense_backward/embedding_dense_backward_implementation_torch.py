@@ -4,7 +4,11 @@ import torch
 
 
 def embedding_dense_backward_kernel_impl(
-    grad_output: torch.Tensor, indices: torch.Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
+    grad_output: torch.Tensor,
+    indices: torch.Tensor,
+    num_weights: int,
+    padding_idx: int,
+    scale_grad_by_freq: bool,
 ) -> torch.Tensor:
     width, wide = grad_output.shape[-1], torch.promote_types(grad_output.dtype, torch.float32)
     rows, slots, counts = indices.reshape(-1).long().unique(return_inverse=True, return_counts=True)

@@ -30,16 +30,17 @@ class _Plan(NamedTuple):
 
 
 @triton.jit
-def _load_indices(indices, position, end, NONE: tl.constexpr):
+def _load_indices(indices: tl.tensor, position: tl.tensor, end: tl.tensor, NONE: tl.constexpr) -> tl.tensor:
     return tl.load(indices + position, mask=position < end, other=NONE).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["count", "table_rows", "padding", "rows"])
 def _embedding_backward(
-    out, grad, indices, order, bounds, count, table_rows, width, grad_down, grad_across, padding, rows,
-    COLUMNS: tl.constexpr, LANES: tl.constexpr, DEPTH: tl.constexpr, ZEROED_ROWS: tl.constexpr,
+    out: tl.tensor, grad: tl.tensor, indices: tl.tensor, order: tl.tensor, bounds: tl.tensor, count: tl.tensor,
+    table_rows: tl.tensor, width: tl.tensor, grad_down: tl.tensor, grad_across: tl.tensor, padding: tl.tensor,
+    rows: tl.tensor, COLUMNS: tl.constexpr, LANES: tl.constexpr, DEPTH: tl.constexpr, ZEROED_ROWS: tl.constexpr,
     MEAN: tl.constexpr, SUM: tl.constexpr, INDEX: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     NONE: tl.constexpr = 2**31 - 1
     column_blocks = tl.cdiv(width, COLUMNS)
     block = tl.program_id(0) // column_blocks
@@ -100,16 +101,25 @@ def _embedding_backward(
 def _plan(count: int, table_rows: int, width: int, is_sorted: bool) -> _Plan:
     hits_per_row = count / table_rows
     if hits_per_row >= 64 and not is_sorted:
-        return _Plan(1, min(power_of_two(width), 16), min(power_of_two(count), 1024), 1, 8)
+        # Few rows: narrow strips give the parallelism, and every index is a lane.
+        lanes = min(power_of_two(count), 2048)
+        return _Plan(1, min(power_of_two(width), 8 if lanes <= 512 else 16), lanes, 1, 8 if lanes <= 1024 else 16)
     columns = min(power_of_two(width), 1024)
-    rows = min(max(table_rows // count, 1), 64) if hits_per_row < 0.5 else 1
+    # The block with the most named rows ends last, so few are named in each.
+    rows = min(max(table_rows // count // 2, 2), 128) if hits_per_row < 0.5 else 1
     if is_sorted:
         return _Plan(rows, columns, 8, 1, 4)
-    return _Plan(rows, columns, 4, min(power_of_two(ceil_div(count, 4)), 512), 4)
+    # Real text repeats some tokens hundreds of times; four lanes keep those rows from holding up the rest.
+    depth = min(power_of_two(ceil_div(count, 4)), 1024)
+    return _Plan(rows, min(columns, 256), 4, depth, 1) if count <= 512 else _Plan(rows, columns, 4, depth, 4)
 
 
 def embedding_dense_backward_kernel_impl(
-    grad_output: torch.Tensor, indices: torch.Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
+    grad_output: torch.Tensor,
+    indices: torch.Tensor,
+    num_weights: int,
+    padding_idx: int,
+    scale_grad_by_freq: bool,
 ) -> torch.Tensor:
     count, width = indices.numel(), grad_output.shape[-1]
     if not grad_output.is_floating_point() or max(count, num_weights) >= 2**30:

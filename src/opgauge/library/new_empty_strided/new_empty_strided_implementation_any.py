@@ -8,5 +8,7 @@ import torch
 from opgauge.library._new import options_like
 
 
-def new_empty_strided_kernel_impl(like: torch.Tensor, size: Sequence[int], stride: Sequence[int], **options: Any) -> torch.Tensor:
+def new_empty_strided_kernel_impl(
+    like: torch.Tensor, size: Sequence[int], stride: Sequence[int], **options: Any
+) -> torch.Tensor:
     return torch.empty_strided(size, stride, **options_like(like, options))

@@ -6,15 +6,16 @@ import triton.language as tl
 
 from opgauge.library._addressing import ceil_div, in_vectors, index_type, merge_dims, offset_of, vectors_at
 
-VECTORS_PER_BLOCK = 128
+VECTORS_PER_BLOCK = 256
 WARPS = 4
 
 
 @triton.jit(do_not_specialize=["count"])
 def _threshold_backward(
-    out, grad, source, threshold: tl.float64, count, sizes, grad_strides, source_strides,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr, COMPARED: tl.constexpr,
-):  # fmt: skip
+    out: tl.tensor, grad: tl.tensor, source: tl.tensor, threshold: tl.float64, count: tl.tensor, sizes: tl.tuple,
+    grad_strides: tl.tuple, source_strides: tl.tuple, VECTOR: tl.constexpr, BLOCK: tl.constexpr,
+    INDEX: tl.constexpr, COMPARED: tl.constexpr,
+) -> None:  # fmt: skip
     index = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
     inside = (index < count)[:, None]
     values = tl.load(vectors_at(source, offset_of(index, sizes, source_strides), VECTOR), mask=inside)

@@ -18,7 +18,9 @@ def _rows_looked_up(a: Named) -> dict[str, int]:
 
 RULES = {
     "embedding": Rule(
-        accuracy=Accuracy.EXACT, values=lambda a: _rows_below(a.weight.shape[0], a), read_bytes=_rows_looked_up
+        accuracy=Accuracy.EXACT,
+        values=lambda a: _rows_below(a.weight.shape[0], a),
+        read_bytes=_rows_looked_up,
     ),
     "embedding_dense_backward": Rule(
         accuracy=Accuracy.SUM, values=lambda a: _rows_below(a.num_weights, a), terms=lambda a: a.indices.numel

@@ -1,0 +1,76 @@
+"""Builds case files and kernel directories, and runs the judge as a user would or in this process."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+from opgauge.cases.rows import CaseCollector, Row
+from opgauge.judge.trial import Trial
+from opgauge.model.job import Job, Kernel, Settings
+from opgauge.runtimes import open_runtime
+
+DATA = Path(__file__).parent / "data"
+COMMAND = [sys.executable, "-m", "opgauge"]
+
+
+def opgauge(*arguments, cwd=None, env=None):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=os.environ | (env or {}), timeout=600)
+
+
+def json_rows(*arguments):
+    done = opgauge(*arguments, "--format", "jsonl")
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def write_trace(path, op, *args):
+    path.write_text(f"Operator: {op}\n" + "".join(f"cnt: 1, {each}\n" for each in args))
+    return path
+
+
+def relu_trace(folder, count):
+    """Case n is a vector of n elements, so a kernel can tell which job it is in."""
+    cases = [f"((T([{size}], f32),), {{}})" for size in range(1, count + 1)]
+    return write_trace(folder / "model.txt", "aten.relu.default", *cases)
+
+
+def kernel_source(function, parameters, body, prelude=""):
+    head = f"import ctypes, os, signal, subprocess, sys, time\nimport torch\n{textwrap.dedent(prelude)}\n"
+    return f"{head}def {function}({parameters}):\n{textwrap.indent(textwrap.dedent(body).strip(), '    ')}\n"
+
+
+def write_kernel(root, body, *, name="v1", folder="relu", parameters="x", prelude=""):
+    path = root / folder / f"{folder}_implementation_{name}.py"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(kernel_source(f"{folder}_kernel_impl", parameters, body, prelude))
+    return path
+
+
+def make_case(op, args):
+    collector = CaseCollector()
+    collector.add(Row("line 1", op, args), "test")
+    return collector.cases()[0]
+
+
+def judge(op, args, parameters=None, body=None, *, prelude="", device="cpu", seed=0, timing=False):
+    """With no body, judges the baseline against itself."""
+    kernel = Kernel(name="aten")
+    if body is not None:
+        source = kernel_source("kernel", parameters, body, prelude).encode()
+        digest = hashlib.sha256(source + os.urandom(8)).hexdigest()
+        kernel = Kernel(name="test", path=f"/absent/op/{digest}.py", function="kernel", source=source, digest=digest)
+    job = Job(case=make_case(op, args), kernel=kernel, settings=Settings(seed=seed, timing=timing))
+    return Trial(job, open_runtime(device), lambda phase: None).judge()
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)

@@ -1,0 +1,82 @@
+"""The bundled kernels, judged by opgauge itself."""
+
+import shutil
+
+import pytest
+import torch
+from support import DATA, json_rows, opgauge, write_trace
+
+from opgauge import load_cases
+from opgauge.runs.kernels import LIBRARY
+
+INTERPRETER = {"TRITON_INTERPRET": "1"}
+
+
+def passes(folder, *arguments, env=None):
+    done = opgauge("run", *arguments, "--no-timing", "--out", folder / "run", env=env)
+    rows = json_rows("results", folder / "run")
+    assert [row for row in rows if row["status"] != "passed" or row["warnings"]] == []
+    assert done.returncode == 0, done.stderr
+    return [row["kernel"] for row in rows]
+
+
+def test_twins_on_the_small_starter_cases(tmp_path):
+    kernels = passes(tmp_path, "--device", "cpu", "--max-bytes", "2MB")
+    assert len(kernels) == len(load_cases(max_bytes="2MB"))
+    assert not [name for name in kernels if name.endswith("_triton")]
+
+
+def test_triton_kernels_and_twins_on_awkward_layouts_in_the_interpreter(tmp_path):
+    kernels = passes(tmp_path, DATA / "layouts.txt", "--kernels", LIBRARY, "--device", "cpu", env=INTERPRETER)
+    assert set(kernels) == {path.stem for path in LIBRARY.glob("*/*_implementation_*.py")}
+
+
+@pytest.mark.parametrize(
+    ("folder", "op", "change", "args"),
+    [
+        (
+            "embedding_dense_backward",
+            "aten.embedding_dense_backward.default",
+            "SEARCH_LIMIT = 0",
+            [
+                "((T([60, 9], f32), T([60], i64), 5, 1, True), {})",
+                "((T([12, 4], f16), T([12], i32), 70, -1, False), {})",
+            ],
+        ),
+        (
+            "ai__onnx__Scan",
+            "ai.onnx.Scan",
+            "_plan = lambda steps, lanes: _Plan(64, 2, 2, 1)",
+            ["((T([70], f32), T([90, 70], f32)), {})", "((T([3], f32), T([65, 3], f32)), {'reverse': 1})"],
+        ),
+    ],
+    ids=["sorted indices", "several windows"],
+)
+def test_paths_for_large_cases_in_the_interpreter(tmp_path, folder, op, change, args):
+    copy = shutil.copytree(LIBRARY / folder, tmp_path / "k" / folder) / f"{folder}_implementation_triton.py"
+    copy.write_text(f"{copy.read_text()}\n{change}\n")
+    trace = write_trace(tmp_path / "model.txt", op, *args)
+    assert len(passes(tmp_path, trace, "--kernels", copy, "--device", "cpu", env=INTERPRETER)) == 2
+
+
+@pytest.mark.gpu
+def test_triton_kernels_on_the_gpu(tmp_path):
+    sources = [DATA / "layouts.txt", DATA / "large_layouts.txt"]
+    kernels = passes(tmp_path, *sources, "--device", "cuda", "--workers", "4")
+    assert len(kernels) == len(load_cases(*sources))
+    assert not [name for name in kernels if name.endswith("_torch")]
+
+
+@pytest.mark.gpu
+def test_scan_in_a_replayed_graph_sees_new_values():
+    from opgauge.library.ai__onnx__Scan.ai__onnx__Scan_implementation_triton import ai__onnx__Scan_kernel_impl
+
+    state, rows = torch.zeros(8, device="cuda"), torch.ones(50000, 8, device="cuda")
+    ai__onnx__Scan_kernel_impl(state, rows)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        final, _ = ai__onnx__Scan_kernel_impl(state, rows)
+    for value in (2, 3):
+        rows.fill_(value)
+        graph.replay()
+        assert final.tolist() == [50000 * value] * 8

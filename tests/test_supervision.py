@@ -1,0 +1,167 @@
+"""Kernels that harm their worker, in real processes."""
+
+import psutil
+import pytest
+from support import json_rows, opgauge, relu_trace, wait_until, write_kernel
+
+# Each goes wrong on the second of three cases only.
+HARMS = {
+    "raises": ("raise KeyError('lost')", "error", "KeyError: 'lost' (line"),
+    "declines": ("raise NotImplementedError('odd sizes only')", "declined", "odd sizes only"),
+    "interrupts": ("raise KeyboardInterrupt", "error", "KeyboardInterrupt"),
+    "exits": ("sys.exit(0)", "crashed", "exited"),
+    "exits_hard": (
+        "print('last words'); os._exit(0)",
+        "crashed",
+        "status 0 while running the kernel\nlast words",
+    ),
+    "segfaults": ("ctypes.string_at(0)", "crashed", "SIGSEGV"),
+    "aborts": ("os.abort()", "crashed", "SIGABRT"),
+    "is_killed": ("os.kill(os.getpid(), signal.SIGKILL)", "crashed", "SIGKILL"),
+    "dies_leaving_a_child": ("time.sleep(999) if os.fork() == 0 else os._exit(3)", "crashed", "status 3"),
+    "hangs": ("time.sleep(999)", "timeout", "still running the kernel after 3 s"),
+    "stops": ("os.kill(os.getpid(), signal.SIGSTOP)", "timeout", "still running the kernel"),
+    "takes_all_memory": ("torch.empty(2**44)", "error", "out of memory"),
+    "prints_a_result": (
+        'print(\'{"status": "passed"}\' * 9999); return x + 1',
+        "wrong",
+        "beyond their allowance",
+    ),
+}
+BAD_IMPORTS = {
+    "syntax": ("def (", "error", "SyntaxError"),
+    "missing_module": ("import no_such_module", "error", "no_such_module"),
+    "import_exits": ("sys.exit(1)", "crashed", "importing the kernel"),
+    "import_segfaults": ("ctypes.string_at(0)", "crashed", "SIGSEGV while importing the kernel"),
+    "import_hangs": ("time.sleep(999)", "timeout", "importing the kernel"),
+}
+
+
+def on_second(harm):
+    return f"if len(x) == 2:\n    {harm}\nreturn x.clamp_min(0)"
+
+
+def run(folder, *flags):
+    """Each kernel's rows, in the order of the cases."""
+    done = opgauge("run", relu_trace(folder, 3), "--kernels", folder / "k", "--out", folder / "run", *flags)
+    by_kernel = {}
+    for row in json_rows("results", folder / "run"):
+        by_kernel.setdefault(row["kernel"].removeprefix("relu_implementation_"), []).append(row)
+    return done, by_kernel
+
+
+@pytest.fixture(scope="module")
+def harmed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("harmed")
+    for name, (harm, _, _) in HARMS.items():
+        write_kernel(folder / "k", on_second(harm), name=name)
+    for name, (prelude, _, _) in BAD_IMPORTS.items():
+        write_kernel(folder / "k", "return x.clamp_min(0)", name=name, prelude=prelude)
+    (folder / "k/relu/relu_implementation_misnamed.py").write_text("def relu(x): return x")
+    on_fourth_call = "if next(calls) == 3: os.abort()\nreturn x.clamp_min(0)"
+    write_kernel(folder / "k", on_fourth_call, name="aborts_later", prelude="calls = iter(range(99))")
+    write_kernel(folder / "k", "torch.tampered = True\nreturn x.clamp_min(0)", name="y_tampers")
+    write_kernel(folder / "k", "assert not hasattr(torch, 'tampered')\nreturn x.clamp_min(0)", name="z_follows")
+    done, rows = run(folder, "--device", "cpu", "--timeout", "3")
+    assert done.returncode == 1, done.stderr
+    return rows
+
+
+@pytest.mark.parametrize("name", HARMS)
+def test_harm_costs_one_result(harmed, name):
+    _, status, words = HARMS[name]
+    assert [row["status"] for row in harmed[name]] == ["passed", status, "passed"]
+    assert words in harmed[name][1]["message"]
+    assert [row["kernel_s"] is None for row in harmed[name]] == [False, True, False]
+
+
+@pytest.mark.parametrize("name", BAD_IMPORTS)
+def test_a_failed_import_fails_each_of_its_jobs(harmed, name):
+    _, status, words = BAD_IMPORTS[name]
+    assert [(row["status"], words in row["message"]) for row in harmed[name]] == [(status, True)] * 3
+
+
+def test_a_missing_function_is_named(harmed):
+    assert "defines no function named relu_kernel_impl" in harmed["misnamed"][0]["message"]
+
+
+def test_a_crash_while_timing_is_a_crash(harmed):
+    assert "SIGABRT while timing the kernel" in harmed["aborts_later"][0]["message"]
+
+
+def test_each_kernel_gets_a_fresh_worker(harmed):
+    assert [row["status"] for row in harmed["z_follows"]] == ["passed"] * 3
+
+
+def test_harm_that_surfaces_in_the_next_job_does_not_cost_it(tmp_path):
+    write_kernel(tmp_path / "k", on_second("torch.randn = lambda *a, **k: os.abort()"))
+    _, rows = run(tmp_path, "--device", "cpu", "--no-timing")
+    assert [row["status"] for row in rows["v1"]] == ["passed"] * 3
+
+
+def test_a_kernel_that_kills_its_launcher(tmp_path):
+    write_kernel(tmp_path / "k", on_second("os.kill(os.getppid(), signal.SIGKILL); time.sleep(99)"))
+    _, rows = run(tmp_path, "--device", "cpu", "--no-timing")
+    assert [row["status"] for row in rows["v1"]] == ["passed", "crashed", "passed"]
+
+
+def test_what_a_kernel_starts_ends_with_the_run(tmp_path):
+    note = tmp_path / "pid"
+    write_kernel(
+        tmp_path / "k",
+        "return x.clamp_min(0)",
+        prelude=f"open({str(note)!r}, 'w').write(str(subprocess.Popen(['sleep', '999']).pid))",
+    )
+    run(tmp_path, "--device", "cpu", "--no-timing")
+    pid = int(note.read_text())
+    wait_until(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE, 10)
+
+
+def test_with_several_workers_nothing_runs_beside_a_timed_call(tmp_path):
+    body = f"""
+        calls[len(x)] += 1
+        start = time.monotonic()
+        time.sleep(0.02)
+        with open({str(tmp_path / "calls")!r}, "a") as log:
+            print(start, time.monotonic(), int(calls[len(x)] > 2), os.getpid(), file=log)
+        return x.clamp_min(0)
+    """
+    write_kernel(tmp_path / "k", body, prelude="import collections; calls = collections.Counter()")
+    _, rows = run(tmp_path, "--device", "cpu", "--workers", "3")
+    assert [row["status"] for row in rows["v1"]] == ["passed"] * 3
+    calls = [tuple(map(float, line.split())) for line in (tmp_path / "calls").read_text().splitlines()]
+    assert len({pid for *_, pid in calls}) == 3
+    timed = [call for call in calls if call[2]]
+    assert timed
+    assert not [(a, b) for a in timed for b in calls if a is not b and a[0] < b[1] and b[0] < a[1]]
+
+
+TRITON = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def store_far(pointer, offset):
+    tl.store(pointer + offset, 1.0)
+
+@triton.jit
+def spin(pointer):
+    while tl.load(pointer, volatile=True) != 12345.0:
+        pass
+"""
+GPU_HARMS = {
+    "illegal_address": ("store_far[(1,)](x, 2**44)", "crashed", "context broke"),
+    "device_assert": ("x[torch.tensor([99], device=x.device)]", "crashed", "context broke"),
+    "spins": ("spin[(1,)](x)", "timeout", "still running the kernel"),
+    "takes_all_memory": ("x.new_empty(2**44)", "error", "out of memory"),
+}
+
+
+@pytest.mark.gpu
+def test_harm_on_the_gpu_costs_one_result(tmp_path):
+    for name, (harm, _, _) in GPU_HARMS.items():
+        write_kernel(tmp_path / "k", on_second(harm), name=name, prelude=TRITON)
+    _, rows = run(tmp_path, "--device", "cuda", "--timeout", "10")
+    for name, (_, status, words) in GPU_HARMS.items():
+        assert [row["status"] for row in rows[name]] == ["passed", status, "passed"], rows[name]
+        assert words in rows[name][1]["message"]
