@@ -14,7 +14,7 @@ import triton.language as tl
 from opgauge.library._addressing import ceil_div, index_type, power_of_two
 
 # Past this many comparisons, sorting first is quicker.
-SEARCH_LIMIT = 2**27
+SEARCH_LIMIT = 2**25
 ZEROED_ELEMENTS = 4096
 
 
@@ -111,6 +111,8 @@ def _plan(count: int, table_rows: int, width: int, is_sorted: bool) -> _Plan:
         return _Plan(rows, columns, 8, 1, 4)
     # Real text repeats some tokens hundreds of times; four lanes keep those rows from holding up the rest.
     depth = min(power_of_two(ceil_div(count, 4)), 1024)
+    # Every block reads all the indices, so a large table needs taller blocks.
+    rows = max(rows, table_rows * count // SEARCH_LIMIT) if rows > 1 else rows
     return _Plan(rows, min(columns, 256), 4, depth, 1) if count <= 512 else _Plan(rows, columns, 4, depth, 4)
 
 
