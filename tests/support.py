@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from functools import cache
 from pathlib import Path
 
 from opgauge.cases.rows import CaseCollector, Row
@@ -16,6 +17,8 @@ from opgauge.runtimes import open_runtime
 
 DATA = Path(__file__).parent / "data"
 COMMAND = [sys.executable, "-m", "opgauge"]
+
+runtime = cache(open_runtime)
 
 
 def opgauge(*arguments, cwd=None, env=None):
@@ -65,8 +68,12 @@ def judge(op, args, parameters=None, body=None, *, prelude="", device="cpu", see
         source = kernel_source("kernel", parameters, body, prelude).encode()
         digest = hashlib.sha256(source + os.urandom(8)).hexdigest()
         kernel = Kernel(name="test", path=f"/absent/op/{digest}.py", function="kernel", source=source, digest=digest)
-    job = Job(case=make_case(op, args), kernel=kernel, settings=Settings(seed=seed, timing=timing))
-    return Trial(job, open_runtime(device), lambda phase: None).judge()
+    return judge_case(make_case(op, args), kernel, device=device, seed=seed, timing=timing)
+
+
+def judge_case(case, kernel, *, device="cpu", seed=0, timing=False):
+    job = Job(case=case, kernel=kernel, settings=Settings(seed=seed, timing=timing))
+    return Trial(job, runtime(device), lambda phase: None).judge()
 
 
 def wait_until(condition, seconds=120):

@@ -80,6 +80,9 @@ def test_ids_never_change():
         ("((T([2, 3], f16, stride=(1,)),), {})", "its stride has 1"),
         ("((T([2], f16, colour=1),), {})", "'colour'"),
         ("((T([4294967296, 4294967296], f16),), {})", "more than 2\\^63"),
+        ("((T([2], f16, values=[1]),), {})", "needs 2 values, not 1"),
+        ("((T([1], u8, values=[256]),), {})", "uint8 cannot hold the value 256"),
+        ("((T([1], i32, values=[nan]),), {})", "cannot hold the value nan"),
         ("((T([2], f16)), {})", "needs a comma"),
         ("((T([2], f16),), {'a': 1, 'a': 2})", "given twice"),
         ("((T([2], f16), ...", "cannot parse"),
@@ -88,7 +91,7 @@ def test_ids_never_change():
         pytest.param("((" + "[" * 50 + "]" * 50 + ",), {})", "nested more than", id="depth"),
         pytest.param("((" + "-" * 90000 + "1,), {})", "nested", id="signs"),
         pytest.param("((" + "1+" * 90000 + "1,), {})", "nested", id="sums"),
-        pytest.param("((" + "1, " * 90000 + "), {})", "the limit is 200,000", id="length"),
+        pytest.param("((" + "1, " * 400000 + "), {})", "the limit is 1,000,000", id="length"),
     ],
 )
 def test_refuses_what_is_not_plain_data(text, cause):

@@ -6,7 +6,7 @@ from opgauge.ops import find_operator
 
 
 def inputs(op, args, seed=0, device="cpu"):
-    return Inputs(find_operator(op), parse_arguments(args), seed, torch.device(device))
+    return Inputs(find_operator(op, parse_arguments(args), device), seed, torch.device(device))
 
 
 def test_seeded_signed_and_strided(device):

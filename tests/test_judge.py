@@ -6,7 +6,7 @@ from support import judge
 
 from opgauge import load_cases
 from opgauge.judge import compare
-from opgauge.ops import find_operator
+from opgauge.ops.onnx.scan import scan
 
 RELU = ("aten.relu.default", "((T([40, 50], f16),), {})", "x")
 RELU_ = ("aten.relu_.default", "((T([40, 50], f32, stride=(64, 1)),), {})", "x")
@@ -229,7 +229,6 @@ def test_every_kind_of_dtype_is_compared(dtype):
 
 def test_scan_means_a_prefix_sum_in_both_directions():
     state, rows = torch.tensor([10.0]), torch.tensor([[1.0], [2.0], [3.0]])
-    scan = find_operator("ai.onnx.Scan").oracle
     assert [each.flatten().tolist() for each in scan(state, rows)] == [[16], [11, 13, 16]]
     assert [each.flatten().tolist() for each in scan(state, rows, reverse=1)] == [[16], [16, 15, 13]]
 

@@ -27,8 +27,9 @@ def test_twins_on_the_small_starter_cases(tmp_path):
 
 
 def test_triton_kernels_and_twins_on_awkward_layouts_in_the_interpreter(tmp_path):
-    kernels = passes(tmp_path, DATA / "layouts.txt", "--kernels", LIBRARY, "--device", "cpu", env=INTERPRETER)
-    assert set(kernels) == {path.stem for path in LIBRARY.glob("*/*_implementation_*.py")}
+    copy = shutil.copytree(LIBRARY, tmp_path / "k", ignore=shutil.ignore_patterns("*_wgsl.py"))
+    kernels = passes(tmp_path, DATA / "layouts.txt", "--kernels", copy, "--device", "cpu", env=INTERPRETER)
+    assert set(kernels) == {path.stem for path in LIBRARY.glob("*/*_implementation_*.py") if "wgsl" not in path.stem}
 
 
 @pytest.mark.parametrize(
@@ -80,3 +81,21 @@ def test_scan_in_a_replayed_graph_sees_new_values():
         rows.fill_(value)
         graph.replay()
         assert final.tolist() == [50000 * value] * 8
+
+
+@pytest.mark.webgpu
+def test_wgsl_kernels_on_awkward_shapes(tmp_path):
+    assert len(passes(tmp_path, DATA / "wgsl_shapes.txt", "--device", "webgpu")) == len(
+        load_cases(DATA / "wgsl_shapes.txt")
+    )
+
+
+@pytest.mark.webgpu
+def test_wgsl_scan_on_the_starter_suite_and_awkward_layouts(tmp_path):
+    kernels = passes(tmp_path, "starter", DATA / "layouts.txt", "--device", "webgpu")
+    assert kernels == ["ai__onnx__Scan_implementation_wgsl"] * (11 + 7)
+
+
+@pytest.mark.webgpu
+def test_wgsl_add_on_hugging_faces_tests(tmp_path, data):
+    assert len(passes(tmp_path, data / "webgpu" / "ai.onnx.Add.test.json", "--device", "webgpu")) == 51

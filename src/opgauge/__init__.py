@@ -1,6 +1,6 @@
 """Is an operator kernel right, and is it faster, on the shapes that real models use?
 
-The names in `__all__` are the whole public API; every submodule is private. See docs/python.md.
+The names in `__all__`, here and in `opgauge.wgsl`, are the whole public API. See docs/python.md.
 """
 
 import os

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from opgauge.cases.canonical import canonical_arguments
 from opgauge.cases.size import stated_output_bytes
-from opgauge.model.case import Case, case_id
+from opgauge.model.case import Case, Expected, case_id
 from opgauge.model.errors import CaseFileError
 
 _OPERATOR = re.compile(r"[A-Za-z_]\w*(\.\w+)+", re.ASCII)
@@ -16,12 +16,13 @@ _RENAMED = {"aten.sum.SymInt": "aten.sum.dim_IntList"}
 
 
 class Benchmark(Struct, frozen=True):
-    """What bench.json says of a case besides its arguments."""
+    """What a benchmark or test file says of a case besides its arguments."""
 
     name: str | None = None
     preset: str | None = None
     primary: bool = False
     metric_bytes: int | None = None
+    expected: tuple[Expected, ...] = ()
 
 
 _NO_BENCHMARK = Benchmark()
@@ -85,6 +86,7 @@ class _Tally(Struct):
             preset=benchmark.preset,
             primary=benchmark.primary,
             metric_bytes=benchmark.metric_bytes,
+            expected=benchmark.expected,
         )
 
 

@@ -5,7 +5,8 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from opgauge.cases.bench import is_bench, read_bench
+from opgauge.cases.kernel_json import is_kernel_json, read_kernel_json
+from opgauge.cases.onnx_suite import read_onnx_suite
 from opgauge.cases.pages import read_page
 from opgauge.cases.parquet import read_parquet
 from opgauge.cases.rows import CaseCollector, Row
@@ -18,6 +19,8 @@ log = logging.getLogger(__name__)
 Source = str | os.PathLike[str]
 
 SUITES = {"starter": Path(__file__).parent / "suites" / "starter"}
+# Has no file: the installed onnx package makes it.
+ONNX_SUITE = "onnx"
 CASE_SUFFIXES = (".txt", ".json", ".parquet")
 # The whole public corpus is 2.6 MB as text.
 MAX_FILE_BYTES = 256 * 2**20
@@ -26,7 +29,11 @@ MAX_FILE_BYTES = 256 * 2**20
 def read_sources(sources: Sequence[Source], *, synthetic: bool = False) -> list[Case]:
     """The distinct cases of files, folders and bundled suites."""
     collector = CaseCollector()
-    files = {path.resolve(): (path, origin) for source in sources for path, origin in _files(source)}
+    if ONNX_SUITE in sources:
+        for row in read_onnx_suite():
+            collector.add(row, ONNX_SUITE)
+    found = [each for source in sources if source != ONNX_SUITE for each in _files(source)]
+    files = {path.resolve(): (path, origin) for path, origin in found}
     for path, origin in files.values():
         try:
             _collect(path, origin, collector, synthetic)
@@ -47,7 +54,7 @@ def _files(source: Source) -> Iterator[tuple[Path, str]]:
     except OSError as error:
         raise OpgaugeError(f"{path}: {error.strerror}") from None
     if found is None:
-        raise OpgaugeError(f"{path}: no such file or folder, and no bundled suite ({', '.join(SUITES)})")
+        raise OpgaugeError(f"{path}: no such file or folder, and no bundled suite ({', '.join([*SUITES, ONNX_SUITE])})")
     if not found:
         raise OpgaugeError(f"{path}: the folder has no case file (*{', *'.join(CASE_SUFFIXES)})")
     for file in found:
@@ -71,7 +78,7 @@ def _collect(path: Path, origin: str, collector: CaseCollector, synthetic: bool)
         else:
             collector.add(row, origin)
     if not rows:
-        raise CaseFileError("no cases: expected a trace, a viewer page, bench.json or the data set's Parquet")
+        raise CaseFileError("no cases: expected a trace, a viewer page, bench.json, test.json or Parquet")
     if left_out:
         log.warning("%s: left out %d synthetic rows; --synthetic includes them", path, left_out)
 
@@ -88,6 +95,6 @@ def _rows(path: Path) -> Iterable[Row]:
         raise CaseFileError("not UTF-8 text: save it as UTF-8", place=f"line {line}") from None
     if is_trace(text):
         return read_trace(text, path)
-    if is_bench(text) or path.suffix.lower() == ".json":
-        return read_bench(text, path)
+    if is_kernel_json(text) or path.suffix.lower() == ".json":
+        return read_kernel_json(text, path)
     return read_page(text)

@@ -54,7 +54,7 @@ def main() -> None:
 
 @main.command("run")
 @click.argument("sources", nargs=-1, metavar="[SOURCE]...", callback=lambda _, __, given: given or ("starter",))
-@click.option("--kernels", default="library", metavar="DIR|FILE|library|aten", help="What to judge.")
+@click.option("--kernels", default="library", metavar="DIR|FILE|library|aten|onnxruntime", help="What to judge.")
 @click.option("--device", type=click.Choice(DEVICES, case_sensitive=False), help="[default: the best there is]")
 @click.option("--out", default=DEFAULT_OUT, metavar="RUN", help="The run folder; one that exists is resumed.")
 @click.option("--timeout", default=DEFAULT_TIMEOUT_S, metavar="SECONDS", help="For a kernel's import, and each call.")
@@ -66,7 +66,7 @@ def main() -> None:
 def run_command(cases: list[Case], no_timing: bool, **options: Any) -> None:
     """Judge kernels on cases.
 
-    A SOURCE is a case file, a folder of them, or `starter`, the bundled suite and the default.
+    A SOURCE is a case file, a folder of them, or a bundled suite: `starter`, the default, or `onnx`.
     Exits with 0 if nothing failed, 1 if a kernel failed, and 2 for bad input or nothing judged.
     """
     # rich is slow to import, and listing cases does without it.
@@ -86,7 +86,7 @@ def run_command(cases: list[Case], no_timing: bool, **options: Any) -> None:
 @format_option
 @with_cases
 def cases_command(cases: list[Case], seed: int, format: str) -> None:
-    """List the distinct cases of case files, folders of them, or `starter`."""
+    """List the distinct cases of case files, folders of them, or the suites `starter` and `onnx`."""
     write_cases(cases, format, sys.stdout)
     if not cases:
         click.echo("opgauge: no case is left after the filters", err=True)

@@ -44,7 +44,7 @@ class Checker:
         return output_label(position, len(self._baseline.outputs))
 
     def _metadata(self, kernel: Effects) -> None:
-        if len(kernel.outputs) != len(self._baseline.outputs):
+        if not 0 <= len(kernel.outputs) - len(self._baseline.outputs) <= self._reference.operator.spare_outputs:
             raise Wrong("outputs", f"{len(kernel.outputs)} outputs, expected {len(self._baseline.outputs)}")
         for position, expected in self._reference.defined_outputs.items():
             actual, label = kernel.outputs[position], self._label(position)

@@ -7,13 +7,10 @@ from typing import Any
 import torch
 
 from opgauge.judge.values import draw_storage, torch_dtype
-from opgauge.model.arguments import Arguments, Constant, Dtype, TensorSpec
+from opgauge.model.arguments import Constant, Dtype, TensorSpec
 from opgauge.model.errors import Unjudgeable
 from opgauge.ops.domains import Domain, Signed
 from opgauge.ops.operator import Operator
-
-# Arbitrary integers in these would send even the baseline outside its tensors.
-_INDEX_PARAMETERS = frozenset({"index", "indices", "target", "offsets", "offset2bag"})
 
 
 @dataclass(frozen=True)
@@ -41,8 +38,8 @@ class Call:
 
 
 class Inputs:
-    def __init__(self, operator: Operator, arguments: Arguments, seed: int, device: torch.device) -> None:
-        self._arguments = arguments
+    def __init__(self, operator: Operator, seed: int, device: torch.device) -> None:
+        self._arguments = arguments = operator.arguments
         self._device = device
         self.named = operator.bind(arguments.positional, arguments.keyword)
         domains = operator.rule.values(self.named)
@@ -51,7 +48,7 @@ class Inputs:
         for parameter, value in given:
             for label, spec in _labelled(parameter, value):
                 domain = domains.get(parameter) or _default_domain(operator, parameter, spec)
-                own_seed = f"{seed} {label} {spec if spec.seed is None else spec.seed}"
+                own_seed = f"{seed} {label} {(spec.shape, spec.dtype.name) if spec.seed is None else spec.seed}"
                 self.originals.append(Input(label, parameter, spec, draw_storage(spec, domain, own_seed, device)))
 
     def copy(self) -> Call:
@@ -100,6 +97,6 @@ def _labelled(label: str, value: Any) -> Iterator[tuple[str, TensorSpec]]:
 
 
 def _default_domain(operator: Operator, parameter: str, spec: TensorSpec) -> Domain:
-    if parameter in _INDEX_PARAMETERS and spec.dtype in (Dtype.i32, Dtype.i64):
-        raise Unjudgeable(f"no rule says which values are valid in `{parameter}` of {operator.name}")
+    if parameter in operator.constrained and spec.values is None and spec.numel:
+        raise Unjudgeable(f"`{parameter}` of {operator.name} cannot hold just any values, and the case gives none")
     return Signed()

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache
 from typing import Any
 
 from opgauge.judge.layout import distinct_elements, shares_memory
@@ -21,11 +21,9 @@ def take_samples(
     """The samples of each side, and any caveat about them."""
     read, written = traffic(reference)
     floor = runtime.stream(read + written, reads=read > 0)
-    sides = {
-        "baseline": _preparer(reference, reference.operator.baseline),
-        "kernel": _preparer(reference, kernel),
-        "floor": lambda: floor,
-    }
+    stock = {"baseline": reference.operator.baseline} if reference.operator.is_stock else {}
+    rivals = {name: _preparer(reference, function, runtime) for name, function in (stock | {"kernel": kernel}).items()}
+    sides = rivals | {"floor": lambda: floor}
     stopwatches = {name: runtime.stopwatch() for name in sides}
 
     def one_round(order: list[str]) -> dict[str, float]:
@@ -40,7 +38,7 @@ def take_samples(
     deadline = time.monotonic() + BUDGET_S
     while len(rounds) < MIN_ROUNDS or (len(rounds) < MAX_ROUNDS and time.monotonic() < deadline):
         # Neither side always runs in the other's wake.
-        rounds.append(one_round(["kernel", "baseline", "floor"] if len(rounds) % 2 else list(sides)))
+        rounds.append(one_round([*reversed(rivals), "floor"] if len(rounds) % 2 else list(sides)))
     caveats = [f"the {name} {stopwatch.caveat}" for name, stopwatch in stopwatches.items() if stopwatch.caveat]
     return {name: [times[name] for times in rounds] for name in sides}, "; ".join(caveats) or None
 
@@ -59,9 +57,11 @@ def traffic(reference: Reference) -> tuple[int, int]:
     return read, sum(each.nbytes for each in fresh) + sum(sizes[position] for position in reference.written)
 
 
-def _preparer(reference: Reference, function: Callable[..., Any]) -> Callable[[], Work]:
+def _preparer(reference: Reference, function: Callable[..., Any], runtime: Runtime) -> Callable[[], Work]:
     """An operator that writes its arguments gets new ones for each call, outside the timed span."""
-    if reference.written:
-        return lambda: partial(reference.inputs.copy().run, function)
-    work = partial(reference.inputs.copy().run, function)
-    return lambda: work
+
+    def stage() -> Work:
+        call = reference.inputs.copy()
+        return runtime.stage(function, call.positional, call.keyword)
+
+    return stage if reference.written else cache(stage)

@@ -1,5 +1,6 @@
 """What a right kernel does on a case: the baseline's behaviour, and the oracle's values."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,9 @@ from opgauge.judge.inputs import Call, Inputs
 from opgauge.model.errors import Unjudgeable
 from opgauge.ops.operator import Operator
 from opgauge.ops.rule import Accuracy
+
+# Well above the errors of half precision, and well below those of a misread attribute.
+ROUGHLY = 0.05
 
 _SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
@@ -51,6 +55,23 @@ def output_label(position: int, count: int) -> str:
 
 
 def make_reference(operator: Operator, inputs: Inputs) -> Reference:
+    if operator.fallback is None:
+        return _reference(operator, inputs)
+    with suppress(Unjudgeable):
+        reference = _reference(operator, inputs)
+        if all(_is_roughly(reference.baseline.outputs[i], target) for i, target in reference.outputs.items()):
+            return reference
+    return _reference(operator.fallback, inputs)
+
+
+def _is_roughly(baseline: torch.Tensor, target: Target) -> bool:
+    """An imprecise baseline loosens the bound. One that computes something else would void it."""
+    wanted = target.oracle.to(baseline.dtype).double()
+    close = torch.isclose(baseline.double(), wanted, ROUGHLY, ROUGHLY * typical_size(wanted), equal_nan=True)
+    return bool(close.all())
+
+
+def _reference(operator: Operator, inputs: Inputs) -> Reference:
     baseline = _effects("the baseline", operator.baseline, inputs.copy())
     for output in baseline.outputs:
         if output is not None and not (isinstance(output, torch.Tensor) and output.layout is torch.strided):

@@ -13,16 +13,15 @@ from opgauge.judge.inputs import Inputs
 from opgauge.judge.loading import load_kernel
 from opgauge.judge.measure import take_samples, traffic
 from opgauge.judge.reference import Effects, Reference, make_reference
+from opgauge.judge.vouching import check_oracle
 from opgauge.judge.watch import Watch
 from opgauge.model.argument_text import parse_arguments
 from opgauge.model.errors import Unjudgeable
 from opgauge.model.job import Job, Phase
 from opgauge.model.result import Outcome
 from opgauge.ops import find_operator
-from opgauge.runtimes.runtime import Runtime
+from opgauge.runtimes.runtime import POISON_BYTES, Runtime
 
-# One checked call for each. 0xFF is NaN in every common float; 0x7F covers an integer that should be -1.
-POISON_BYTES = (0xFF, 0x7F)
 # The original, and copies for the baseline, the oracle (up to four times as wide) and two calls.
 INPUT_COPIES = 8
 MESSAGE_CHARACTERS = 2000
@@ -42,7 +41,8 @@ class Trial:
         try:
             return self._judge()
         except Wrong as wrong:
-            return Outcome(status="wrong", check=wrong.check, message=str(wrong), worst=wrong.worst)
+            message = "; ".join(filter(None, [str(wrong), self._runtime.known_fault]))
+            return Outcome(status="wrong", check=wrong.check, message=message, worst=wrong.worst)
         except BaseException as error:
             return self._blame(error)
 
@@ -53,7 +53,7 @@ class Trial:
                 kernel = load_kernel(self._job.kernel)
         with self._doing(Phase.REFERENCE):
             reference = self._reference()
-        function = kernel or reference.operator.baseline
+        function = kernel or reference.operator.peer(self._job.kernel.name)
         checker = Checker(reference)
         called = self._check_calls(function, reference, checker)
         if called and kernel is not None:
@@ -78,12 +78,15 @@ class Trial:
 
     def _reference(self) -> Reference:
         case = self._job.case
-        operator, arguments = find_operator(case.op), parse_arguments(case.args)
+        arguments = parse_arguments(case.args)
+        operator = find_operator(case.op, arguments, self._runtime.name)
         stored = sum(spec.span * spec.dtype.itemsize for spec in arguments.tensors())
         needed, free = INPUT_COPIES * max(stored, case.nbytes), self._runtime.free_bytes()
         if needed > free:
             raise Unjudgeable(f"judging it needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
-        return make_reference(operator, Inputs(operator, arguments, self._job.settings.seed, self._runtime.device))
+        reference = make_reference(operator, Inputs(operator, self._job.settings.seed, self._runtime.device))
+        check_oracle(reference, case.expected)
+        return reference
 
     def _check_calls(self, function: Callable[..., Any], reference: Reference, checker: Checker) -> str | None:
         """Raises Wrong, or returns the operator that the kernel handed its work to, if any."""
@@ -92,7 +95,7 @@ class Trial:
             with self._doing(Phase.COMPARE):
                 call = reference.inputs.copy()
             with self._doing(Phase.KERNEL), Watch(reference.operator.dispatcher_names, poison) as watch:
-                returned = call.run(function)
+                returned = self._runtime.stage(function, call.positional, call.keyword)()
             with self._doing(Phase.COMPARE), torch.no_grad():
                 effects = Effects.of(call, returned)
                 checker.check(effects, earlier=earlier)
@@ -104,7 +107,7 @@ class Trial:
         out_of_memory = _is_out_of_memory(error)
         broken = not self._runtime.is_usable()
         self.spoiled = broken or out_of_memory or phase is Phase.IMPORT or not isinstance(error, Exception)
-        if phase is Phase.REFERENCE or (phase is Phase.COMPARE and out_of_memory):
+        if phase is Phase.REFERENCE or isinstance(error, Unjudgeable) or (phase is Phase.COMPARE and out_of_memory):
             return Outcome(status="skipped", message=cause if isinstance(error, Unjudgeable) else f"{phase}: {cause}")
         if broken:
             return Outcome(status="crashed", message=f"the device's context broke while {phase}: {cause}")

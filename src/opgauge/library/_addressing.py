@@ -5,40 +5,19 @@ dimensions left after merging are compiled in, so new shapes seldom compile anyt
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
+from opgauge.library._sizes import Walk
+
 VECTOR_BYTES = 16
 # Offsets switch to 64 bits with room to spare for the masked lanes of a last block.
 _NARROW_LIMIT = 2**31 - 2**20
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-Extents = tuple[int, ...]
-
-
-class Walk(NamedTuple):
-    """Dimensions from the outermost in, and each operand's strides along them."""
-
-    sizes: Extents
-    strides: tuple[Extents, ...]
-
-
-def merge_dims(shape: Sequence[int], *strides: Sequence[int]) -> Walk:
-    """Drops dimensions of one element, and joins neighbours that every operand steps through evenly."""
-    dims: list[tuple[int, ...]] = []
-    for size, *steps in zip(shape, *strides, strict=True):
-        if size == 1:
-            continue
-        if dims and all(outer == size * inner for outer, inner in zip(dims[-1][1:], steps, strict=True)):
-            dims[-1] = (dims[-1][0] * size, *steps)
-        else:
-            dims.append((size, *steps))
-    sizes, *merged = zip(*dims or [(1,) * (1 + len(strides))], strict=True)
-    return Walk(sizes, tuple(merged))
 
 
 def vector_width(itemsize: int, extents: Iterable[int]) -> int:
@@ -67,14 +46,6 @@ def as_words(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.element_size() not in _WORDS:
         raise NotImplementedError(f"{tensor.dtype} is wider than 8 bytes")
     return tensor.view(_WORDS[tensor.element_size()])
-
-
-def ceil_div(total: int, part: int) -> int:
-    return -(-total // part)
-
-
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
 
 
 @triton.jit

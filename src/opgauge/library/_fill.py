@@ -7,8 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
-from opgauge.library._addressing import as_words, ceil_div, index_type
+from opgauge.library._addressing import as_words, index_type
 from opgauge.library._new import allocate
+from opgauge.library._sizes import ceil_div
 
 BLOCK_BYTES = 4096
 

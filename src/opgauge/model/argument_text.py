@@ -4,10 +4,12 @@ import ast
 import math
 from typing import Any
 
-from opgauge.model.arguments import DTYPES, Arguments, Constant, Dtype, TensorSpec
+from msgspec import structs
 
-# The longest recorded text has 5,240 characters, the deepest list two levels, the highest rank is 7.
-MAX_CHARACTERS = 200_000
+from opgauge.model.arguments import DTYPES, Arguments, Constant, Dtype, TensorSpec, contiguous_strides
+
+# The longest recorded text has 5,240 characters; ONNX's tests, which spell out values, reach 37,000.
+MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 16
 MAX_RANK = 64
 MAX_INTEGER = 2**63 - 1
@@ -18,7 +20,7 @@ _CONSTANTS = frozenset(
     {"strided", "sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc", "jagged"}
     | {"contiguous_format", "preserve_format", "channels_last", "channels_last_3d"}
 )
-_TENSOR_FIELDS = ("shape", "dtype", "stride", "seed", "scale")
+_TENSOR_FIELDS = ("shape", "dtype", "stride", "seed", "scale", "values")
 
 
 def parse_arguments(text: str) -> Arguments:
@@ -50,7 +52,7 @@ def not_allowed(node: ast.expr) -> ValueError:
 
 
 def tensor_spec(
-    shape: Any = None, dtype: Any = None, stride: Any = None, seed: Any = None, scale: Any = None
+    shape: Any = None, dtype: Any = None, stride: Any = None, seed: Any = None, scale: Any = None, values: Any = None
 ) -> TensorSpec:
     """A TensorSpec from unchecked values."""
     sizes = _extents("shape", shape)
@@ -68,7 +70,26 @@ def tensor_spec(
     spec = TensorSpec(sizes, dtype, steps, seed, None if scale is None else float(scale))
     if max(spec.numel, spec.span) > MAX_INTEGER:
         raise ValueError(f"shape {_shorten(str(shape))} has more than 2^63 elements")
-    return spec
+    return spec if values is None else structs.replace(spec, values=_literal(values, spec))
+
+
+def _literal(values: Any, spec: TensorSpec) -> tuple[int | float, ...]:
+    if spec.strides != contiguous_strides(spec.shape) or spec.seed is not None or spec.scale is not None:
+        raise ValueError("a tensor with values cannot have strides, a seed or a scale")
+    if type(values) is not list or not all(type(value) in (int, float, bool) for value in values):
+        raise ValueError("a tensor's values must be a flat list of numbers")
+    if len(values) != spec.numel:
+        raise ValueError(f"shape {list(spec.shape)} needs {spec.numel:,} values, not {len(values):,}")
+    name, bits = spec.dtype.torch_name, 8 * spec.dtype.itemsize
+    if not name.startswith(("int", "uint", "bool")):
+        if any(type(value) is int and abs(value) > 1e308 for value in values):
+            raise ValueError(f"a value is too large for {name}")
+        return tuple(map(float, values))
+    low, end = (-(2 ** (bits - 1)), 2 ** (bits - 1)) if name[0] == "i" else (0, 2 if name == "bool" else 2**bits)
+    for value in values:
+        if not (low <= value < end and value == int(value)):
+            raise ValueError(f"{name} cannot hold the value {value}")
+    return tuple(map(int, values))
 
 
 def _extents(field: str, values: Any) -> tuple[int, ...]:

@@ -36,6 +36,7 @@ class Dtype(Enum):
     def __init__(self, torch_name: str, itemsize: int) -> None:
         self.torch_name = torch_name
         self.itemsize = itemsize
+        self.is_float = "float" in torch_name
 
 
 DTYPES: dict[str, Dtype] = {
@@ -60,13 +61,14 @@ class Constant(Struct, frozen=True):
 
 
 class TensorSpec(Struct, frozen=True):
-    """A tensor without its values. `seed` and `scale` are set where a case file asks for them."""
+    """A tensor's description. A case file may give its `values`, or a `seed` and `scale` for random ones."""
 
     shape: tuple[int, ...]
     dtype: Dtype
     stride: tuple[int, ...] | None = None
     seed: int | None = None
     scale: float | None = None
+    values: tuple[int | float, ...] | None = None
 
     @property
     def numel(self) -> int:
@@ -95,6 +97,8 @@ class TensorSpec(Struct, frozen=True):
             text += f", seed={self.seed}"
         if self.scale is not None:
             text += f", scale={self.scale!r}"
+        if self.values is not None:
+            text += f", values={list(self.values)}"
         return text + ")"
 
 
@@ -114,6 +118,10 @@ class Arguments(Struct, frozen=True):
         items = ", ".join(map(_text, self.positional)) + ("," if len(self.positional) == 1 else "")
         return f"(({items}), {{{pairs}}})"
 
+
+# Keywords that describe an ONNX node and are not its attributes, so no kernel sees them.
+OPSET = "_opset"
+OUTPUT_COUNT = "_outputs"
 
 # ATen's own order, so that a recorded case reads as it was recorded.
 _KEYWORD_RANK = {"dtype": 0, "layout": 1, "device": 2, "pin_memory": 3}

@@ -5,6 +5,17 @@ import hashlib
 from msgspec import Struct
 
 
+class Expected(Struct, frozen=True):
+    """An output as a test file gives it: within `absolute + relative * |value|` of these values."""
+
+    position: int
+    shape: tuple[int, ...]
+    # As text, since JSON has no infinity or NaN.
+    values: str
+    absolute: float
+    relative: float
+
+
 class Case(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One distinct call. Only `op` and `args` make its identity; the rest says where it was seen."""
 
@@ -19,6 +30,7 @@ class Case(Struct, frozen=True, kw_only=True, omit_defaults=True):
     preset: str | None = None
     primary: bool = False
     metric_bytes: int | None = None
+    expected: tuple[Expected, ...] = ()
 
     @property
     def models(self) -> list[str]:

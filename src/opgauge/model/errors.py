@@ -18,5 +18,9 @@ class CaseFileError(OpgaugeError):
         return ", ".join(filter(None, [self.file, self.place])) + f": {self.cause}"
 
 
+def missing_extra(what: str, extra: str) -> str:
+    return f"{what} needs opgauge's `{extra}` extra: in a clone of opgauge, run pip install '.[{extra}]'"
+
+
 class Unjudgeable(Exception):
     """A case that cannot be judged, through no fault of the kernel. Its result is `skipped`."""

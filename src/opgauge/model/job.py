@@ -44,7 +44,15 @@ class Job(Struct, frozen=True, kw_only=True):
     def key(self, environment: Environment) -> str:
         """Jobs with one key have one result, so a stored one need not be judged again."""
         case, kernel = self.case, self.kernel
-        identity = (JUDGE_VERSION, case.id, case.metric_bytes, kernel.name, kernel.function, kernel.digest)
+        identity = (
+            JUDGE_VERSION,
+            case.id,
+            case.metric_bytes,
+            case.expected,
+            kernel.name,
+            kernel.function,
+            kernel.digest,
+        )
         content = msgspec.json.encode((identity, self.settings, environment), order="sorted")
         return hashlib.sha256(content).hexdigest()[:32]
 

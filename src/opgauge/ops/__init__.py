@@ -1,10 +1,11 @@
 """What a call means: its baseline, its oracle, and the values that its arguments may hold."""
 
+from opgauge.model.arguments import Arguments
 from opgauge.ops.aten import aten_operator
 from opgauge.ops.onnx import onnx_operator
 from opgauge.ops.operator import Operator
 
 
-def find_operator(name: str) -> Operator:
-    """Raises Unjudgeable where there is none."""
-    return onnx_operator(name) if name.startswith("ai.onnx.") else aten_operator(name)
+def find_operator(name: str, arguments: Arguments, device: str) -> Operator:
+    """The operator as this case calls it on this device. Raises Unjudgeable where there is none."""
+    return (onnx_operator if name.startswith("ai.onnx.") else aten_operator)(name, arguments, device)

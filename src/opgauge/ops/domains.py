@@ -21,7 +21,32 @@ class Positive(Domain):
 
 
 @dataclass(frozen=True)
+class Between(Domain):
+    """Uniform, both ends included."""
+
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
 class Index(Domain):
-    """From 0 to `size` - 1. The first, the last and repeats are always among them."""
+    """Below `size`, from 0 or, if it `wraps`, from -size. The first, the last and repeats are among them."""
 
     size: int
+    wraps: bool = False
+
+
+@dataclass(frozen=True)
+class DistinctIndex(Domain):
+    """From 0 to `size` - 1, with no repeat along `axis`, or none at all if that is None."""
+
+    size: int
+    axis: int | None = None
+
+
+@dataclass(frozen=True)
+class Coordinates(Domain):
+    """The last dimension holds one position in a tensor of this shape."""
+
+    shape: tuple[int, ...]
+    distinct: bool = False

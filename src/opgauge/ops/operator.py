@@ -5,23 +5,42 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
+from opgauge.model.arguments import Arguments
 from opgauge.model.errors import Unjudgeable
 from opgauge.ops.rule import Named, Rule
+
+Function = Callable[..., Any]
+
+# Where PyTorch's own operators run.
+TORCH_DEVICES = ("cpu", "cuda")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Operator:
     name: str
+    # As a kernel gets them.
+    arguments: Arguments
     parameters: tuple[str, ...]
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    baseline: Callable[..., Any]
+    # Shows the shapes, dtypes, writes and aliasing to expect.
+    baseline: Function
+    # Whether the baseline is a stock implementation on the device under test. If not, it is not timed.
+    is_stock: bool
+    # Takes over if the baseline, not being the operator's definition, refuses the case or misreads it.
+    fallback: "Operator | None" = None
     # Is called with float64 tensors.
-    oracle: Callable[..., Any]
+    oracle: Function
     rule: Rule
+    # Built-in kernels other than the baseline, by their name in --kernels.
+    peers: Mapping[str, Function] = field(default_factory=dict)
+    # Parameters where arbitrary values would be invalid, so that a rule or the case must give them.
+    constrained: frozenset[str] = frozenset()
     # Parameters that it is declared to write.
     writes: frozenset[str] = frozenset()
     # Whether a caller may rely on which tensors share memory.
     defines_aliasing: bool = True
+    # Optional outputs that this case does not ask for, and that a kernel may return anyway.
+    spare_outputs: int = 0
     # Calling one of these in PyTorch's dispatcher is calling the operator itself.
     dispatcher_names: frozenset[str] = frozenset()
 
@@ -32,3 +51,9 @@ class Operator:
         if missing := [name for name in self.parameters if name not in named]:
             raise Unjudgeable(f"the case gives {self.name} no `{missing[0]}`")
         return SimpleNamespace(**named)
+
+    def peer(self, name: str) -> Function:
+        peers = {"aten": self.baseline, **self.peers} if self.is_stock else self.peers
+        if name not in peers:
+            raise Unjudgeable(f"--kernels {name} has no implementation of this case on this device")
+        return peers[name]

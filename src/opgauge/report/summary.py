@@ -48,6 +48,8 @@ def _table(groups: dict[tuple[str, str], list[Result]]) -> Iterator[str]:
     ]
     shown = [0, 1] if len({op for op, _ in groups}) < len(groups) else [0]
     figures = [2, 3, 4, 5, 6, 7] if any(result.timing for result in everything) else [2, 3, 4]
+    if not any(result.timing and result.timing.speedup for result in everything):
+        figures = [column for column in figures if column != 5]
     return table_lines([[row[i] for i in shown + figures] for row in rows], right=range(len(shown), 8))
 
 

@@ -17,7 +17,7 @@ from opgauge.runs.kernels import KernelSet
 from opgauge.store import RunWriter
 from opgauge.workers.pool import Pool
 
-DEVICES = ("cpu", "cuda")
+DEVICES = ("cpu", "cuda", "webgpu")
 DEFAULT_OUT = "opgauge-run"
 DEFAULT_TIMEOUT_S = 120.0
 # The longest wait that the system's poll takes is 24 days.
@@ -62,11 +62,15 @@ def execute(cases: Sequence[Case], options: Options, progress: Progress = lambda
 
     with (
         RunWriter(folder) as store,
-        Pool(folder, device=options.device, workers=options.workers, timeout_s=options.timeout) as pool,
+        Pool(folder, device=kernels.device(options.device), workers=options.workers, timeout_s=options.timeout) as pool,
     ):
         environment = pool.environment()
         planned = _jobs(cases, assigned, options)
         jobs = {job.key(environment): job for job in planned if kernels.runs_on(job.kernel, environment.device)}
+        if not jobs:
+            raise OpgaugeError(
+                f"nothing to judge: {options.kernels} has no {environment.device} kernel for these cases"
+            )
         results = {key: result for key, result in store.plan(jobs).items() if _still_holds(result, options)}
         resumed, failed = len(results), sum(result.failed for result in results.values())
         progress(resumed, len(jobs), failed)
@@ -77,12 +81,13 @@ def execute(cases: Sequence[Case], options: Options, progress: Progress = lambda
             failed += outcome.failed
             progress(len(results), len(jobs), failed)
 
+    covered = {job.case.op for job in jobs.values()}
     return Summary(
         results=[results[key] for key in jobs],
         environment=environment,
         folder=str(folder),
         resumed=resumed,
-        without_kernel=[case for case in cases if case.op not in assigned],
+        without_kernel=[case for case in cases if case.op not in covered],
     )
 
 

@@ -12,7 +12,9 @@ from opgauge.model.job import Kernel
 log = logging.getLogger(__name__)
 
 LIBRARY = Path(__file__).parents[1] / "library"
-_ATEN = Kernel(name="aten")
+# Each built-in peer, with the operators that it stands for and the devices where it runs.
+PEERS = {"aten": ("", ("cpu", "cuda")), "onnxruntime": ("ai.onnx.", ("cpu",))}
+_LIBRARY_KINDS = {"cpu": ("_torch", "_any"), "cuda": ("_triton", "_any"), "webgpu": ("_wgsl",)}
 _IMPLEMENTATION = "_implementation"
 
 
@@ -22,7 +24,7 @@ class KernelSet:
     def __init__(self, choice: str | os.PathLike[str]) -> None:
         self._choice = choice
         self._by_folder: dict[str, list[Kernel]] = {}
-        if choice != "aten":
+        if choice not in PEERS:
             try:
                 self._read(LIBRARY if choice == "library" else Path(os.path.abspath(choice)))  # noqa: PTH100
             except OSError as error:
@@ -30,8 +32,8 @@ class KernelSet:
 
     def assign(self, ops: Collection[str]) -> dict[str, list[Kernel]]:
         """The kernels for each operator that has any."""
-        if self._choice == "aten":
-            return {op: [_ATEN] for op in ops}
+        if isinstance(self._choice, str) and self._choice in PEERS:
+            return {op: [Kernel(name=self._choice)] for op in ops if op.startswith(PEERS[self._choice][0])}
         folders = {op: [name for name in _folder_names(op) if name in self._by_folder] for op in ops}
         if self._choice != "library" and self._is_older_layout(ops):
             log.warning("no folder of %s names an overload, so each stands for all overloads", self._choice)
@@ -41,9 +43,18 @@ class KernelSet:
         }
         return {op: found for op, found in kernels.items() if found}
 
+    def device(self, asked: str | None) -> str | None:
+        """The device to ask a worker for. None leaves it to take the best there is."""
+        if not (isinstance(self._choice, str) and self._choice in PEERS):
+            return asked
+        devices = PEERS[self._choice][1]
+        if asked not in (None, *devices):
+            raise OpgaugeError(f"--kernels {self._choice} runs on {' or '.join(devices)}, not on {asked}")
+        return devices[0] if len(devices) == 1 else asked
+
     def runs_on(self, kernel: Kernel, device: str) -> bool:
-        """`library` means its Triton kernels on a GPU, and their PyTorch twins on a CPU."""
-        return self._choice != "library" or not kernel.name.endswith("_torch" if device == "cuda" else "_triton")
+        """`library` means its Triton kernels on a GPU, their PyTorch twins on a CPU, and WGSL on WebGPU."""
+        return self._choice != "library" or kernel.name.endswith(_LIBRARY_KINDS[device])
 
     def argument_for(self, kernel: Kernel) -> str:
         """The `--kernels` value that chooses this one."""
@@ -61,7 +72,7 @@ class KernelSet:
 
     def _read(self, path: Path) -> None:
         if not path.exists():
-            raise OpgaugeError(f"{self._choice}: no such kernel directory, and not `library` or `aten`")
+            raise OpgaugeError(f"{self._choice}: no such kernel directory, and not one of library, {', '.join(PEERS)}")
         if path.is_file():
             files = [path]
         else:
@@ -78,9 +89,10 @@ class KernelSet:
 def _kernel(file: Path) -> Kernel:
     source = file.read_bytes()
     digest = hashlib.sha256(source)
-    # It may import the helper modules near it, so an edit to one of those changes the kernel too.
-    for helper in sorted([*file.parent.glob("[!.]*.py"), *file.parent.parent.glob("[!.]*.py")]):
-        if _IMPLEMENTATION not in helper.name and helper != file and helper.is_file():
+    # It may load the helper modules and shaders near it, so an edit to one of those changes the kernel too.
+    for helper in sorted([*file.parent.glob("[!.]*"), *file.parent.parent.glob("[!.]*")]):
+        is_helper = helper.suffix == ".wgsl" or (helper.suffix == ".py" and _IMPLEMENTATION not in helper.name)
+        if is_helper and helper != file and helper.is_file():
             digest.update(hashlib.sha256(helper.read_bytes()).digest())
     return Kernel(
         name=file.stem,

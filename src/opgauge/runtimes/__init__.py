@@ -1,7 +1,10 @@
-"""Where a kernel runs. Each back end is one file."""
+"""Where a kernel runs."""
+
+from importlib.util import find_spec
 
 import torch
 
+from opgauge.model.errors import OpgaugeError, missing_extra
 from opgauge.runtimes.cpu import Cpu
 from opgauge.runtimes.cuda import Cuda
 from opgauge.runtimes.runtime import Runtime
@@ -11,4 +14,10 @@ def open_runtime(device: str | None) -> Runtime:
     """None means the best device there is."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "webgpu":
+        if find_spec("wgpu") is None:
+            raise OpgaugeError(missing_extra("--device webgpu", "webgpu"))
+        from opgauge.runtimes.webgpu.runtime import WebGpu
+
+        return WebGpu()
     return Cuda() if device == "cuda" else Cpu()

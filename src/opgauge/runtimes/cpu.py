@@ -14,11 +14,12 @@ from opgauge.runtimes.runtime import Runtime, Stopwatch, Work, software_details
 
 
 class Cpu(Runtime):
+    name = "cpu"
     device = torch.device("cpu")
 
     def environment(self) -> Environment:
         details = software_details() | {"threads": str(torch.get_num_threads())}
-        return Environment(device="cpu", hardware=_processor(), timer="wall clock, warm cache", details=details)
+        return Environment(device=self.name, hardware=_processor(), timer="wall clock, warm cache", details=details)
 
     def stopwatch(self) -> Stopwatch:
         return WallClock()

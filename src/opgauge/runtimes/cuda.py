@@ -16,6 +16,8 @@ LONGEST_HOLD_CYCLES = 100_000_000
 
 
 class Cuda(Runtime):
+    name = "cuda"
+
     def __init__(self) -> None:
         if not torch.cuda.is_available():
             raise OpgaugeError(f"PyTorch {torch.__version__} sees no CUDA device; --device cpu needs none")
@@ -29,7 +31,7 @@ class Cuda(Runtime):
             "cudnn_tf32": str(torch.backends.cudnn.allow_tf32),
         }
         return Environment(
-            device="cuda",
+            device=self.name,
             hardware=torch.cuda.get_device_name(self.device),
             timer="CUDA events, held stream, cold L2",
             details=details,

@@ -5,13 +5,19 @@ import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib import metadata
+from typing import Any
 
 import torch
 
 from opgauge.model.job import Environment
 
 Work = Callable[[], object]
+
+# What new memory holds in a kernel's first checked call, and in its second. 0xFF is NaN in every common
+# float; 0x7F covers an integer that should be -1.
+POISON_BYTES = (0xFF, 0x7F)
 
 
 class Stopwatch(ABC):
@@ -26,8 +32,12 @@ class Stopwatch(ABC):
 
 
 class Runtime(ABC):
+    # As --device names it.
+    name: str
     # Where the judge keeps its tensors.
     device: torch.device
+    # A fault of the device itself that can make a right kernel look wrong.
+    known_fault: str | None = None
 
     @abstractmethod
     def environment(self) -> Environment: ...
@@ -49,6 +59,10 @@ class Runtime(ABC):
             return False
         return True
 
+    def stage(self, kernel: Callable[..., Any], positional: list[Any], keyword: dict[str, Any]) -> Work:
+        """Does what need not be timed. The work that it returns gives the kernel's outputs as tensors."""
+        return partial(kernel, *positional, **keyword)
+
     def stream(self, nbytes: int, *, reads: bool) -> Work:
         """The floor's work: one plain pass that reads half of `nbytes` and writes the rest, or only writes."""
         if not reads:
@@ -61,8 +75,9 @@ class Runtime(ABC):
 
 def software_details() -> dict[str, str]:
     details = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    with suppress(metadata.PackageNotFoundError):
-        details["triton"] = metadata.version("triton")
+    for package in ("triton", "onnx", "onnxruntime"):
+        with suppress(metadata.PackageNotFoundError):
+            details[package] = metadata.version(package)
     if os.environ.get("TRITON_INTERPRET", "0") != "0":
         details["triton_interpreter"] = "on"
     return details

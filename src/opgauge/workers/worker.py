@@ -84,7 +84,7 @@ def _limit_memory(runtime: Runtime) -> None:
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     # GPU drivers map far more than they use, so only a run on the host can be capped.
-    if runtime.device.type == "cpu":
+    if runtime.name == "cpu":
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
         limit = psutil.Process().memory_info().data + int(runtime.free_bytes() * MEMORY_SHARE)
         if soft == resource.RLIM_INFINITY or limit < soft:

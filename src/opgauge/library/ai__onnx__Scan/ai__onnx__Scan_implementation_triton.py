@@ -13,7 +13,8 @@ import torch
 import triton
 import triton.language as tl
 
-from opgauge.library._addressing import ceil_div, index_type, power_of_two
+from opgauge.library._addressing import index_type
+from opgauge.library._sizes import ceil_div, power_of_two
 
 LAST_TAG = 2**31 - 1
 # About one for each multiprocessor of a large GPU.

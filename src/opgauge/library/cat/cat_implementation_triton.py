@@ -13,17 +13,9 @@ import torch
 import triton
 import triton.language as tl
 
-from opgauge.library._addressing import (
-    as_words,
-    ceil_div,
-    index_type,
-    merge_dims,
-    offset_of,
-    power_of_two,
-    vector_width,
-    vectors_at,
-)
+from opgauge.library._addressing import as_words, index_type, offset_of, vector_width, vectors_at
 from opgauge.library._cat import plan_cat
+from opgauge.library._sizes import ceil_div, merge_dims, power_of_two
 
 # Every block chooses among all the inputs of its launch, so that choice has to stay short.
 INPUTS_PER_LAUNCH = 32

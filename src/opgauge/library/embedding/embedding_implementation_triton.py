@@ -4,16 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from opgauge.library._addressing import (
-    Walk,
-    as_words,
-    ceil_div,
-    in_vectors,
-    index_type,
-    merge_dims,
-    offset_of,
-    vectors_at,
-)
+from opgauge.library._addressing import as_words, in_vectors, index_type, offset_of, vectors_at
+from opgauge.library._sizes import Walk, ceil_div, merge_dims
 
 VECTORS_PER_BLOCK = 256
 WARPS = 4

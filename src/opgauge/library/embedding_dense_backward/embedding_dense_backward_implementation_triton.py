@@ -11,7 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
-from opgauge.library._addressing import ceil_div, index_type, power_of_two
+from opgauge.library._addressing import index_type
+from opgauge.library._sizes import ceil_div, power_of_two
 
 # Past this many comparisons, sorting first is quicker.
 SEARCH_LIMIT = 2**25

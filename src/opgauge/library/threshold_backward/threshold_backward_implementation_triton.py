@@ -4,7 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from opgauge.library._addressing import ceil_div, in_vectors, index_type, merge_dims, offset_of, vectors_at
+from opgauge.library._addressing import in_vectors, index_type, offset_of, vectors_at
+from opgauge.library._sizes import ceil_div, merge_dims
 
 VECTORS_PER_BLOCK = 256
 WARPS = 4

@@ -1,0 +1,160 @@
+"""A case as a one-node ONNX model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+import onnx
+from onnx import defs, helper, numpy_helper, shape_inference
+
+from opgauge.model.arguments import DTYPES, OPSET, OUTPUT_COUNT, Arguments, Dtype, TensorSpec
+from opgauge.model.errors import Unjudgeable
+from opgauge.ops.onnx.arrays import numpy_dtype
+
+_Kind = defs.OpSchema.AttrType
+_Option = defs.OpSchema.FormalParameterOption
+MAX_OUTPUTS = 4096
+# Since this opset, new versions of an operator have mostly just added dtypes and options.
+OLDEST_ALIKE_OPSET = 13
+
+
+class Node:
+    """Raises Unjudgeable if the case is not a valid call of a standard operator."""
+
+    def __init__(self, op_type: str, arguments: Arguments) -> None:
+        keyword = dict(arguments.keyword)
+        self._is_pinned = OPSET in keyword
+        try:
+            self.schema = defs.get_schema(op_type, keyword.pop(OPSET, defs.onnx_opset_version()))
+        except (defs.SchemaError, TypeError):
+            raise Unjudgeable(f"onnx {onnx.__version__} has no standard operator {op_type} at this opset") from None
+        self.op_type = op_type
+        self.inputs: list[TensorSpec | None] = arguments.positional
+        if not all(spec is None or isinstance(spec, TensorSpec) for spec in self.inputs):
+            raise Unjudgeable("an ONNX operator's positional arguments must be tensors or None")
+        self.output_count = keyword.pop(OUTPUT_COUNT, keyword.get("num_outputs", max(self.schema.min_output, 1)))
+        if not (isinstance(self.output_count, int) and 1 <= self.output_count <= MAX_OUTPUTS):
+            raise Unjudgeable(f"the number of outputs must be from 1 to {MAX_OUTPUTS}")
+        self.attributes = {name: self._typed(name, value) for name, value in keyword.items()}
+        self.output_dtypes = self._infer_dtypes()
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """A list of any length gets a name for each of its members."""
+        names = [formal.name for formal in self.schema.inputs]
+        if names and self.schema.inputs[-1].option == _Option.Variadic:
+            return (*names[:-1], *(f"{names[-1]}[{i}]" for i in range(len(self.inputs) - len(names) + 1)))
+        return tuple(names)
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        optional = {formal.name: None for formal in self.schema.inputs if formal.option == _Option.Optional}
+        attributes = {
+            name: helper.get_attribute_value(each.default_value) if each.default_value.name else None
+            for name, each in self.schema.attributes.items()
+        }
+        return optional | {
+            name: value.decode() if type(value) is bytes else value for name, value in attributes.items()
+        }
+
+    @property
+    def integer_parameters(self) -> frozenset[str]:
+        """Those that can only hold integers of 32 or 64 bits: shapes, axes, counts and indices."""
+        allowed = {each.type_param_str: each.allowed_type_strs for each in self.schema.type_constraints}
+        return frozenset(
+            formal.name
+            for formal in self.schema.inputs
+            if set(allowed.get(formal.type_str, [formal.type_str])) <= {"tensor(int32)", "tensor(int64)"}
+        )
+
+    def models(self) -> Iterator[Any]:
+        """The newest first. A case that names no opset also goes in the older ones that a runtime may know."""
+        yield self.model()
+        if not self._is_pinned:
+            history = (
+                each for each in defs.get_all_schemas_with_history() if each.name == self.op_type and not each.domain
+            )
+            older = {each.since_version for each in history} & set(range(OLDEST_ALIKE_OPSET, self.schema.since_version))
+            yield from map(self.model, sorted(older, reverse=True))
+
+    def model(self, opset: int | None = None, dtypes: list[Any] | None = None, **changes: Any) -> Any:
+        """Optionally in another opset, or with other input dtypes and attributes."""
+        names = ["" if spec is None else f"input{i}" for i, spec in enumerate(self.inputs)]
+        outputs = [f"output{i}" for i in range(self.output_count)]
+        node = helper.make_node(self.op_type, names, outputs)
+        for name, value in (self.attributes | changes).items():
+            if isinstance(value, TensorSpec):
+                value = numpy_helper.from_array(
+                    numpy.array(value.values, numpy_dtype(value.dtype)).reshape(value.shape)
+                )
+            kind: Any = self.schema.attributes[name].type
+            node.attribute.append(helper.make_attribute(name, value, attr_type=kind.value))
+        inputs = [
+            _port(names[i], dtypes[i] if dtypes else numpy_dtype(spec.dtype), spec.shape)
+            for i, spec in enumerate(self.inputs)
+            if spec is not None
+        ]
+        graph = helper.make_graph([node], "case", inputs, list(map(helper.make_empty_tensor_value_info, outputs)))
+        return _model(graph, opset or self.schema.since_version)
+
+    def _typed(self, name: str, value: Any) -> Any:
+        if name not in self.schema.attributes:
+            raise Unjudgeable(f"{self.op_type} has no attribute `{name}`; it has {sorted(self.schema.attributes)}")
+        kind = self.schema.attributes[name].type
+        # ONNX keeps a float attribute in float32, and every party should see that same number.
+        if kind == _Kind.FLOAT and isinstance(value, int | float):
+            return float(numpy.float32(value))
+        if kind == _Kind.FLOATS and isinstance(value, list):
+            return [float(numpy.float32(item)) for item in value]
+        return value
+
+    def _infer_dtypes(self) -> list[Dtype | None]:
+        """None for an output whose dtype ONNX cannot work out."""
+        try:
+            model = self.model()
+            context = onnx.checker.C.CheckerContext()
+            context.ir_version, context.opset_imports = model.ir_version, {"": self.schema.since_version}
+            if not self.schema.deprecated:
+                onnx.checker.check_node(model.graph.node[0], context)
+            outputs = shape_inference.infer_shapes(model, check_type=True, strict_mode=True).graph.output
+        except (onnx.checker.ValidationError, shape_inference.InferenceError, TypeError, ValueError) as error:
+            raise Unjudgeable(f"not a valid call of {self.op_type}: {str(error).strip()}") from None
+        if any(output.type.WhichOneof("value") not in (None, "tensor_type") for output in outputs):
+            raise Unjudgeable(f"{self.op_type} returns a sequence or an optional, which a case cannot hold")
+        kinds = [output.type.tensor_type.elem_type for output in outputs]
+        names = [helper.tensor_dtype_to_np_dtype(kind).name if kind else None for kind in kinds]
+        if unknown := [name for name in names if name and name not in DTYPES]:
+            raise Unjudgeable(f"PyTorch has no dtype for an output of {unknown[0]}")
+        return [DTYPES[name] if name else None for name in names]
+
+
+def scan_model(arguments: Arguments) -> Any:
+    """The standard Scan that equals Hugging Face's. To reverse it, both directions must be set."""
+    state, rows, *rest = arguments.positional
+    direction, dtype = [int(bool(arguments.keyword.get("reverse", any(rest))))], numpy_dtype(rows.dtype)
+    steps = [helper.make_node("Add", ["sum", "row"], ["next"]), helper.make_node("Identity", ["next"], ["seen"])]
+    sum_in, row, sum_out, seen = (_port(name, dtype, state.shape) for name in ("sum", "row", "next", "seen"))
+    node = helper.make_node(
+        "Scan",
+        ["input0", "input1"],
+        ["output0", "output1"],
+        body=helper.make_graph(steps, "step", [sum_in, row], [sum_out, seen]),
+        num_scan_inputs=1,
+        scan_input_directions=direction,
+        scan_output_directions=direction,
+    )
+    inputs, outputs = (
+        [_port(f"{side}{i}", dtype, spec.shape) for i, spec in enumerate((state, rows))] for side in ("input", "output")
+    )
+    return _model(helper.make_graph([node], "case", inputs, outputs), 16)
+
+
+def _port(name: str, dtype: Any, shape: tuple[int, ...]) -> Any:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
+
+
+def _model(graph: Any, opset: int) -> Any:
+    opsets = [helper.make_opsetid("", opset)]
+    # From version 4 on, a model's constants need not be among its inputs.
+    version = max(helper.find_min_ir_version_for(opsets, ignore_unknown=True), 4)
+    return helper.make_model(graph, opset_imports=opsets, ir_version=version)

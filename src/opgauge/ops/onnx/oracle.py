@@ -1,0 +1,95 @@
+"""ONNX's reference implementation, made accurate to float64."""
+
+import importlib.util
+import warnings
+from functools import cache
+from typing import Any
+
+import numpy
+import torch
+from onnx import TensorProto, defs
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+
+from opgauge.model.arguments import DTYPES
+from opgauge.ops.onnx.arrays import numpy_dtype, to_array, to_tensor
+from opgauge.ops.onnx.node import Node
+from opgauge.ops.operator import Function
+
+# What these compute depends on their inputs' dtypes, so they run in those.
+_DEFINED_BY_DTYPE = frozenset(
+    {"BitCast", "Cast", "CastLike", "DequantizeLinear", "DequantizePacked", "DynamicQuantizeLinear"}
+    | {"QLinearConv", "QLinearMatMul", "QuantizeLinear"}
+)
+# Their reference code rounds to float32 on the way, whatever it is given. By operator: its module.
+_ROUNDING = {
+    "CausalConvWithState": "op_causal_conv_with_state",
+    "LinearAttention": "op_linear_attention",
+    "HammingWindow": "op_hamming_window",
+    "GridSample": "op_grid_sample",
+    "RMSNormalization": "op_rms_normalization",
+    "LayerNormalization": "op_layer_normalization",
+}
+# Attributes that name the precision of a step, where the reference takes any.
+_PRECISIONS = {
+    "Attention": "softmax_precision",
+    "GroupNormalization": "stash_type",
+    **dict.fromkeys(["BlackmanWindow", "HammingWindow", "HannWindow"], "output_datatype"),
+}
+
+
+class Erf(OpRun):
+    """Gelu is defined through it. The reference's own returns float32."""
+
+    def _run(self, x: Any) -> tuple[Any]:
+        return (torch.erf(to_tensor(x.astype(numpy.float64))).numpy().astype(x.dtype),)
+
+
+class _DoubleNumpy:
+    float32 = numpy.float64
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(numpy, name)
+
+
+@cache
+def _in_double(op_type: str, opset: int) -> type[OpRun]:
+    """From a private copy of the operator's module, in which `float32` means float64."""
+    spec = importlib.util.find_spec(f"onnx.reference.ops.{_ROUNDING[op_type]}")
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    vars(module)["np"] = _DoubleNumpy()
+    names = [*(f"{op_type}_{version}" for version in range(opset, 0, -1)), op_type]
+    base = next(vars(module)[name] for name in names if name in vars(module))
+    return type(op_type, (base,), {"op_schema": defs.get_schema(op_type, opset)})
+
+
+def reference_oracle(node: Node, device: torch.device) -> Function:
+    """Takes float64 tensors, and returns floating-point outputs in float64."""
+    dtypes = [
+        spec and (numpy.dtype("float64") if _widens(node, spec.dtype.is_float) else numpy_dtype(spec.dtype))
+        for spec in node.inputs
+    ]
+    precision = _PRECISIONS.get(node.op_type)
+    changes = {precision: TensorProto.DOUBLE} if precision in node.schema.attributes else {}
+    own: list[type[OpRun]] = [
+        Erf,
+        *([_in_double(node.op_type, node.schema.since_version)] if node.op_type in _ROUNDING else []),
+    ]
+
+    def oracle(*tensors: torch.Tensor | None, **_: Any) -> list[torch.Tensor]:
+        evaluator = ReferenceEvaluator(node.model(dtypes=dtypes, **changes), new_ops=own)
+        with warnings.catch_warnings(action="ignore"):
+            feeds = {
+                f"input{i}": to_array(each).astype(dtypes[i]) for i, each in enumerate(tensors) if each is not None
+            }
+            outputs = [numpy.asarray(output) for output in evaluator.run(None, feeds)]
+            wide = [each.astype(numpy.float64) if DTYPES[each.dtype.name].is_float else each.copy() for each in outputs]
+        return [to_tensor(each).to(device) for each in wide]
+
+    return oracle
+
+
+def _widens(node: Node, is_float: bool) -> bool:
+    return is_float and node.op_type not in _DEFINED_BY_DTYPE

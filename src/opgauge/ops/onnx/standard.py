@@ -1,0 +1,71 @@
+"""Any single standard operator: picks its oracle and its baseline."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from opgauge.model.arguments import Arguments
+from opgauge.model.errors import Unjudgeable
+from opgauge.ops.onnx.equivalents import torch_equivalent
+from opgauge.ops.onnx.node import Node
+from opgauge.ops.onnx.oracle import reference_oracle
+from opgauge.ops.onnx.rules import rule_for
+from opgauge.ops.onnx.session import onnxruntime_function
+from opgauge.ops.operator import TORCH_DEVICES, Function, Operator
+
+_RANDOM = ("Bernoulli", "Multinomial", "Random")
+# Inputs that may be of any dtype, but describe the call rather than hold its data.
+_DESCRIPTIVE = frozenset({"depth", "scales", "start", "limit", "delta"})
+
+
+def standard_operator(name: str, arguments: Arguments, device: str) -> Operator:
+    node = Node(name.removeprefix("ai.onnx."), arguments)
+    if _is_random(node):
+        raise Unjudgeable(f"{name} draws random numbers, so it has no single right answer")
+    equivalent = torch_equivalent(node)
+    oracle = equivalent or reference_oracle(node, torch.device("cuda" if device == "cuda" else "cpu"))
+    onnxruntime = onnxruntime_function(node.models)
+    without_stock = Operator(
+        name=name,
+        arguments=Arguments(node.inputs, node.attributes),
+        parameters=node.parameters,
+        defaults=node.defaults,
+        baseline=_rounded(oracle, node),
+        is_stock=False,
+        oracle=oracle,
+        rule=rule_for(node.op_type),
+        peers={"onnxruntime": onnxruntime},
+        constrained=node.integer_parameters | _DESCRIPTIVE,
+        defines_aliasing=False,
+        spare_outputs=max(len(node.schema.outputs) - node.output_count, 0),
+    )
+    if equivalent and device in TORCH_DEVICES:
+        return replace(without_stock, baseline=equivalent, is_stock=True)
+    if device == "cpu":
+        return replace(without_stock, baseline=onnxruntime, is_stock=True, fallback=without_stock)
+    return without_stock
+
+
+def _is_random(node: Node) -> bool:
+    if node.op_type == "Dropout":
+        _, ratio, training = [*node.inputs, None, None][:3]
+        return training is not None and training.values != (0,) and not (ratio and ratio.values == (0,))
+    return node.op_type.startswith(_RANDOM)
+
+
+def _rounded(oracle: Function, node: Node) -> Function:
+    """Stands in where there is no stock implementation: it shows the outputs' shapes and dtypes."""
+
+    def baseline(*tensors: torch.Tensor | None, **attributes: Any) -> list[torch.Tensor]:
+        wide = [each.double() if each is not None and each.is_floating_point() else each for each in tensors]
+        returned = oracle(*wide, **attributes)
+        outputs = returned if isinstance(returned, list) else [returned]
+        # Where ONNX infers no dtype, a floating-point output has the first input's.
+        first = next((each.dtype for each in tensors if each is not None), torch.float32)
+        return [
+            each.to(getattr(torch, dtype.torch_name) if dtype else first if each.is_floating_point() else each.dtype)
+            for each, dtype in zip(outputs, node.output_dtypes, strict=True)
+        ]
+
+    return baseline

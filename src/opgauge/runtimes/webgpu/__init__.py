@@ -1,0 +1,1 @@
+"""WebGPU through wgpu. The judge keeps its tensors on the host; they cross at this package's edge."""

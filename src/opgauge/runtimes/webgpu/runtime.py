@@ -1,0 +1,153 @@
+"""The WebGPU runtime: turns tensors into buffers and back, and times with timestamp queries."""
+
+import itertools
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy
+import psutil
+import torch
+import wgpu
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map, tree_map_only
+
+from opgauge import wgsl
+from opgauge.model.errors import Unjudgeable
+from opgauge.model.job import Environment
+from opgauge.runtimes.runtime import POISON_BYTES, Runtime, Stopwatch, Work, software_details
+from opgauge.runtimes.webgpu.adapter import Adapter
+from opgauge.runtimes.webgpu.program import Program, largest_buffer
+from opgauge.runtimes.webgpu.timing import Timestamps, plan_spin
+from opgauge.wgsl._plan import Buffer, Plan
+
+_STREAM = """
+@group(0) @binding(0) var<storage, read> source: array<vec4<u32>>;
+@group(0) @binding(1) var<storage, read_write> copy: array<vec4<u32>>;
+@compute @workgroup_size(256)
+fn main(@builtin(global_invocation_id) id: vec3<u32>) {
+    if id.x < arrayLength(&copy) { copy[id.x] = source[id.x]; }
+}
+@compute @workgroup_size(256)
+fn fill(@builtin(global_invocation_id) id: vec3<u32>) {
+    if id.x < arrayLength(&copy) { copy[id.x] = vec4(id.x); }
+}
+"""
+_STREAM_WORKGROUP_BYTES = 256 * 16
+_LONG_LOOP = """
+@group(0) @binding(0) var<storage, read_write> count: u32;
+@compute @workgroup_size(1)
+fn main() {
+    var n = 0u;
+    // The condition is one that no compiler can see through.
+    for (var x = count; x != 0u && n < 70000u; x = x * 1664525u + 1013904223u) { n++; }
+    count = n;
+}
+"""
+
+
+class WebGpu(Runtime):
+    name = "webgpu"
+    device = torch.device("cpu")
+
+    def __init__(self) -> None:
+        self._adapter = Adapter()
+        self._poisons = itertools.cycle(POISON_BYTES)
+
+    def environment(self) -> Environment:
+        info = self._adapter.info
+        details = {"wgpu": wgpu.__version__, "backend": info["backend_type"], "driver": info["description"]}
+        timer = "timestamp queries, warm cache"
+        return Environment(device=self.name, hardware=info["device"], timer=timer, details=software_details() | details)
+
+    def stopwatch(self) -> Stopwatch:
+        if "timestamp-query" not in self._adapter.features:
+            raise Unjudgeable(f"{self._adapter.info['device']} has no timestamp queries; --no-timing needs none")
+        return self._timestamps
+
+    @cached_property
+    def _timestamps(self) -> Timestamps:
+        """One for all sides, since what it learns is about the device."""
+        return Timestamps(
+            self._adapter, None if self._adapter.info["adapter_type"] == "CPU" else self.stage(plan_spin, [], {})
+        )
+
+    def free_bytes(self) -> int:
+        return psutil.virtual_memory().available
+
+    def synchronize(self) -> None:
+        """Every run ends by reading something back, so all that is left is to see if the device lives."""
+        self._adapter.raise_if_lost()
+
+    def stage(self, kernel: Callable[..., Any], positional: list[Any], keyword: dict[str, Any]) -> Program:
+        plan, inputs = Plan(self._adapter.limits), {}
+
+        def upload(tensor: torch.Tensor) -> Buffer:
+            buffer = plan.new_buffer(tensor.shape, str(tensor.dtype).removeprefix("torch."), _bytes_of(tensor))
+            inputs[buffer] = tensor
+            return buffer
+
+        # These conversions are not the kernel's, so the judge's watch should not see them.
+        with _disable_current_modes():
+            buffers, options = tree_map_only(torch.Tensor, upload, (positional, keyword))
+        with plan.recording():
+            returned = kernel(*buffers, **options)
+
+        def collect(program: Program) -> object:
+            def output(value: object) -> torch.Tensor | None:
+                if isinstance(value, Buffer) and plan.owns(value):
+                    return inputs[value] if value in inputs else _tensor_of(program.download(value), value)
+                if value is not None:
+                    raise TypeError(f"a WebGPU kernel returns buffers of opgauge.wgsl, not a {type(value).__name__}")
+                return None
+
+            with _disable_current_modes():
+                # What a shader did to an input shows in the judge's tensor, as on any other device.
+                for buffer, tensor in inputs.items():
+                    if (after := program.download(buffer)).tobytes() != plan.contents[buffer]:
+                        _write_back(tensor, _tensor_of(after, buffer))
+                return tree_map(output, returned)
+
+        return Program(self._adapter, plan, next(self._poisons), collect)
+
+    def stream(self, nbytes: int, *, reads: bool) -> Work:
+        most_workgroups = self._adapter.limits["max-compute-workgroups-per-dimension"]
+        piece = min(largest_buffer(self._adapter), most_workgroups * _STREAM_WORKGROUP_BYTES)
+        written = -(-nbytes // 2) if reads else nbytes
+
+        def copy() -> None:
+            for start in range(0, written, piece):
+                size = min(piece, written - start)
+                source = {"source": wgsl.constant(numpy.random.default_rng(0).bytes(size))} if reads else {}
+                bindings, entry = source | {"copy": wgsl.empty([size], "uint8")}, "main" if reads else "fill"
+                wgsl.dispatch(_STREAM, bindings, workgroups=-(-size // _STREAM_WORKGROUP_BYTES), entry=entry)
+
+        return self.stage(copy, [], {})
+
+    @cached_property
+    def known_fault(self) -> str | None:  # type: ignore[override]
+        def count_to_70000() -> Buffer:
+            count = wgsl.constant((1).to_bytes(4, "little"))
+            wgsl.dispatch(_LONG_LOOP, {"count": count}, workgroups=1)
+            return count
+
+        counted: Any = self.stage(count_to_70000, [], {})()
+        if int(counted.view(torch.int32)) == 70000:
+            return None
+        return "note that this driver ends a shader's loops after 65,535 iterations in all, which newer Mesa does not"
+
+
+def _bytes_of(tensor: torch.Tensor) -> bytes:
+    return torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.flatten()).view(torch.uint8).numpy().tobytes()
+
+
+def _tensor_of(memory: memoryview, buffer: Buffer) -> torch.Tensor:
+    tensor = torch.empty(buffer.size, dtype=getattr(torch, buffer.dtype))
+    tensor.view(torch.uint8).numpy()[:] = numpy.frombuffer(memory, numpy.uint8)
+    return tensor.view(buffer.shape)
+
+
+def _write_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """A broadcast dimension has one element in memory, which takes the first of its values."""
+    first = tuple(slice(None) if step else slice(1) for step in tensor.stride())
+    tensor[first].copy_(values[first])

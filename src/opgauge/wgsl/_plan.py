@@ -1,0 +1,73 @@
+"""A WGSL kernel's buffers and dispatches, as data."""
+
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from opgauge.model.arguments import DTYPES
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A contiguous tensor on the device. Its values cannot be read while planning."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * DTYPES[self.dtype].itemsize
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    shader: str
+    entry: str
+    bindings: dict[str, Buffer]
+    workgroups: tuple[int, int, int]
+    overrides: tuple[tuple[str, float], ...]
+
+
+@dataclass
+class Plan:
+    limits: Mapping[str, int]
+    # What each buffer holds at the start; None is undefined.
+    contents: dict[Buffer, bytes | None] = field(default_factory=dict)
+    dispatches: list[Dispatch] = field(default_factory=list)
+
+    def new_buffer(self, shape: Sequence[int], dtype: str, contents: bytes | None = None) -> Buffer:
+        if dtype not in DTYPES:
+            raise ValueError(f"unknown dtype {dtype!r}; expected a name such as 'float32'")
+        buffer = Buffer(tuple(map(operator.index, shape)), DTYPES[dtype].torch_name)
+        if min(buffer.shape, default=0) < 0:
+            raise ValueError(f"a buffer cannot have the shape {buffer.shape}")
+        self.contents[buffer] = contents
+        return buffer
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, Buffer) and value in self.contents
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+
+_current: ContextVar[Plan] = ContextVar("plan")
+
+
+def current_plan() -> Plan:
+    plan = _current.get(None)
+    if plan is None:
+        raise NotImplementedError("opgauge.wgsl works only inside a kernel's function, under --device webgpu")
+    return plan
