@@ -48,7 +48,8 @@ def _plan(steps: int, width: int, vector: int, most_threads: int) -> _Plan:
         # A strip is at least one 32-byte sector across, and up to a cache line where there are enough of them.
         columns = min(max(widest // WORKGROUPS, 8 // vector), 32 // vector)
         groups = min(power_of_two(ceil_div(steps, 4)), threads // columns)
-        run = min(power_of_two(ceil_div(steps, groups)), 16)
+        # With too few strips to fill the GPU, shorter tiles make more workgroups.
+        run = min(power_of_two(ceil_div(steps, groups)), 16 if width // columns >= WORKGROUPS else 8)
         return _Plan(min(max(columns, 128 // groups), widest), groups, run, rereads=True)
     if size * vector <= REREAD_ELEMENTS:
         columns = min(widest, 8 // vector)
