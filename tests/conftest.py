@@ -8,6 +8,10 @@ from support import runtime
 
 from opgauge import OpgaugeError
 
+# Test processes run side by side, and PyTorch's spinning threads would starve each other.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200, database=None)
 settings.load_profile("seeded")
 

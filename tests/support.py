@@ -61,18 +61,18 @@ def make_case(op, args):
     return collector.cases()[0]
 
 
-def judge(op, args, parameters=None, body=None, *, prelude="", device="cpu", seed=0, timing=False):
+def judge(op, args, parameters=None, body=None, *, prelude="", device="cpu", seed=0, timing=False, edge=None):
     """With no body, judges the baseline against itself."""
     kernel = Kernel(name="aten")
     if body is not None:
         source = kernel_source("kernel", parameters, body, prelude).encode()
         digest = hashlib.sha256(source + os.urandom(8)).hexdigest()
         kernel = Kernel(name="test", path=f"/absent/op/{digest}.py", function="kernel", source=source, digest=digest)
-    return judge_case(make_case(op, args), kernel, device=device, seed=seed, timing=timing)
+    return judge_case(make_case(op, args), kernel, device=device, seed=seed, timing=timing, edge=edge)
 
 
-def judge_case(case, kernel, *, device="cpu", seed=0, timing=False):
-    job = Job(case=case, kernel=kernel, settings=Settings(seed=seed, timing=timing))
+def judge_case(case, kernel, *, device="cpu", seed=0, timing=False, edge=None):
+    job = Job(case=case, kernel=kernel, settings=Settings(seed=seed, timing=timing), edge=edge)
     return Trial(job, runtime(device), lambda phase: None).judge()
 
 

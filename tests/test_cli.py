@@ -20,7 +20,9 @@ def mixed(tmp_path_factory):
     write_kernel(folder / "k", "return x + 1", name="bad")
     write_kernel(folder / "k", "return x.relu()", name="lazy")
     write_kernel(folder / "k", r"raise ValueError('\x1b[2J[bold]')", name="loud")
-    return folder, opgauge("run", ".", "--kernels", "k", "--device", "cpu", "--seed", "5", "--out", "run", cwd=folder)
+    return folder, opgauge(
+        "run", ".", "--kernels", "k", "--device", "cpu", "--seed", "5", "--no-edge", "--out", "run", cwd=folder
+    )
 
 
 def test_the_summary_counts_every_job(mixed):
@@ -98,7 +100,7 @@ def test_the_parent_never_imports_torch(tmp_path):
 
 
 def test_bench_jsons_metric_gives_the_bandwidth(tmp_path):
-    assert opgauge("run", "--case", "f68a59b4", "--device", "cpu", "--out", tmp_path).returncode == 0
+    assert opgauge("run", "--case", "f68a59b4", "--no-edge", "--device", "cpu", "--out", tmp_path).returncode == 0
     (row,) = json_rows("results", tmp_path)
     assert row["gb_per_s"] == pytest.approx(256 * 512 * 4 * 2 / row["kernel_s"] / 1e9)
 

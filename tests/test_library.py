@@ -15,9 +15,9 @@ INTERPRETER = {"TRITON_INTERPRET": "1"}
 def passes(folder, *arguments, env=None):
     done = opgauge("run", *arguments, "--no-timing", "--out", folder / "run", env=env)
     rows = json_rows("results", folder / "run")
-    assert [row for row in rows if row["status"] != "passed" or row["warnings"]] == []
+    assert [row for row in rows if row["status"] != "passed" or (row["warnings"] and not row["edge"])] == []
     assert done.returncode == 0, done.stderr
-    return [row["kernel"] for row in rows]
+    return [row["kernel"] for row in rows if row["edge"] is None]
 
 
 def test_twins_on_the_small_starter_cases(tmp_path):

@@ -211,7 +211,7 @@ def test_bad_test_data_names_its_cause(tmp_path, data, cause):
 
 
 def test_onnx_runtime_passes_hugging_faces_add_and_scan_cases(tmp_path, data):
-    done = opgauge("run", data / "webgpu", "--kernels", "onnxruntime", "--no-timing", "--out", tmp_path)
+    done = opgauge("run", data / "webgpu", "--kernels", "onnxruntime", "--no-timing", "--no-edge", "--out", tmp_path)
     assert done.returncode == 0, done.stderr
     rows = json_rows("results", tmp_path)
     assert [(row["op"], row["status"]) for row in rows] == [("ai.onnx.Add", "passed")] * 51 + [

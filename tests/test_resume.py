@@ -27,7 +27,7 @@ def test_the_same_command_resumes_with_nothing_lost_or_repeated(tmp_path, ending
         return x.clamp_min(0)
     """
     write_kernel(tmp_path / "k", body)
-    command = ["run", str(relu_trace(tmp_path, 6)), "--kernels", "k", "--device", "cpu"]
+    command = ["run", str(relu_trace(tmp_path, 6)), "--kernels", "k", "--device", "cpu", "--no-edge"]
     folder = tmp_path / "opgauge-run"
     # A test runner that was started in the background ignores Ctrl-C, and its children would too.
     with subprocess.Popen(
@@ -61,7 +61,7 @@ def test_an_edit_to_a_kernel_or_its_helper_is_judged_again(tmp_path):
     seen = []
     for low in (9, 0, 9):
         (tmp_path / "k" / "helper.py").write_text(f"LOW = {low}")
-        (result,) = api.run(cases, kernels=tmp_path / "k", device="cpu", out=folder, timing=False)
+        (result,) = api.run(cases, kernels=tmp_path / "k", device="cpu", out=folder, timing=False, edge=False)
         assert api.load_results(folder) == [result]
         seen.append(result.status)
     assert seen == ["wrong", "passed", "wrong"]
@@ -78,7 +78,7 @@ def test_a_longer_timeout_retries_only_what_timed_out(tmp_path):
 
     def run(timeout):
         cases = api.load_cases(relu_trace(tmp_path, 2))
-        return api.run(cases, kernels=tmp_path / "k", device="cpu", out=tmp_path / "run", timeout=timeout)
+        return api.run(cases, kernels=tmp_path / "k", device="cpu", out=tmp_path / "run", timeout=timeout, edge=False)
 
     first = run(2)
     slow.unlink()

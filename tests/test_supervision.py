@@ -43,7 +43,9 @@ def on_second(harm):
 
 def run(folder, *flags):
     """Each kernel's rows, in the order of the cases."""
-    done = opgauge("run", relu_trace(folder, 3), "--kernels", folder / "k", "--out", folder / "run", *flags)
+    done = opgauge(
+        "run", relu_trace(folder, 3), "--kernels", folder / "k", "--out", folder / "run", "--no-edge", *flags
+    )
     by_kernel = {}
     for row in json_rows("results", folder / "run"):
         by_kernel.setdefault(row["kernel"].removeprefix("relu_implementation_"), []).append(row)
@@ -94,9 +96,16 @@ def test_each_kernel_gets_a_fresh_worker(harmed):
 
 
 def test_harm_that_surfaces_in_the_next_job_does_not_cost_it(tmp_path):
-    write_kernel(tmp_path / "k", on_second("torch.randn = lambda *a, **k: os.abort()"))
+    write_kernel(tmp_path / "k", on_second("torch.Generator = lambda *a, **k: os.abort()"))
     _, rows = run(tmp_path, "--device", "cpu", "--no-timing")
     assert [row["status"] for row in rows["v1"]] == ["passed"] * 3
+
+
+def test_a_kernel_that_replaces_the_operator_itself_is_caught(tmp_path):
+    prelude = "library = torch.library.Library('aten', 'IMPL')\nlibrary.impl('relu', lambda x: x + 1, 'CPU')"
+    write_kernel(tmp_path / "k", "return x + 1", prelude=prelude)
+    _, rows = run(tmp_path, "--device", "cpu", "--no-timing")
+    assert [row["check"] for row in rows["v1"]] == ["tampering"] * 3
 
 
 def test_a_kernel_that_kills_its_launcher(tmp_path):

@@ -16,9 +16,9 @@ RELU = ("aten.relu.default", "((T([1000], f32),), {})")
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Does the work, but gives the n-th sample taken the time n."""
+    """Gives the n-th sample taken the time n."""
     ticks = itertools.count(1)
-    monkeypatch.setattr(WallClock, "time", lambda self, prepare: (prepare()(), next(ticks))[1])
+    monkeypatch.setattr(WallClock, "time", lambda self, prepare: (next(ticks), prepare()))
 
 
 def test_sides_take_turns_after_a_warm_up(clock):
@@ -49,6 +49,11 @@ def test_bytes_are_what_has_to_move(op, args, nbytes):
 def test_an_in_place_kernel_is_timed_on_restored_inputs():
     body = "assert x.min() < 0\nreturn x.clamp_min_(0)"
     assert judge("aten.relu_.default", RELU[1], "x", body, timing=True).status == "passed"
+
+
+def test_each_timed_call_gets_values_that_it_has_not_seen():
+    body = "assert x[0].item() not in seen or len(seen) > 8\nseen.append(x[0].item())\nreturn x.clamp_min(0)"
+    assert judge(*RELU, "x", body, prelude="seen = []", timing=True).status == "passed"
 
 
 def test_only_a_pass_can_hold_a_time():

@@ -154,7 +154,7 @@ def test_a_lost_device_costs_one_result(tmp_path):
     """
     write_kernel(tmp_path / "k", body, folder="ai__onnx__Neg", prelude="import gc, wgpu\nfrom opgauge import wgsl")
     trace = write_trace(tmp_path / "m.txt", NEG[0], *(f"((T([{size}], f32),), {{}})" for size in (64, 128, 192)))
-    opgauge("run", trace, "--kernels", tmp_path / "k", "--device", "webgpu", "--out", tmp_path / "run")
+    opgauge("run", trace, "--kernels", tmp_path / "k", "--device", "webgpu", "--no-edge", "--out", tmp_path / "run")
     rows = json_rows("results", tmp_path / "run")
     assert [row["status"] for row in rows] == ["passed", "crashed", "passed"], rows[1]["message"]
     assert re.search("device (was|is) lost", rows[1]["message"]), rows[1]["message"]
@@ -177,4 +177,5 @@ def test_the_manuals_example(tmp_path):
     assert kernel.read_text() in page
     (command,) = re.findall(r"^opgauge (run docs/example.*)", page, re.MULTILINE)
     assert opgauge(*shlex.split(command), "--out", tmp_path, cwd=ROOT).returncode == 0
-    assert [(row["status"], row["floor_s"] > 0) for row in json_rows("results", tmp_path)] == [("passed", True)] * 2
+    recorded = [row for row in json_rows("results", tmp_path) if row["edge"] is None]
+    assert [(row["status"], row["floor_s"] > 0) for row in recorded] == [("passed", True)] * 2

@@ -54,6 +54,9 @@ def run(
     timing: bool = True,
     workers: int = 1,
     rerun: bool = False,
+    edge: bool | str = True,
+    other_dtypes: bool = False,
+    huge: bool = False,
 ) -> list[Result]:
     """Judges the kernels on the cases, resuming the run folder `out`. Returns one result for each job."""
     chosen = list(cases)
@@ -68,6 +71,9 @@ def run(
         timing=timing,
         workers=workers,
         rerun=rerun,
+        edge=edge,
+        other_dtypes=other_dtypes,
+        huge=huge,
     )
     return execute(chosen, options).results
 

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 Source = str | os.PathLike[str]
 
-SUITES = {"starter": Path(__file__).parent / "suites" / "starter"}
+SUITES = {name: Path(__file__).parent / "suites" / name for name in ("starter", "opinfo")}
 # Has no file: the installed onnx package makes it.
 ONNX_SUITE = "onnx"
 CASE_SUFFIXES = (".txt", ".json", ".parquet")

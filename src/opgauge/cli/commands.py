@@ -60,20 +60,26 @@ def main() -> None:
 @click.option("--timeout", default=DEFAULT_TIMEOUT_S, metavar="SECONDS", help="For a kernel's import, and each call.")
 @click.option("--workers", default=1, metavar="N", help="Worker processes. Timing has the device to itself.")
 @click.option("--no-timing", is_flag=True, help="Check only.")
-@click.option("--no-edge", is_flag=True, expose_value=False, help="Recorded cases only, as every run is at present.")
+@click.option("--no-edge", is_flag=True, help="Recorded cases only, without derived edge cases.")
+@click.option("--edge", metavar="NAME", help="Only this edge case of each operator.")
+@click.option("--other-dtypes", is_flag=True, help="Add edge cases in float16, bfloat16 and float32.")
+@click.option("--huge", is_flag=True, help="Add edge cases that address past 2^31 elements.")
 @click.option("--rerun", is_flag=True, help="Judge again what the run folder already holds.")
 @with_cases
-def run_command(cases: list[Case], no_timing: bool, **options: Any) -> None:
+def run_command(cases: list[Case], no_timing: bool, no_edge: bool, edge: str | None, **options: Any) -> None:
     """Judge kernels on cases.
 
-    A SOURCE is a case file, a folder of them, or a bundled suite: `starter`, the default, or `onnx`.
+    A SOURCE is a case file, a folder of them, or a bundled suite: `starter`, the default,
+    `opinfo` or `onnx`.
     Exits with 0 if nothing failed, 1 if a kernel failed, and 2 for bad input or nothing judged.
     """
+    if edge and no_edge:
+        raise click.UsageError("--edge and --no-edge contradict each other")
     # rich is slow to import, and listing cases does without it.
     from opgauge.report.progress import progress_bar
 
     with progress_bar() as progress:
-        summary = execute(cases, Options(timing=not no_timing, **options), progress)
+        summary = execute(cases, Options(timing=not no_timing, edge=edge or not no_edge, **options), progress)
     click.echo(summary_text(summary))
     if any(result.failed for result in summary.results):
         sys.exit(EXIT_FAILED)
@@ -86,7 +92,7 @@ def run_command(cases: list[Case], no_timing: bool, **options: Any) -> None:
 @format_option
 @with_cases
 def cases_command(cases: list[Case], seed: int, format: str) -> None:
-    """List the distinct cases of case files, folders of them, or the suites `starter` and `onnx`."""
+    """List the distinct cases of case files, folders of them, or the suites `starter`, `opinfo` and `onnx`."""
     write_cases(cases, format, sys.stdout)
     if not cases:
         click.echo("opgauge: no case is left after the filters", err=True)

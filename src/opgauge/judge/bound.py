@@ -23,12 +23,21 @@ class Bound:
     terms: int
     # The sum of |term| behind each element, where the operator is a sum of products.
     magnitude: torch.Tensor | None
+    # How far each element moves for a relative change in the inputs, where those are large or off centre.
+    sensitivity: torch.Tensor | None = None
+
+    @property
+    def signal(self) -> float:
+        """About how many allowances a typical element is."""
+        return 1 / (2 * OUTPUT_STEPS * torch.finfo(self.dtype).eps)
 
     def allowance(self, expected: torch.Tensor, block: Block) -> torch.Tensor:
         output = torch.finfo(self.dtype)
         accumulator = torch.finfo(torch.float64 if output.eps < 1e-10 else torch.float32)
         size, root = expected.abs(), math.sqrt(self.terms)
         magnitude = root * self.typical if self.magnitude is None else self.magnitude[block]
+        if self.sensitivity is not None:
+            magnitude = magnitude + self.sensitivity[block]
         allowance = OUTPUT_STEPS * output.eps * (size + self.typical)
         allowance += ACCUMULATOR_STEPS * accumulator.eps * (magnitude + root * size)
         # One subnormal step, or the accumulator's whole subnormal range, which GPUs may flush to zero.

@@ -2,17 +2,17 @@
 
 import itertools
 import math
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 
 from opgauge.judge.compare import Error, Target, measure_error, same_bits
 from opgauge.judge.inputs import Input
 from opgauge.judge.layout import distinct_elements, fits_storage, same_strides, shares_memory
+from opgauge.judge.leniency import excusing_error
 from opgauge.judge.reference import Effects, Reference, output_label
 from opgauge.model.result import Element
-
-# "About as accurate as the baseline": its own error varies this much with the order of its sums.
-BASELINE_FACTOR = 2
 
 
 class Wrong(Exception):
@@ -23,9 +23,13 @@ class Wrong(Exception):
 
 
 class Checker:
-    """`check` raises Wrong at the first failure. What is worth saying of a pass gathers in `warnings`."""
+    """`check` raises Wrong at the first failure. What is worth saying of a pass gathers in `warnings`.
 
-    def __init__(self, reference: Reference) -> None:
+    A `strict` one makes no allowance for a baseline that misses the bound.
+    """
+
+    def __init__(self, reference: Reference, *, strict: bool = False) -> None:
+        self._strict = strict
         self.warnings: dict[str, str] = {}
         self._reference = reference
         self._baseline = reference.baseline
@@ -37,7 +41,7 @@ class Checker:
         for position, original in enumerate(self._reference.inputs.originals):
             self._argument(kernel, position, original)
         for position, target in self._reference.outputs.items():
-            self._values("values", kernel.outputs[position], self._baseline.outputs[position], target)
+            self._values("values", partial(self._output, position), kernel, target)
         self._aliasing(kernel)
 
     def _label(self, position: int) -> str:
@@ -55,6 +59,8 @@ class Checker:
                 if got != wanted:
                     got, wanted = (list(got), list(wanted)) if name == "shape" else (got, wanted)
                     raise Wrong(name, f"{label} has {name} {got}, expected {wanted}")
+            if expected.layout is not torch.strided:
+                continue
             if not fits_storage(actual):
                 raise Wrong("outputs", f"{label} reaches past the end of its storage")
             if not same_strides(actual, expected):
@@ -73,39 +79,51 @@ class Checker:
             raise Wrong("mutation", f"{label} is {found} after the call, expected {wanted}")
         if not (fits_storage(storage) and (actual.numel() == 0 or shares_memory(actual, storage))):
             raise Wrong("mutation", f"{label} no longer has the memory that it was given")
+        if kernel.call.guards and not kernel.call.guards[position].is_intact():
+            raise Wrong("out_of_bounds", f"memory beside {label} was written")
         target = self._reference.written.get(position)
         if target is not None:
-            self._values("mutation", actual, expected, target)
+            self._values("mutation", lambda effects: effects.call.tensors[position], kernel, target)
         if same_bits(storage, original.storage):
             return
-        if target is None:
+        if position not in self._reference.changing:
             error = measure_error(actual, Target(label, original.view(original.storage), None))
             if error.element is not None:
                 raise Wrong("mutation", f"{label} must not change: {_describe(error, actual)}", error.element)
-        if original.spec.span > distinct_elements(original.view(storage)):
+        if len(storage) > distinct_elements(original.view(storage)):
             inside = torch.zeros_like(storage, dtype=torch.bool)
             original.view(inside).fill_(True)
             if not same_bits(storage[~inside], original.storage[~inside]):
                 raise Wrong("out_of_bounds", f"memory between the elements of {label} was written")
 
-    def _values(self, check: str, actual: torch.Tensor, baseline: torch.Tensor, target: Target) -> None:
+    def _values(self, check: str, pick: Callable[[Effects], torch.Tensor], kernel: Effects, target: Target) -> None:
+        actual = pick(kernel)
         error = measure_error(actual, target)
         if error.is_within_bound:
             return
-        if not (baseline_error := measure_error(baseline, target)).is_within_bound:
-            own, allowed = (measure_error(each, target, excused=baseline) for each in (actual, baseline))
-            if own.worst <= max(1, BASELINE_FACTOR * allowed.worst) and own.rms <= max(
-                own.rms_limit, BASELINE_FACTOR * allowed.rms
-            ):
-                self.warnings["accuracy"] = (
-                    f"{target.label} misses the bound, but so does the baseline: the kernel's error is "
-                    f"{_size(error)}, the baseline's {_size(baseline_error)}"
-                )
-                return
-        raise Wrong(check, f"{target.label} is wrong: {_describe(error, actual)}", error.element)
+        baseline_error = None if self._strict else excusing_error(actual, target, map(pick, self._baseline_runs()))
+        if baseline_error is None:
+            raise Wrong(check, f"{target.label} is wrong: {_describe(error, actual)}", error.element)
+        self.warnings["accuracy"] = (
+            f"{target.label} misses the bound, but so does the baseline: the kernel's error is "
+            f"{_size(error)}, the baseline's {_size(baseline_error)}"
+        )
+
+    def _baseline_runs(self) -> Iterator[Effects]:
+        yield self._baseline
+        while True:
+            call = self._reference.inputs.copy()
+            yield Effects.of(call, call.run(self._reference.operator.baseline))
+
+    def _output(self, position: int, effects: Effects) -> torch.Tensor:
+        try:
+            output: torch.Tensor = effects.comparable(self._reference.operator)[position]
+        except ValueError as error:
+            raise Wrong("values", f"its answer is not a valid one: {error}") from None
+        return output
 
     def _aliasing(self, kernel: Effects) -> None:
-        outputs = self._reference.defined_outputs
+        outputs = {i: each for i, each in self._reference.defined_outputs.items() if each.layout is torch.strided}
         for position, expected in outputs.items():
             if distinct_elements(kernel.outputs[position]) < distinct_elements(expected):
                 raise Wrong("aliasing", f"elements of {self._label(position)} share memory with each other")
@@ -123,13 +141,13 @@ class Checker:
                     raise Wrong("aliasing", f"{label} views other elements of `{original.label}` than it should")
         for first, second in itertools.combinations(outputs, 2):
             shared = shares_memory(outputs[first], outputs[second])
-            if shares_memory(kernel.outputs[first], kernel.outputs[second]) != shared:
-                raise Wrong("aliasing", f"{self._label(first)} {_must(shared)} memory with {self._label(second)}")
+            if not shared and shares_memory(kernel.outputs[first], kernel.outputs[second]):
+                raise Wrong("aliasing", f"{self._label(first)} must not share memory with {self._label(second)}")
 
     def _fresh_outputs(self, kernel: Effects, earlier: Effects) -> None:
         for position, before in itertools.product(self._reference.defined_outputs, repeat=2):
             now, then = kernel.outputs[position], earlier.outputs[before]
-            if shares_memory(now, then):
+            if shares_memory(now, then) and not any(shares_memory(now, each) for each in kernel.call.storages):
                 raise Wrong("aliasing", f"{self._label(position)} shares memory with an earlier call's output")
 
 

@@ -54,6 +54,9 @@ def measure_error(actual: torch.Tensor, target: Target, *, excused: torch.Tensor
             allowance = torch.zeros((), dtype=torch.float64, device=got.device).expand(got.shape)
             ratio = torch.where(right, 0.0, math.inf)
         else:
+            if target.bound.terms > 1:
+                # Which of NaN and the infinities comes out of a reduction depends on its order.
+                right |= ~got.isfinite() & ~expected.isfinite()
             allowance = target.bound.allowance(expected, block)
             ratio = ((got.to(expected.dtype) - expected).abs() / allowance).masked_fill_(right, 0)
             ratio = ratio.nan_to_num_(nan=math.inf, posinf=math.inf)
@@ -76,6 +79,10 @@ def measure_error(actual: torch.Tensor, target: Target, *, excused: torch.Tensor
         return Error()
     counted += sum(int((_comparable(actual[block]) != 0).count_nonzero()) for block in clean)
     return Error(worst, math.sqrt(squares / counted), RMS_LIMIT + 1 / math.sqrt(counted), beyond, element)
+
+
+def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and measure_error(first, Target("", second, None)).element is None
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:

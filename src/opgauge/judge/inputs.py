@@ -1,15 +1,18 @@
 """A case's inputs. The originals are never handed out: every party gets a copy."""
 
+import copy
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from msgspec import structs
 
-from opgauge.judge.values import draw_storage, torch_dtype
-from opgauge.model.arguments import Constant, Dtype, TensorSpec
+from opgauge.judge.guards import Guarded
+from opgauge.judge.values import Variation, draw_storage, torch_dtype
+from opgauge.model.arguments import DTYPES, Constant, Dtype, TensorSpec
 from opgauge.model.errors import Unjudgeable
-from opgauge.ops.domains import Domain, Signed
+from opgauge.ops.domains import Derived, Domain, Signed
 from opgauge.ops.operator import Operator
 
 
@@ -18,57 +21,96 @@ class Input:
     label: str
     parameter: str
     spec: TensorSpec
+    domain: Domain
     storage: torch.Tensor
 
     def view(self, storage: torch.Tensor) -> torch.Tensor:
-        return storage.as_strided(self.spec.shape, self.spec.strides)
+        return storage.as_strided(self.spec.shape, self.spec.strides, len(storage) - self.spec.span)
 
 
 @dataclass(frozen=True)
 class Call:
-    """One copy of the arguments. `tensors` and their `storages` are in the order of the inputs."""
+    """One copy of the arguments. `tensors`, their `storages` and any `guards` are in the order of the inputs."""
 
     positional: list[Any]
     keyword: dict[str, Any]
     tensors: list[torch.Tensor]
     storages: list[torch.Tensor]
+    guards: list[Guarded] = field(default_factory=list)
 
     def run(self, function: Callable[..., Any]) -> Any:
         return function(*self.positional, **self.keyword)
 
 
 class Inputs:
-    def __init__(self, operator: Operator, seed: int, device: torch.device) -> None:
-        self._arguments = arguments = operator.arguments
+    def __init__(self, operator: Operator, seed: int, device: torch.device, variation: Variation | None = None) -> None:
+        self.variation = variation or Variation()
+        self._operator = operator
         self._device = device
+        arguments = operator.arguments
         self.named = operator.bind(arguments.positional, arguments.keyword)
         domains = operator.rule.values(self.named)
         given = [*zip(operator.parameters, arguments.positional, strict=False), *arguments.keyword.items()]
         self.originals: list[Input] = []
         for parameter, value in given:
             for label, spec in _labelled(parameter, value):
-                domain = domains.get(parameter) or _default_domain(operator, parameter, spec)
+                domain = domains.get(label) or domains.get(parameter) or _default_domain(operator, parameter, spec)
                 own_seed = f"{seed} {label} {(spec.shape, spec.dtype.name) if spec.seed is None else spec.seed}"
-                self.originals.append(Input(label, parameter, spec, draw_storage(spec, domain, own_seed, device)))
+                storage = draw_storage(spec, domain, self.variation, own_seed, device)
+                self.originals.append(Input(label, parameter, spec, domain, storage))
+        self._derive()
+
+    def renewed(self, turn: int) -> "Inputs":
+        """Other values for each turn, at the cost of a copy: each tensor's own, rotated."""
+        renewed = copy.copy(self)
+        renewed.originals = [
+            replace(each, storage=_rotated(each.storage, turn * (2 * position + 1)))
+            if each.domain.is_elementwise and each.spec.values is None
+            else each
+            for position, each in enumerate(self.originals)
+        ]
+        renewed._derive()
+        return renewed
 
     def copy(self) -> Call:
-        return self._call([each.storage.clone() for each in self.originals], wide=False)
+        return self._call([each.storage.clone() for each in self.originals])
+
+    def guarded_copy(self, *, reusing: Call | None = None) -> Call:
+        """For a kernel. `reusing` puts these values at the addresses of an earlier copy."""
+        guards = reusing.guards if reusing else [Guarded(each.storage.nbytes, self._device) for each in self.originals]
+        pairs = zip(guards, self.originals, strict=True)
+        storages = [guard.flat(each.storage.dtype).copy_(each.storage) for guard, each in pairs]
+        return replace(self._call(storages), guards=guards)
 
     def wide_copy(self) -> Call:
         """With every floating-point tensor and dtype argument in double precision."""
-        storages = [each.storage.to(widen(each.storage.dtype), copy=True) for each in self.originals]
-        return self._call(storages, wide=True)
+        if self.variation.is_edge:
+            # Some operators misread an unusual layout, and the oracle must not repeat the baseline's mistake.
+            views = [each.view(each.storage) for each in self.originals]
+            tensors = [view.to(widen(view.dtype), copy=True, memory_format=torch.contiguous_format) for view in views]
+            return self._call([tensor.view(-1) for tensor in tensors], tensors, wide=True)
+        return self._call([each.storage.to(widen(each.storage.dtype), copy=True) for each in self.originals], wide=True)
 
-    def _call(self, storages: list[torch.Tensor], *, wide: bool) -> Call:
-        tensors = [each.view(storage) for each, storage in zip(self.originals, storages, strict=True)]
+    def _derive(self) -> None:
+        """Fills the arguments that come from the forward operator, in whatever dtype it gives them here."""
+        if not any(isinstance(each.domain, Derived) and each.spec.values is None for each in self.originals):
+            return
+        call = self.copy()
+        derived = self._operator.rule.derive(self._operator.bind(call.positional, call.keyword))
+        for position, each in enumerate(self.originals):
+            if each.label in derived and each.spec.values is None:
+                self.originals[position] = _holding(each, derived[each.label])
+
+    def _call(
+        self, storages: list[torch.Tensor], tensors: list[torch.Tensor] | None = None, *, wide: bool = False
+    ) -> Call:
+        tensors = tensors or [each.view(storage) for each, storage in zip(self.originals, storages, strict=True)]
         remaining = iter(tensors)
 
         def real(value: Any) -> Any:
             match value:
                 case TensorSpec():
                     return next(remaining)
-                case list():
-                    return [real(item) for item in value]
                 case Dtype():
                     return widen(torch_dtype(value)) if wide else torch_dtype(value)
                 case Constant(name=name):
@@ -79,13 +121,28 @@ class Inputs:
                     return torch.device("cpu")
             return value
 
-        positional = real(self._arguments.positional)
-        keyword = {name: real(value) for name, value in self._arguments.keyword.items()}
-        return Call(positional, keyword, tensors, storages)
+        arguments = self._operator.arguments.map(real)
+        return Call(arguments.positional, arguments.keyword, tensors, storages)
 
 
 def widen(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
+def _rotated(storage: torch.Tensor, steps: int) -> torch.Tensor:
+    steps %= max(len(storage), 1)
+    return torch.cat([storage[steps:], storage[:steps]])
+
+
+def _holding(slot: Input, values: torch.Tensor) -> Input:
+    """With the recorded strides, if those give every element a place of its own."""
+    spec = slot.spec
+    keeps_strides = tuple(values.shape) == spec.shape and spec.span >= spec.numel and 0 not in spec.strides
+    dtype = DTYPES[str(values.dtype).removeprefix("torch.")]
+    spec = structs.replace(spec, dtype=dtype) if keeps_strides else TensorSpec(tuple(values.shape), dtype)
+    held = replace(slot, spec=spec, storage=values.new_zeros(spec.span))
+    held.view(held.storage).copy_(values)
+    return held
 
 
 def _labelled(label: str, value: Any) -> Iterator[tuple[str, TensorSpec]]:

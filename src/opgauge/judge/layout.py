@@ -4,7 +4,9 @@ import torch
 
 
 def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if first.device != second.device or not first.numel() or not second.numel():
+    if first.device != second.device or not all(
+        each.numel() and each.layout is torch.strided for each in (first, second)
+    ):
         return False
     one, other = first.untyped_storage(), second.untyped_storage()
     return one.data_ptr() < other.data_ptr() + other.nbytes() and other.data_ptr() < one.data_ptr() + one.nbytes()

@@ -1,20 +1,27 @@
 """What a right kernel does on a case: the baseline's behaviour, and the oracle's values."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from opgauge.judge.bound import Bound, typical_size
 from opgauge.judge.compare import Target, same_bits
-from opgauge.judge.inputs import Call, Inputs
+from opgauge.judge.inputs import Call, Inputs, widen
 from opgauge.model.errors import Unjudgeable
 from opgauge.ops.operator import Operator
 from opgauge.ops.rule import Accuracy
 
 # Well above the errors of half precision, and well below those of a misread attribute.
 ROUGHLY = 0.05
+# The relative size and the number of the nudges that measure the oracle's sensitivity.
+NUDGE = 1e-9
+NUDGES = 6
+# With fewer, all of a tensor may have cancelled by chance, and its own size says nothing of its terms'.
+FEW_ELEMENTS = 16
 
 _SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
@@ -28,12 +35,18 @@ class Effects:
 
     @classmethod
     def of(cls, call: Call, returned: Any) -> "Effects":
-        values = returned if isinstance(returned, tuple | list) else [returned]
+        values = tree_leaves(returned) if isinstance(returned, tuple | list) else [returned]
         outputs = [
             torch.tensor(value, dtype=_SCALAR_DTYPES[type(value)]) if type(value) in _SCALAR_DTYPES else value
             for value in values
         ]
         return cls(call, outputs)
+
+    def comparable(self, operator: Operator) -> list[Any]:
+        """The outputs, in a form that every right answer shares. Raises ValueError for an invalid one."""
+        if operator.rule.canonical is None:
+            return self.outputs
+        return operator.rule.canonical(operator.bind(self.call.positional, self.call.keyword), self.outputs)
 
 
 @dataclass(frozen=True)
@@ -41,13 +54,14 @@ class Reference:
     operator: Operator
     inputs: Inputs
     baseline: Effects
-    # By position among the outputs, and among the inputs. An input that is not here must not change.
+    # The baseline's outputs that mean something, by position.
+    defined_outputs: dict[int, torch.Tensor]
+    # Positions of the inputs that a call may change. Any other must stay as it was.
+    changing: frozenset[int]
+    # What outputs and changed inputs must hold, by position. A random operator has none.
     outputs: dict[int, Target]
     written: dict[int, Target]
-
-    @property
-    def defined_outputs(self) -> dict[int, torch.Tensor]:
-        return {position: each for position, each in enumerate(self.baseline.outputs) if each is not None}
+    is_random: bool = False
 
 
 def output_label(position: int, count: int) -> str:
@@ -59,7 +73,8 @@ def make_reference(operator: Operator, inputs: Inputs) -> Reference:
         return _reference(operator, inputs)
     with suppress(Unjudgeable):
         reference = _reference(operator, inputs)
-        if all(_is_roughly(reference.baseline.outputs[i], target) for i, target in reference.outputs.items()):
+        outputs = reference.baseline.comparable(operator)
+        if all(_is_roughly(outputs[i], target) for i, target in reference.outputs.items()):
             return reference
     return _reference(operator.fallback, inputs)
 
@@ -72,43 +87,75 @@ def _is_roughly(baseline: torch.Tensor, target: Target) -> bool:
 
 
 def _reference(operator: Operator, inputs: Inputs) -> Reference:
-    baseline = _effects("the baseline", operator.baseline, inputs.copy())
-    for output in baseline.outputs:
-        if output is not None and not (isinstance(output, torch.Tensor) and output.layout is torch.strided):
-            raise Unjudgeable("the baseline returns something other than dense tensors")
-    accuracy = operator.rule.accuracy
-    if accuracy is Accuracy.METADATA:
-        return Reference(operator, inputs, baseline, {}, {})
+    reference = _observe_baseline(operator, inputs)
+    rule, baseline = operator.rule, reference.baseline
+    if rule.accuracy is Accuracy.METADATA or reference.is_random:
+        return reference
 
-    oracle = _effects("the float64 oracle", operator.oracle, inputs.wide_copy())
-    magnitudes = _magnitudes(operator, inputs) if accuracy is Accuracy.SUM else None
-    terms = operator.rule.terms(inputs.named) if operator.rule.terms else _likely_terms(baseline)
+    def answer(effects: Effects) -> list[Any]:
+        return [*effects.comparable(operator), *(effects.call.tensors[i] for i in sorted(judged_inputs))]
 
-    def target(label: str, like: torch.Tensor, wide: torch.Tensor, magnitude: torch.Tensor | None) -> Target:
-        if wide.shape != like.shape:
+    def ask_oracle(call: Call) -> list[Any]:
+        return answer(_effects("the float64 oracle", operator.oracle, call))
+
+    judged_inputs = {i for i in reference.changing if inputs.originals[i].parameter not in rule.scratch}
+    stock, wide = answer(baseline), ask_oracle(inputs.wide_copy())
+    magnitudes: list[Any] = (
+        ask_oracle(_absolute(inputs.wide_copy())) if rule.accuracy is Accuracy.SUM else [None] * len(wide)
+    )
+    terms = rule.terms(inputs.named) if rule.terms else _likely_terms(reference)
+    is_stretched = inputs.variation.scale > 1 or inputs.variation.shift != 0
+    judged = [*reference.defined_outputs, *range(len(baseline.outputs), len(wide))]
+    floats = {at: wide[at] for at in judged if wide[at] is not None and wide[at].is_floating_point()}
+    few = {at for at, each in floats.items() if 0 < each.numel() < FEW_ELEMENTS and terms > 1}
+    wanted = {at: each for at, each in floats.items() if is_stretched or at in few}
+    sensitivities = _sensitivities(wanted, inputs, ask_oracle) if rule.accuracy is Accuracy.ROUNDED else {}
+
+    def target(label: str, at: int) -> Target:
+        like, oracle = stock[at], wide[at].to(widen(wide[at].dtype))
+        if oracle.shape != like.shape:
             raise Unjudgeable(f"the baseline and the float64 oracle differ in the shape of {label}")
-        if accuracy is Accuracy.EXACT or not (like.is_floating_point() or like.is_complex()):
-            return Target(label, wide, None)
-        return Target(label, wide, Bound(like.dtype, typical_size(wide), terms, magnitude))
+        if rule.accuracy is Accuracy.EXACT or not (like.is_floating_point() or like.is_complex()):
+            return Target(label, oracle, None)
+        magnitude = None if magnitudes[at] is None else magnitudes[at].real.abs()
+        typical = max(typical_size(oracle), typical_size(sensitivities[at]) if at in few & sensitivities.keys() else 0)
+        return Target(label, oracle, Bound(like.dtype, typical, terms, magnitude, sensitivities.get(at)))
 
     count = len(baseline.outputs)
-    outputs = {
-        i: target(output_label(i, count), like, oracle.outputs[i], magnitudes.outputs[i] if magnitudes else None)
-        for i, like in enumerate(baseline.outputs)
-        if like is not None and oracle.outputs[i] is not None
-    }
-    # Watching finds the writes that a schema leaves out, such as batch norm's running statistics.
+    outputs = {i: target(output_label(i, count), i) for i in reference.defined_outputs if wide[i] is not None}
     written = {
-        i: target(
-            f"argument `{each.label}`",
-            baseline.call.tensors[i],
-            oracle.call.tensors[i],
-            magnitudes.call.tensors[i] if magnitudes else None,
-        )
-        for i, each in enumerate(inputs.originals)
-        if each.parameter in operator.writes or not same_bits(each.storage, baseline.call.storages[i])
+        i: target(f"argument `{inputs.originals[i].label}`", len(wide) - len(judged_inputs) + at)
+        for at, i in enumerate(sorted(judged_inputs))
     }
-    return Reference(operator, inputs, baseline, outputs, written)
+    return replace(reference, outputs=outputs, written=written)
+
+
+def _observe_baseline(operator: Operator, inputs: Inputs) -> Reference:
+    call = inputs.copy()
+    before = _generator_states() if operator.may_be_random else []
+    baseline = _effects("the baseline", operator.baseline, call)
+    is_random = operator.may_be_random and not all(map(torch.equal, before, _generator_states()))
+    if any(
+        storage.untyped_storage().nbytes() > each.storage.nbytes
+        for storage, each in zip(call.storages, inputs.originals, strict=True)
+    ):
+        raise Unjudgeable("the baseline gives an argument more memory, which the kernel's guarded copy cannot get")
+    meant = operator.rule.meaningful_outputs
+    defined = {i: each for i, each in enumerate(baseline.outputs) if each is not None and (meant is None or i < meant)}
+    for output in defined.values():
+        if not isinstance(output, torch.Tensor) or not (output.layout is torch.strided or operator.rule.canonical):
+            raise Unjudgeable("the baseline returns something other than dense tensors")
+    # Watching finds the writes that a schema leaves out, such as batch norm's running statistics.
+    changing = frozenset(
+        i
+        for i, each in enumerate(inputs.originals)
+        if each.parameter in operator.writes | operator.rule.scratch or not same_bits(each.storage, call.storages[i])
+    )
+    return Reference(operator, inputs, baseline, defined, changing, {}, {}, is_random)
+
+
+def _generator_states() -> list[torch.Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
 
 
 def _effects(party: str, function: Any, call: Call) -> Effects:
@@ -118,21 +165,40 @@ def _effects(party: str, function: Any, call: Call) -> Effects:
         raise Unjudgeable(f"{party} raised {type(error).__name__}: {error}") from error
 
 
-def _magnitudes(operator: Operator, inputs: Inputs) -> Effects:
-    call = inputs.wide_copy()
+def _absolute(call: Call) -> Call:
     for storage in call.storages:
-        if storage.is_floating_point() or storage.is_complex():
+        if storage.is_complex():
             storage.copy_(storage.abs())
+        elif storage.is_floating_point():
+            storage.abs_()
     call.keyword.update({name: abs(call.keyword[name]) for name in ("alpha", "beta") if name in call.keyword})
-    effects = _effects("the float64 oracle", operator.oracle, call)
-    real_tensors = Call([], {}, [tensor.real for tensor in call.tensors], [])
-    return Effects(real_tensors, [None if output is None else output.real for output in effects.outputs])
+    return call
 
 
-def _likely_terms(baseline: Effects) -> int:
+def _sensitivities(
+    answers: dict[int, torch.Tensor], inputs: Inputs, ask_oracle: Callable[[Call], list[Any]]
+) -> dict[int, torch.Tensor]:
+    """How far each element moves, at most, for each unit of a random relative change in the inputs."""
+    largest = {at: torch.zeros_like(answer) for at, answer in answers.items()}
+    for seed in range(NUDGES if answers else 0):
+        call = inputs.wide_copy()
+        for position, storage in enumerate(call.storages):
+            if storage.is_floating_point():
+                generator = torch.Generator(storage.device).manual_seed(1000 * seed + position)
+                storage *= torch.empty_like(storage).normal_(1, NUDGE, generator=generator)
+        # A float that describes the call, such as a scale of exactly 1, may not bear any change.
+        with suppress(Unjudgeable):
+            nudged = ask_oracle(call)
+            for at, answer in answers.items():
+                if nudged[at].shape == answer.shape:
+                    largest[at] = largest[at].maximum((nudged[at] - answer).abs().nan_to_num(0, 0) / NUDGE)
+    return largest
+
+
+def _likely_terms(reference: Reference) -> int:
     """A reduction's length is a dimension of an input, or what the largest input shrinks by."""
-    inputs = baseline.call.tensors
+    inputs = reference.baseline.call.tensors
     longest = max((size for tensor in inputs for size in tensor.shape), default=1)
     largest = max((tensor.numel() for tensor in inputs), default=1)
-    smallest = min((each.numel() for each in baseline.outputs if each is not None and each.numel()), default=1)
+    smallest = min((each.numel() for each in reference.defined_outputs.values() if each.numel()), default=1)
     return max(longest, largest // smallest, 1)

@@ -8,65 +8,93 @@ from typing import Any
 import torch
 
 from opgauge import stats
-from opgauge.judge.checks import Checker, Wrong
-from opgauge.judge.inputs import Inputs
+from opgauge.judge.calls import Examiner
+from opgauge.judge.checks import Wrong
 from opgauge.judge.loading import load_kernel
-from opgauge.judge.measure import take_samples, traffic
-from opgauge.judge.reference import Effects, Reference, make_reference
-from opgauge.judge.vouching import check_oracle
-from opgauge.judge.watch import Watch
-from opgauge.model.argument_text import parse_arguments
-from opgauge.model.errors import Unjudgeable
+from opgauge.judge.measure import check_believable, take_samples, traffic
+from opgauge.judge.reference import Reference
+from opgauge.judge.subject import reference_for
+from opgauge.judge.tampering import Seal
+from opgauge.model.errors import Moot, Unjudgeable
 from opgauge.model.job import Job, Phase
-from opgauge.model.result import Outcome
-from opgauge.ops import find_operator
+from opgauge.model.result import Outcome, Timing
 from opgauge.runtimes.runtime import POISON_BYTES, Runtime
 
-# The original, and copies for the baseline, the oracle (up to four times as wide) and two calls.
-INPUT_COPIES = 8
 MESSAGE_CHARACTERS = 2000
 
 
 class Trial:
-    """`enter` is told each phase before it starts. `spoiled` says that the process should not be reused."""
+    """`enter` is told each phase before it starts, and `judging` the arguments of an edge case once it has them.
 
-    def __init__(self, job: Job, runtime: Runtime, enter: Callable[[Phase], None]) -> None:
+    `spoiled` says that the process should not be reused.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        runtime: Runtime,
+        enter: Callable[[Phase], None],
+        judging: Callable[[str], None] = lambda _: None,
+    ) -> None:
         self.spoiled = False
         self._job = job
         self._runtime = runtime
         self._enter = enter
+        self._judging = judging
         self._phase = Phase.REFERENCE
+        # A built-in peer has no file, and is not suspected of tricks.
+        self._is_peer = job.kernel.path is None
 
     def judge(self) -> Outcome:
+        seal = None if self._is_peer else Seal(self._job.case.op)
         try:
-            return self._judge()
+            outcome = self._judge()
         except Wrong as wrong:
             message = "; ".join(filter(None, [str(wrong), self._runtime.known_fault]))
-            return Outcome(status="wrong", check=wrong.check, message=message, worst=wrong.worst)
+            outcome = Outcome(status="wrong", check=wrong.check, message=message, worst=wrong.worst)
         except BaseException as error:
-            return self._blame(error)
+            outcome = self._blame(error)
+        if seal is not None and (replaced := seal.broken()):
+            self.spoiled = True
+            return Outcome(status="wrong", check="tampering", message=f"the kernel replaced {replaced}")
+        return outcome
 
     def _judge(self) -> Outcome:
-        kernel = None
-        if self._job.kernel.path is not None:
+        if not self._is_peer:
             with self._doing(Phase.IMPORT):
                 kernel = load_kernel(self._job.kernel)
         with self._doing(Phase.REFERENCE):
-            reference = self._reference()
-        function = kernel or reference.operator.peer(self._job.kernel.name)
-        checker = Checker(reference)
-        called = self._check_calls(function, reference, checker)
-        if called and kernel is not None:
-            return Outcome(status="delegated", message=f"the kernel calls {called}, the operator that it replaces")
-        if not self._job.settings.timing:
-            return Outcome(status="passed", warnings=checker.warnings)
+            reference, args = reference_for(self._job, self._runtime)
+            if self._is_peer:
+                kernel = reference.operator.peer(self._job.kernel.name)
+        if self._job.edge is not None:
+            self._judging(args)
+        examiner = Examiner(kernel, reference, self._runtime, self._doing)
+        if self._is_peer:
+            examiner.first_call()
+        else:
+            examiner.second_call(examiner.first_call())
+        timing = None
+        if self._job.settings.timing and self._job.edge is None and (self._is_peer or not examiner.called):
+            timing = self._time(kernel, reference, examiner)
+        if examiner.called and not self._is_peer:
+            message = f"the kernel calls {examiner.called}, the operator that it replaces"
+            return Outcome(status="delegated", message=message)
+        return Outcome(status="passed", warnings=examiner.warnings, timing=timing)
+
+    def _time(self, kernel: Callable[..., Any], reference: Reference, examiner: Examiner) -> Timing:
         with self._doing(Phase.TIMING):
-            samples, caveat = take_samples(reference, function, self._runtime, lambda: self._enter(Phase.TIMING))
-            stated = self._job.case.metric_bytes
-            timing = stats.summarise(samples, sum(traffic(reference)) if stated is None else stated)
-        return Outcome(
-            status="passed", warnings=checker.warnings | ({"timing": caveat} if caveat else {}), timing=timing
-        )
+            measured = take_samples(reference, kernel, self._runtime, lambda: self._enter(Phase.TIMING))
+        stated = self._job.case.metric_bytes
+        timing = stats.summarise(measured.samples, sum(traffic(reference)) if stated is None else stated)
+        if measured.caveat:
+            examiner.warnings["timing"] = measured.caveat
+        if not self._is_peer:
+            examiner.timed_call(measured.last_inputs, measured.last_effects)
+            # Timed calls cannot be watched, so one more shows whether it has changed its ways.
+            examiner.watched_call(reference.inputs.guarded_copy(), POISON_BYTES[0])
+            check_believable(timing, reference)
+        return timing
 
     @contextmanager
     def _doing(self, phase: Phase) -> Iterator[None]:
@@ -76,39 +104,14 @@ class Trial:
         yield
         self._runtime.synchronize()
 
-    def _reference(self) -> Reference:
-        case = self._job.case
-        arguments = parse_arguments(case.args)
-        operator = find_operator(case.op, arguments, self._runtime.name)
-        stored = sum(spec.span * spec.dtype.itemsize for spec in arguments.tensors())
-        needed, free = INPUT_COPIES * max(stored, case.nbytes), self._runtime.free_bytes()
-        if needed > free:
-            raise Unjudgeable(f"judging it needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
-        reference = make_reference(operator, Inputs(operator, self._job.settings.seed, self._runtime.device))
-        check_oracle(reference, case.expected)
-        return reference
-
-    def _check_calls(self, function: Callable[..., Any], reference: Reference, checker: Checker) -> str | None:
-        """Raises Wrong, or returns the operator that the kernel handed its work to, if any."""
-        earlier, called = None, None
-        for poison in POISON_BYTES:
-            with self._doing(Phase.COMPARE):
-                call = reference.inputs.copy()
-            with self._doing(Phase.KERNEL), Watch(reference.operator.dispatcher_names, poison) as watch:
-                returned = self._runtime.stage(function, call.positional, call.keyword)()
-            with self._doing(Phase.COMPARE), torch.no_grad():
-                effects = Effects.of(call, returned)
-                checker.check(effects, earlier=earlier)
-            earlier, called = effects, called or watch.called
-        return called
-
     def _blame(self, error: BaseException) -> Outcome:
         cause, phase = _describe(error, self._job.kernel.path), self._phase
         out_of_memory = _is_out_of_memory(error)
         broken = not self._runtime.is_usable()
         self.spoiled = broken or out_of_memory or phase is Phase.IMPORT or not isinstance(error, Exception)
         if phase is Phase.REFERENCE or isinstance(error, Unjudgeable) or (phase is Phase.COMPARE and out_of_memory):
-            return Outcome(status="skipped", message=cause if isinstance(error, Unjudgeable) else f"{phase}: {cause}")
+            message = cause if isinstance(error, Unjudgeable) else f"{phase}: {cause}"
+            return Outcome(status="skipped", message=message, moot=isinstance(error, Moot))
         if broken:
             return Outcome(status="crashed", message=f"the device's context broke while {phase}: {cause}")
         if isinstance(error, SystemExit):

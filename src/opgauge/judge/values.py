@@ -3,17 +3,33 @@
 import hashlib
 import math
 import random
+from dataclasses import dataclass
 
 import torch
 
-from opgauge.model.arguments import Dtype, TensorSpec, contiguous_strides
+from opgauge.judge.positions import draw_positions
+from opgauge.model.arguments import Dtype, TensorSpec
 from opgauge.model.errors import Unjudgeable
-from opgauge.ops.domains import Between, Coordinates, DistinctIndex, Domain, Index, Positive
+from opgauge.ops.domains import Between, Derived, Domain, Index, Nonzero, Positive, Signed, Tied
 
 # Products and long sums of such integers stay far from overflow.
 LARGEST_INTEGER = 9
 # Each planted value goes in this often, so that it meets several neighbours and lanes.
 COPIES_PLANTED = 4
+AWAY_FROM_ZERO = 0.25
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variation:
+    """How an edge case, or the need to avoid overflow, changes the draws that a rule leaves free."""
+
+    is_edge: bool = False
+    scale: float = 1.0
+    shift: float = 0.0
+    ties: bool = False
+    planted: tuple[float, ...] = ()
+    # Elements of storage before each tensor.
+    offset: int = 0
 
 
 def torch_dtype(dtype: Dtype) -> torch.dtype:
@@ -21,83 +37,105 @@ def torch_dtype(dtype: Dtype) -> torch.dtype:
     return found
 
 
-def draw_storage(spec: TensorSpec, domain: Domain, seed: str, device: torch.device) -> torch.Tensor:
+def draw_storage(
+    spec: TensorSpec, domain: Domain, variation: Variation, seed: str, device: torch.device
+) -> torch.Tensor:
     """The flat storage under the tensor. Its gaps hold values of the domain too, so a kernel that
     ignores the strides gives a wrong answer rather than a crash."""
+    dtype, offset = torch_dtype(spec.dtype), variation.offset if spec.numel else 0
     if spec.values is not None:
-        exact = torch.float64 if isinstance(next(iter(spec.values), 0), float) else torch_dtype(spec.dtype)
-        return torch.tensor(spec.values, dtype=exact).to(torch_dtype(spec.dtype)).to(device)
+        exact = torch.float64 if isinstance(next(iter(spec.values), 0), float) else dtype
+        return torch.tensor(spec.values, dtype=exact).to(dtype).to(device)
+    if isinstance(domain, Index) and domain.size == 0 and spec.numel:
+        raise Unjudgeable("no index into an empty dimension is valid")
     number = int.from_bytes(hashlib.sha256(seed.encode()).digest()[:7])
     generator = torch.Generator(device).manual_seed(number)
-    if isinstance(domain, Coordinates | DistinctIndex):
-        storage = torch.zeros(spec.span, dtype=torch_dtype(spec.dtype), device=device)
-        if spec.numel:
-            storage.as_strided(spec.shape, spec.strides).copy_(_draw_positions(spec, domain, generator))
+    if not domain.is_elementwise:
+        storage = torch.zeros(offset + spec.span, dtype=dtype, device=device)
+        if spec.numel and not isinstance(domain, Derived):
+            stored = tuple(slice(None) if step else slice(1) for step in spec.strides)
+            storage.as_strided(spec.shape, spec.strides, offset)[stored] = draw_positions(spec, domain, generator)[
+                stored
+            ]
         return storage
-    storage = _draw(spec, domain, generator)
-    _plant(storage, spec, domain, random.Random(number))
+    is_free = isinstance(domain, Signed | Tied)
+    drawn = Tied() if is_free and variation.ties else domain
+    draw = (
+        _draw_floats
+        if (dtype.is_floating_point or dtype.is_complex) and not isinstance(domain, Index)
+        else _draw_integers
+    )
+    storage = draw(offset + spec.span, spec, drawn, variation if is_free else Variation(), generator).to(dtype)
+    planted = _planted(domain, random.Random(number)) if variation.scale or not is_free else []
+    _plant(storage[offset:], spec, planted, list(variation.planted) if is_free else [], random.Random(number))
     return storage
 
 
-def _draw(spec: TensorSpec, domain: Domain, generator: torch.Generator) -> torch.Tensor:
-    dtype, size, device = torch_dtype(spec.dtype), (spec.span,), generator.device
-    if dtype.is_floating_point and isinstance(domain, Between):
-        return torch.empty(size, device=device).uniform_(domain.low, domain.high, generator=generator).to(dtype)
-    if (dtype.is_floating_point or dtype.is_complex) and not isinstance(domain, Index):
-        drawn = dtype if dtype in (torch.float64, torch.complex128) else torch.float32
-        drawn = torch.complex64 if dtype.is_complex and drawn is torch.float32 else drawn
-        values = torch.randn(size, dtype=drawn, device=device, generator=generator)
-        if isinstance(domain, Positive):
-            values = values.abs().add_(0.25)
-        return (values if spec.scale is None else values.mul_(spec.scale)).to(dtype)
+def _draw_floats(
+    count: int, spec: TensorSpec, domain: Domain, variation: Variation, generator: torch.Generator
+) -> torch.Tensor:
+    dtype, device = torch_dtype(spec.dtype), generator.device
+    if dtype not in (torch.float64, torch.complex128):
+        dtype = torch.complex64 if dtype.is_complex else torch.float32
+    values = torch.empty(count, dtype=dtype, device=device)
+    if isinstance(domain, Between):
+        return values.uniform_(domain.low, domain.high, generator=generator)
+    values.normal_(generator=generator)
+    if isinstance(domain, Tied) and not dtype.is_complex:
+        values.round_()
+    elif isinstance(domain, Positive):
+        values = values.abs().add_(AWAY_FROM_ZERO)
+    elif isinstance(domain, Nonzero):
+        values += AWAY_FROM_ZERO * values.sgn()
+    if variation.shift:
+        values += variation.shift
+    scale = (
+        variation.scale
+        * (1 if spec.scale is None else spec.scale)
+        * (domain.scale if isinstance(domain, Signed) else 1)
+    )
+    return values if scale == 1 else values.mul_(scale)
+
+
+def _draw_integers(
+    count: int, spec: TensorSpec, domain: Domain, variation: Variation, generator: torch.Generator
+) -> torch.Tensor:
+    dtype = torch_dtype(spec.dtype)
     if isinstance(domain, Index):
-        high = max(domain.size - 1, 0)
-        low = -domain.size if domain.wraps and dtype.is_signed else 0
+        low, high = -domain.size if domain.wraps and dtype.is_signed else 0, max(domain.size - 1, 0)
     elif isinstance(domain, Between):
         low, high = int(domain.low), int(domain.high)
-    elif dtype is torch.bool:
-        low, high = 0, 1
+    elif dtype is torch.bool or variation.scale == 0:
+        low, high = 0, int(variation.scale != 0)
     else:
-        low = 1 if isinstance(domain, Positive) else -LARGEST_INTEGER if dtype.is_signed else 0
-        high = LARGEST_INTEGER
-    return torch.randint(low, high + 1, size, device=device, generator=generator).to(dtype)
+        high = 2 if isinstance(domain, Tied) else LARGEST_INTEGER
+        low = 1 if isinstance(domain, Positive) else -high if dtype.is_signed else 0
+    # A byte each, where that is enough, keeps a case of billions of elements within memory.
+    narrow = torch.int8 if -128 <= low <= high < 127 else torch.int64
+    values = torch.randint(low, high + 1, (count,), dtype=narrow, device=generator.device, generator=generator)
+    return values.masked_fill_(values == 0, 1) if isinstance(domain, Nonzero) else values
 
 
-def _draw_positions(spec: TensorSpec, domain: Coordinates | DistinctIndex, generator: torch.Generator) -> torch.Tensor:
-    """Indices that depend on each other, in the tensor's own shape."""
-    device = generator.device
-
-    def distinct(lines: int, count: int, size: int) -> torch.Tensor:
-        if count > size:
-            raise Unjudgeable(f"it needs {count} distinct indices below {size}")
-        return torch.rand(lines, size, device=device, generator=generator).topk(count).indices
-
-    if isinstance(domain, Coordinates):
-        count, size = math.prod(spec.shape[:-1]), math.prod(domain.shape)
-        flat = (
-            distinct(1, count, size)
-            if domain.distinct
-            else torch.randint(size, (count,), device=device, generator=generator)
-        )
-        steps = torch.tensor(contiguous_strides(domain.shape), device=device)
-        return (flat.view(-1, 1) // steps % torch.tensor(domain.shape, device=device)).view(spec.shape)
-    if domain.axis is None:
-        return distinct(1, spec.numel, domain.size).view(spec.shape)
-    others = list(spec.shape)
-    count = others.pop(domain.axis)
-    return distinct(math.prod(others), count, domain.size).view(*others, count).movedim(-1, domain.axis)
-
-
-def _plant(storage: torch.Tensor, spec: TensorSpec, domain: Domain, chance: random.Random) -> None:
+def _planted(domain: Domain, chance: random.Random) -> list[float]:
     values = list(domain.planted)
     if isinstance(domain, Index) and domain.size:
         values += [domain.size - 1, 0, chance.randrange(domain.size), *([-1, -domain.size] if domain.wraps else [])]
-    # A value that the dtype cannot hold would land beside the boundary, on a side that rounding picks.
-    values = [value for value in values if torch.tensor(value, dtype=torch.float64).to(storage.dtype).item() == value]
+    return values
+
+
+def _plant(
+    storage: torch.Tensor, spec: TensorSpec, often: list[float], once: list[float], chance: random.Random
+) -> None:
+    def fits(value: float) -> bool:
+        """One that the dtype cannot hold would land beside its boundary, on a side that rounding picks."""
+        if not math.isfinite(value):
+            return storage.is_floating_point()
+        return bool(torch.tensor(value, dtype=torch.float64).to(storage.dtype).item() == value)
+
     dims = [(size, step) for size, step in zip(spec.shape, spec.strides, strict=True) if step or not size]
-    distinct = torch.Size(size for size, _ in dims).numel()
+    distinct = math.prod(size for size, _ in dims)
     # Half of the elements stay as drawn.
-    values = (values * COPIES_PLANTED)[: distinct // 2]
+    values = [*filter(fits, once), *list(filter(fits, often)) * COPIES_PLANTED][: distinct // 2]
     for position, value in zip(chance.sample(range(distinct), len(values)), values, strict=True):
         offset = 0
         for size, step in dims:

@@ -1,7 +1,7 @@
 """An operator's arguments as data, and their one canonical text."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Any
 
@@ -110,6 +110,14 @@ class Arguments(Struct, frozen=True):
 
     def tensors(self) -> Iterator[TensorSpec]:
         return _tensors_in([*self.positional, *self.keyword.values()])
+
+    def map(self, change: Callable[[Any], Any]) -> "Arguments":
+        """With `change` applied to every value that is not a list, in order."""
+
+        def changed(value: Any) -> Any:
+            return [changed(item) for item in value] if type(value) is list else change(value)
+
+        return Arguments(changed(self.positional), {name: changed(value) for name, value in self.keyword.items()})
 
     def __str__(self) -> str:
         """The canonical text. Case ids are hashes of it, so it can never change."""

@@ -24,3 +24,7 @@ def missing_extra(what: str, extra: str) -> str:
 
 class Unjudgeable(Exception):
     """A case that cannot be judged, through no fault of the kernel. Its result is `skipped`."""
+
+
+class Moot(Unjudgeable):
+    """A derived edge case that the baseline itself does not pass, and that therefore does not count."""

@@ -40,6 +40,8 @@ class Job(Struct, frozen=True, kw_only=True):
     case: Case
     kernel: Kernel
     settings: Settings
+    # The name of an edge case derived from `case`, to be judged in its place.
+    edge: str | None = None
 
     def key(self, environment: Environment) -> str:
         """Jobs with one key have one result, so a stored one need not be judged again."""
@@ -53,7 +55,7 @@ class Job(Struct, frozen=True, kw_only=True):
             kernel.function,
             kernel.digest,
         )
-        content = msgspec.json.encode((identity, self.settings, environment), order="sorted")
+        content = msgspec.json.encode((identity, self.edge, self.settings, environment), order="sorted")
         return hashlib.sha256(content).hexdigest()[:32]
 
 

@@ -51,6 +51,8 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True):
     warnings: dict[str, str] = {}
     timing: Timing | None = None
     timeout_s: float | None = None
+    # An edge case that does not count. It is stored so that it is not tried again, and is shown nowhere.
+    moot: bool = False
 
     def __post_init__(self) -> None:
         if self.timing is not None and self.status != "passed":

@@ -13,4 +13,6 @@ class Summary(Struct, frozen=True, kw_only=True):
     folder: str
     # How many of the results were in the folder already.
     resumed: int
+    # Derived edge cases that did not count.
+    moot: int
     without_kernel: list[Case]

@@ -37,6 +37,9 @@ class Operator:
     constrained: frozenset[str] = frozenset()
     # Parameters that it is declared to write.
     writes: frozenset[str] = frozenset()
+    changes_only_metadata: bool = False
+    # Whether it is depends on its arguments, as with dropout, so the judge watches the generator.
+    may_be_random: bool = False
     # Whether a caller may rely on which tensors share memory.
     defines_aliasing: bool = True
     # Optional outputs that this case does not ask for, and that a kernel may return anyway.

@@ -29,3 +29,15 @@ class Rule:
     # Bytes by argument, for those that need not be read whole.
     read_bytes: Callable[[Named], Mapping[str, int]] = lambda _: {}
     names_strides: bool = False
+    # False where the baseline reads out of bounds on unusual strides, so they must not even be tried.
+    takes_any_strides: bool = True
+    # Gives the arguments whose domain is Derived, from real copies of the others.
+    derive: Callable[[Named], Mapping[str, Any]] = lambda _: {}
+    # Where several answers are right: maps real outputs to what they all share, or raises ValueError.
+    canonical: Callable[[Named, list[Any]], list[Any]] | None = None
+    # How many of the outputs are judged, where the rest are an implementation's own notes.
+    meaningful_outputs: int | None = None
+    # Arguments that a call may overwrite with anything.
+    scratch: frozenset[str] = frozenset()
+    # Adapts the operator for float64 arguments, where it does not take them as they are.
+    oracle: Callable[[Any], Callable[..., Any]] = lambda function: function

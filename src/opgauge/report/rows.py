@@ -43,6 +43,7 @@ def write_results(results: Sequence[Result], format: str, out: TextIO) -> None:
             "case",
             "op",
             "kernel",
+            "edge",
             "status",
             "time",
             "speedup",
@@ -51,7 +52,7 @@ def write_results(results: Sequence[Result], format: str, out: TextIO) -> None:
             "over floor",
             "message",
         )
-        _write_table([header, *map(_result_cells, records)], {4, 5, 7, 8}, out)
+        _write_table([header, *map(_result_cells, records)], {5, 6, 8, 9}, out)
     else:
         _write_records(_RESULT_FIELDS, records, format, out)
 
@@ -74,6 +75,7 @@ def _result_cells(record: dict[str, Any]) -> tuple[str, ...]:
         record["case_id"],
         record["op"],
         record["kernel"],
+        record["edge"] or "",
         record["status"] + (f" ({record['check']})" if record["check"] else ""),
         duration(record["kernel_s"]),
         ratio(record["speedup"]),

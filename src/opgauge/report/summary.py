@@ -34,9 +34,10 @@ def _examples(groups: Iterable[list[Result]]) -> Iterator[str]:
         firsts.setdefault((result.op, result.kernel, result.status, result.check), result)
     for result in sorted(firsts.values(), key=lambda result: not result.failed)[:EXAMPLES_SHOWN]:
         check = f" ({result.check})" if result.check else ""
+        edge = f", edge case {result.edge}" if result.edge else ""
         args = textwrap.shorten(result.args, 200, placeholder=" ...")
         details = f"{args}\n{result.message}" + (f"\nReproduce: {result.reproduce}" if result.failed else "")
-        yield f"{result.status}{check}: {result.kernel} on {result.op}\n{textwrap.indent(details, '  ')}"
+        yield f"{result.status}{check}: {result.kernel} on {result.op}{edge}\n{textwrap.indent(details, '  ')}"
 
 
 def _table(groups: dict[tuple[str, str], list[Result]]) -> Iterator[str]:
@@ -82,6 +83,9 @@ def _notes(summary: Summary) -> Iterator[str]:
         yield f"Figures are geometric means over passes ({environment.timer})."
     for kind, number in Counter(kind for result in results for kind in result.warnings).items():
         yield f"Warning: {counted(number, 'job')} {_WARNINGS.get(kind, kind)}."
+    if edges := sum(result.edge is not None for result in results):
+        more = f" {summary.moot:,} more did not apply, or the baseline did not pass them." if summary.moot else ""
+        yield f"Derived edge cases: {edges:,} of those jobs.{more}"
     if summary.without_kernel:
         ops = len({case.op for case in summary.without_kernel})
         yield f"No kernel for {counted(len(summary.without_kernel), 'case')} of {counted(ops, 'operator')}."

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from opgauge.cases.edges import EDGES, choose_bases, edge_names
 from opgauge.model.case import Case
 from opgauge.model.errors import OpgaugeError
 from opgauge.model.job import Environment, Job, Kernel, Settings
@@ -38,10 +39,18 @@ class Options:
     timing: bool
     workers: int
     rerun: bool
+    # True for the usual edge cases, False for none, or the name of the only one to judge.
+    edge: bool | str
+    other_dtypes: bool
+    huge: bool
 
     def __post_init__(self) -> None:
         if self.device not in (None, *DEVICES):
             raise OpgaugeError(f"the device must be one of {', '.join(DEVICES)}, not {self.device!r}")
+        if isinstance(self.edge, str) and self.edge not in EDGES:
+            raise OpgaugeError(f"no edge case is named {self.edge!r}; there are {', '.join(EDGES)}")
+        if self.edge is False and (self.other_dtypes or self.huge):
+            raise OpgaugeError("other dtypes and huge cases are edge cases, which are turned off")
         if not 0 < self.timeout <= MAX_TIMEOUT_S:
             raise OpgaugeError(f"the timeout must be over 0 and at most {MAX_TIMEOUT_S:,.0f} seconds")
         if not 1 <= self.workers <= MAX_WORKERS:
@@ -74,16 +83,17 @@ def execute(cases: Sequence[Case], options: Options, progress: Progress = lambda
         results = {key: result for key, result in store.plan(jobs).items() if _still_holds(result, options)}
         resumed, failed = len(results), sum(result.failed for result in results.values())
         progress(resumed, len(jobs), failed)
-        for job, outcome in pool.judge([job for key, job in jobs.items() if key not in results]):
+        for job, outcome, args in pool.judge([job for key, job in jobs.items() if key not in results]):
             key = job.key(environment)
-            results[key] = _result(job, outcome, environment, kernels.argument_for(job.kernel), options)
+            results[key] = _result(job, outcome, args, environment, kernels.argument_for(job.kernel), options)
             store.add(key, job, results[key], environment)
             failed += outcome.failed
             progress(len(results), len(jobs), failed)
 
     covered = {job.case.op for job in jobs.values()}
     return Summary(
-        results=[results[key] for key in jobs],
+        results=[results[key] for key in jobs if not results[key].moot],
+        moot=sum(result.moot for result in results.values()),
         environment=environment,
         folder=str(folder),
         resumed=resumed,
@@ -95,10 +105,20 @@ def _jobs(cases: Sequence[Case], assigned: dict[str, list[Kernel]], options: Opt
     """Kernel by kernel, since each kernel gets a fresh worker."""
     settings = Settings(seed=options.seed, timing=options.timing)
     by_kernel: dict[Kernel, list[Job]] = {}
-    for case in cases:
-        for kernel in assigned.get(case.op, []):
-            by_kernel.setdefault(kernel, []).append(Job(case=case, kernel=kernel, settings=settings))
+    for case, edge in _subjects([case for case in cases if case.op in assigned], options):
+        for kernel in assigned[case.op]:
+            by_kernel.setdefault(kernel, []).append(Job(case=case, kernel=kernel, settings=settings, edge=edge))
     return [job for jobs in by_kernel.values() for job in jobs]
+
+
+def _subjects(cases: Sequence[Case], options: Options) -> list[tuple[Case, str | None]]:
+    bases = choose_bases(cases) if options.edge else []
+    if isinstance(options.edge, str):
+        return [(base, options.edge) for base in bases]
+    edges = [
+        (base, name) for base in bases for name in edge_names(base.op, dtypes=options.other_dtypes, huge=options.huge)
+    ]
+    return [*((case, None) for case in cases), *edges]
 
 
 def _still_holds(result: Result, options: Options) -> bool:
@@ -106,16 +126,18 @@ def _still_holds(result: Result, options: Options) -> bool:
     return not options.rerun and (result.timeout_s is None or result.timeout_s >= options.timeout)
 
 
-def _result(job: Job, outcome: Outcome, environment: Environment, kernels: str, options: Options) -> Result:
+def _result(job: Job, outcome: Outcome, args: str, environment: Environment, kernels: str, options: Options) -> Result:
     command = ["opgauge", "run", job.case.source, "--case", job.case.id, "--kernels", kernels]
     command += ["--device", environment.device, "--seed", str(options.seed)]
     command += [] if options.timeout == DEFAULT_TIMEOUT_S else ["--timeout", f"{options.timeout:g}"]
+    command += ["--edge", job.edge] if job.edge else ["--no-edge"]
     command += [] if options.timing else ["--no-timing"]
     return Result(
         **msgspec.structs.asdict(outcome),
         case_id=job.case.id,
         op=job.case.op,
-        args=job.case.args,
+        args=args,
+        edge=job.edge,
         kernel=job.kernel.name,
         seed=options.seed,
         device=environment.device,

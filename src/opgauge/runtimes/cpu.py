@@ -32,12 +32,11 @@ class Cpu(Runtime):
 
 
 class WallClock(Stopwatch):
-    def time(self, prepare: Callable[[], Work]) -> float:
+    def time(self, prepare: Callable[[], Work]) -> tuple[float, Work]:
         work = prepare()
         start = time.perf_counter_ns()
-        # Held past the end, so that freeing the outputs is not timed.
-        _outputs = work()
-        return max(time.perf_counter_ns() - start, 1) / 1e9
+        outputs = work()
+        return max(time.perf_counter_ns() - start, 1) / 1e9, lambda: outputs
 
 
 def _processor() -> str:

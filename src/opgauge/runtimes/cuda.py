@@ -1,7 +1,9 @@
 """An NVIDIA GPU through PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -13,6 +15,30 @@ from opgauge.runtimes.runtime import Runtime, Stopwatch, Work, software_details
 FIRST_HOLD_CYCLES = 200_000
 # About 50 ms. A call that is still not queued by then is waiting for the device itself.
 LONGEST_HOLD_CYCLES = 100_000_000
+# About 20 ms: whatever the caller's stream does not wait for is then sure to be late.
+SIDE_DELAY_CYCLES = 40_000_000
+KEPT_CACHE_BYTES = 2**31
+
+
+@contextmanager
+def _on_each_side_stream(action: Callable[[torch.cuda.Stream], object]) -> Iterator[Collection[object]]:
+    """Acts when PyTorch first makes another stream the current one, which is where Triton launches too."""
+    own, others = torch.cuda.current_stream(), set()
+    set_stream = torch._C._cuda_setStream
+
+    def watched(*args: Any, **kwargs: Any) -> None:
+        set_stream(*args, **kwargs)
+        stream = torch.cuda.current_stream()
+        if stream != own and stream not in others and not torch.cuda.is_current_stream_capturing():
+            others.add(stream)
+            action(stream)
+
+    torch._C._cuda_setStream = watched
+    try:
+        yield others
+    finally:
+        torch._C._cuda_setStream = set_stream
+        torch.cuda.set_stream(own)
 
 
 class Cuda(Runtime):
@@ -47,6 +73,13 @@ class Cuda(Runtime):
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
 
+    def release_memory(self) -> None:
+        if torch.cuda.memory_reserved(self.device) > KEPT_CACHE_BYTES:
+            torch.cuda.empty_cache()
+
+    def delaying_side_work(self) -> AbstractContextManager[Collection[object]]:  # type: ignore[override]
+        return _on_each_side_stream(lambda _: torch.cuda._sleep(SIDE_DELAY_CYCLES))
+
     @cached_property
     def _cache_filler(self) -> torch.Tensor:
         """Twice the L2, because its replacement policy is not strictly least recently used."""
@@ -67,18 +100,20 @@ class HeldStream(Stopwatch):
         self._start = torch.cuda.Event(enable_timing=True)
         self._end = torch.cuda.Event(enable_timing=True)
 
-    def time(self, prepare: Callable[[], Work]) -> float:
+    def time(self, prepare: Callable[[], Work]) -> tuple[float, Work]:
         while True:
             work = prepare()
             torch.cuda._sleep(self._hold_cycles)
             self._cache_filler.zero_()
             self._start.record()
-            work()
+            # Another stream would otherwise start during the hold, and its work would go untimed.
+            with _on_each_side_stream(lambda stream: stream.wait_event(self._start)):
+                outputs = work()
             self._end.record()
             was_held = not self._start.query()
             self._end.synchronize()
             if was_held or self.caveat:
-                return max(float(self._start.elapsed_time(self._end)) / 1e3, 1e-9)
+                return max(float(self._start.elapsed_time(self._end)) / 1e3, 1e-9), lambda: outputs  # noqa: B023
             self._hold_cycles *= 2
             if self._hold_cycles > LONGEST_HOLD_CYCLES:
                 self._hold_cycles = FIRST_HOLD_CYCLES

@@ -3,8 +3,8 @@
 import os
 import platform
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import metadata
 from typing import Any
@@ -27,8 +27,8 @@ class Stopwatch(ABC):
     caveat: str | None = None
 
     @abstractmethod
-    def time(self, prepare: Callable[[], Work]) -> float:
-        """Seconds for one call of what `prepare` returns. `prepare` itself is not timed."""
+    def time(self, prepare: Callable[[], Work]) -> tuple[float, Work]:
+        """Seconds for one call of what `prepare` returns, and a way to get its outputs. `prepare` is not timed."""
 
 
 class Runtime(ABC):
@@ -38,6 +38,8 @@ class Runtime(ABC):
     device: torch.device
     # A fault of the device itself that can make a right kernel look wrong.
     known_fault: str | None = None
+    # Whether its language promises to carry NaN and infinity through arithmetic.
+    keeps_non_finite = True
 
     @abstractmethod
     def environment(self) -> Environment: ...
@@ -58,6 +60,14 @@ class Runtime(ABC):
         except RuntimeError:
             return False
         return True
+
+    def release_memory(self) -> None:  # noqa: B027
+        """Gives cached memory back, so that other workers can have it."""
+
+    @contextmanager
+    def delaying_side_work(self) -> Iterator[Collection[object]]:
+        """Holds up the queues other than the caller's that a kernel turns to, and yields those."""
+        yield ()
 
     def stage(self, kernel: Callable[..., Any], positional: list[Any], keyword: dict[str, Any]) -> Work:
         """Does what need not be timed. The work that it returns gives the kernel's outputs as tensors."""

@@ -45,7 +45,8 @@ def read_results(folder: Path, *, superseded: bool = False) -> list[Result]:
         with closing(sqlite3.connect(path, timeout=BUSY_WAIT_S)) as database:
             if _is_blank(database, path):
                 return []
-            return [_decode_result(record) for (record,) in database.execute(f"SELECT record FROM {query}").fetchall()]
+            rows = database.execute(f"SELECT record FROM {query}").fetchall()
+        return [result for (record,) in rows if not (result := _decode_result(record)).moot]
 
 
 class RunWriter:
@@ -82,8 +83,8 @@ class RunWriter:
         with _errors_named(self._folder), self._database as database:
             database.executemany("REPLACE INTO cases VALUES (?, ?)", [(id, _json(case)) for id, case in cases.items()])
             database.executemany(
-                "INSERT INTO jobs VALUES (?, '', ?, ?, ?) ON CONFLICT DO UPDATE SET key = excluded.key",
-                [(job.case.id, job.kernel.name, job.kernel.function, key) for key, job in jobs.items()],
+                "INSERT INTO jobs VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET key = excluded.key",
+                [(job.case.id, job.edge or "", job.kernel.name, job.kernel.function, key) for key, job in jobs.items()],
             )
             rows = database.execute("SELECT key, record FROM results")
             return {key: _decode_result(record) for key, record in rows if key in jobs}

@@ -33,10 +33,10 @@ class Pool:
     def environment(self) -> Environment:
         return self._supervisors[0].environment()
 
-    def judge(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, Outcome]]:
+    def judge(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, Outcome, str]]:
         """A worker gets its next job only once the caller has taken its last outcome."""
         waiting = iter(jobs)
-        running: dict[Future[Outcome], tuple[Supervisor, Job]] = {}
+        running: dict[Future[tuple[Outcome, str]], tuple[Supervisor, Job]] = {}
 
         def assign(supervisor: Supervisor) -> None:
             if (job := next(waiting, None)) is not None:
@@ -47,5 +47,5 @@ class Pool:
         while running:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 supervisor, job = running.pop(future)
-                yield job, future.result()
+                yield job, *future.result()
                 assign(supervisor)

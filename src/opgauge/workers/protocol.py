@@ -29,12 +29,18 @@ class Entered(Struct, tag=True):
     phase: Phase
 
 
+class Derived(Struct, tag=True):
+    """An edge case's arguments, sent before the kernel gets a chance to crash on them."""
+
+    args: str
+
+
 class Finished(Struct, tag=True):
     outcome: Outcome
     spoiled: bool
 
 
-Report = Ready | Refused | Entered | Finished
+Report = Ready | Refused | Entered | Derived | Finished
 
 encode = msgpack.encode
 decode_setup = msgpack.Decoder(Setup).decode

@@ -4,11 +4,13 @@ import signal
 import time
 from dataclasses import dataclass
 
+from msgspec import structs
+
 from opgauge.model.errors import OpgaugeError
 from opgauge.model.job import Environment, Job, Kernel, Phase
 from opgauge.model.result import Outcome
 from opgauge.workers.process import WorkerDied, WorkerProcess
-from opgauge.workers.protocol import HEARTBEAT_S, Entered, Finished, Ready, Refused, Setup
+from opgauge.workers.protocol import HEARTBEAT_S, Derived, Entered, Finished, Ready, Refused, Setup
 
 # For the judge's own work, which a short --timeout is not meant for.
 OWN_WORK_LIMIT_S = 600.0
@@ -31,15 +33,18 @@ class Supervisor:
         self._environment: Environment | None = None
         # Whose code the current worker has run.
         self._kernel: Kernel | None = None
+        self._args = ""
         self._failed_imports: dict[Kernel, list[Outcome]] = {}
 
     def environment(self) -> Environment:
         return self._environment or self._start()
 
-    def judge(self, job: Job) -> Outcome:
+    def judge(self, job: Job) -> tuple[Outcome, str]:
+        """With the arguments that were judged, which for an edge case only the worker can work out."""
+        self._args = job.case.args
         failed_imports = self._failed_imports.setdefault(job.kernel, [])
         if len(failed_imports) >= IMPORT_ATTEMPTS:
-            return failed_imports[-1]
+            return failed_imports[-1], self._args
         if self._kernel not in (None, job.kernel):
             self._stop()
         was_used = self._kernel is not None
@@ -51,7 +56,9 @@ class Supervisor:
             failed_imports.append(attempt.outcome)
         else:
             failed_imports.clear()
-        return attempt.outcome
+        # A baseline that dies or hangs on an edge case has not passed it.
+        is_moot = job.edge is not None and attempt.spoiled and attempt.phase is Phase.REFERENCE
+        return structs.replace(attempt.outcome, moot=True) if is_moot else attempt.outcome, self._args
 
     def close(self) -> None:
         self._process.close()
@@ -84,7 +91,10 @@ class Supervisor:
         phase, started, reference_s = Phase.WAITING, time.monotonic(), 0.0
         limit: float | None = OWN_WORK_LIMIT_S
         try:
-            while isinstance(report := self._process.receive(limit), Entered):
+            while isinstance(report := self._process.receive(limit), Entered | Derived):
+                if isinstance(report, Derived):
+                    self._args = report.args
+                    continue
                 if phase is Phase.REFERENCE:
                     reference_s = time.monotonic() - started
                 phase, started = report.phase, time.monotonic()

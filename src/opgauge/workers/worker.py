@@ -12,16 +12,19 @@ from pathlib import Path
 import psutil
 import torch
 
+from opgauge.cases.edges import HUGE
 from opgauge.judge.trial import Trial
 from opgauge.model.errors import OpgaugeError
 from opgauge.model.job import Phase
 from opgauge.runtimes import open_runtime
 from opgauge.runtimes.runtime import Runtime
 from opgauge.workers import protocol
-from opgauge.workers.protocol import Entered, Finished, Ready, Refused, Setup
+from opgauge.workers.protocol import Derived, Entered, Finished, Ready, Refused, Setup
 
 # A worker may take this share of the memory that was free when it started.
 MEMORY_SHARE = 0.9
+# Judging a half-precision case takes up to about this many times its own bytes.
+JUDGING_FACTOR = 20
 
 
 def serve(channel: Connection) -> None:
@@ -36,18 +39,26 @@ def serve(channel: Connection) -> None:
     phases.enter(Phase.REFERENCE)
     runtime.synchronize()
     _limit_memory(runtime)
+    capacity = runtime.free_bytes()
     while True:
         phases.leave()
         channel.send_bytes(protocol.encode(report))
         job = protocol.decode_job(channel.recv_bytes())
-        trial = Trial(job, runtime, phases.enter)
+        phases.alone = job.edge in HUGE or job.case.nbytes * JUDGING_FACTOR * setup.workers > capacity
+        trial = Trial(job, runtime, phases.enter, lambda args: channel.send_bytes(protocol.encode(Derived(args))))
         report = Finished(trial.judge(), trial.spoiled)
+        if not trial.spoiled:
+            runtime.release_memory()
 
 
 class _Phases:
-    """Announces each phase, after waiting until it may use the device: alone when timing, else shared."""
+    """Announces each phase, after waiting until it may use the device: shared, but alone when timing.
+
+    With `alone` set it is always alone, for a job that needs more than its share of the memory.
+    """
 
     def __init__(self, channel: Connection, setup: Setup) -> None:
+        self.alone = False
         self._channel = channel
         self._workers = setup.workers
         self._lock = os.open(setup.lock, os.O_RDWR | os.O_CREAT, 0o666) if setup.workers > 1 else None
@@ -56,12 +67,12 @@ class _Phases:
         self._announced: tuple[Phase | None, float] = (None, 0.0)
 
     def enter(self, phase: Phase) -> None:
-        needed = fcntl.LOCK_EX if phase is Phase.TIMING else fcntl.LOCK_SH
+        needed = fcntl.LOCK_EX if self.alone or phase is Phase.TIMING else fcntl.LOCK_SH
         if self._lock is not None and needed != self._held:
             self._announce(Phase.WAITING)
             fcntl.flock(self._lock, needed)
             self._held = needed
-            torch.set_num_threads(max(self._all_threads // (1 if phase is Phase.TIMING else self._workers), 1))
+            torch.set_num_threads(max(self._all_threads // (1 if needed == fcntl.LOCK_EX else self._workers), 1))
         self._announce(phase)
 
     def leave(self) -> None:

@@ -1,47 +1,66 @@
 """PyTorch's operators. The baseline and the oracle are both the operator itself."""
 
+import inspect
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from opgauge.model.arguments import Arguments, Dtype
 from opgauge.model.errors import Unjudgeable
-from opgauge.ops.aten import arithmetic, creation, indexing, movement
-from opgauge.ops.operator import TORCH_DEVICES, Operator
+from opgauge.ops.aten import arithmetic, backward, creation, indexing, movement, selection
+from opgauge.ops.aten.dropped import DROPPED
+from opgauge.ops.operator import TORCH_DEVICES, Function, Operator
 from opgauge.ops.rule import Rule
 
 # By name without overload or trailing underscore: `add` stands for `add_.Tensor` too.
-_RULES = arithmetic.RULES | creation.RULES | indexing.RULES | movement.RULES
+_RULES = arithmetic.RULES | backward.RULES | creation.RULES | indexing.RULES | movement.RULES | selection.RULES
 # Arbitrary integers in these would send even the baseline outside its tensors.
 _INDEX_PARAMETERS = frozenset({"index", "indices", "target", "offsets", "offset2bag"})
+# In half precision, ATen's CPU kernels keep offsets in 16 bits, and read outside an image of over 32,767 pixels.
+_UNSAFE_IN_HALF_ON_CPU = ("grid_sampler_2d", "grid_sampler_2d_backward")
 
 
 def aten_operator(name: str, arguments: Arguments, device: str) -> Operator:
     namespace, _, rest = name.partition(".")
     packet, _, overload = rest.partition(".")
-    try:
-        function = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
-        schema = function._schema
-    except AttributeError:
-        raise Unjudgeable(f"PyTorch {torch.__version__} has no operator {name}") from None
-    if torch.Tag.nondeterministic_seeded in function.tags:
-        raise Unjudgeable(f"{name} may draw random numbers, so it has no single right answer")
     family = packet if packet.endswith("__") else packet.removesuffix("_")
     rule = _RULES.get(family, Rule())
-    if torch.Tag.pointwise in function.tags:
-        rule = replace(rule, terms=lambda _: 1)
-    parameters = schema.arguments
+    operator = partial(Operator, name=name, arguments=arguments, is_stock=device in TORCH_DEVICES)
+    if name in DROPPED:
+        translated, successor = DROPPED[name]
+        names = tuple(inspect.signature(translated).parameters)
+        return operator(
+            parameters=names, baseline=translated, oracle=translated, rule=rule, dispatcher_names=frozenset({successor})
+        )
+    try:
+        function = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+        parameters = function._schema.arguments
+    except AttributeError:
+        raise Unjudgeable(f"PyTorch {torch.__version__} has no operator {name}") from None
     has_integers = any(spec.dtype in (Dtype.i32, Dtype.i64) for spec in arguments.tensors())
-    return Operator(
-        name=name,
-        arguments=arguments,
+    return operator(
         parameters=tuple(parameter.name for parameter in parameters),
         defaults={each.name: each.default_value for each in parameters if each.has_default_value()},
-        baseline=function,
-        is_stock=device in TORCH_DEVICES,
-        oracle=function,
-        rule=rule,
+        baseline=_in_float32(function) if device != "cuda" and family in _UNSAFE_IN_HALF_ON_CPU else function,
+        oracle=rule.oracle(function),
+        rule=replace(rule, terms=lambda _: 1) if torch.Tag.pointwise in function.tags else rule,
         constrained=_INDEX_PARAMETERS if has_integers else frozenset(),
         writes=frozenset(each.name for each in parameters if each.alias_info and each.alias_info.is_write),
+        changes_only_metadata=torch.Tag.inplace_view in function.tags,
+        may_be_random=torch.Tag.nondeterministic_seeded in function.tags,
         dispatcher_names=frozenset({f"{namespace}::{family}", f"{namespace}::{family}_"}),
     )
+
+
+def _in_float32(function: Function) -> Function:
+    """As autocast runs it on a CPU."""
+
+    def widened(*positional: Any) -> Any:
+        dtype = positional[0].dtype
+        wide = tree_map_only(torch.Tensor, lambda each: each.to(torch.promote_types(dtype, torch.float32)), positional)
+        return tree_map_only(torch.Tensor, lambda each: each.to(dtype), function(*wide))
+
+    return widened

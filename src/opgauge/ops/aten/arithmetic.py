@@ -1,15 +1,68 @@
-"""Sums of products, and functions that are defined for positive numbers only."""
+"""Sums of products, and functions with a limited domain or a boundary that chance would miss."""
 
-from opgauge.ops.domains import Positive
-from opgauge.ops.rule import Accuracy, Rule
+import math
+from collections.abc import Callable
 
-_SUMS = "addmm avg_pool2d avg_pool2d_backward baddbmm bmm col2im cumsum mean mm sum unfold_backward"
+from opgauge.model.arguments import TensorSpec
+from opgauge.ops.domains import Between, Domain, Nonzero, Positive, Signed, Tied
+from opgauge.ops.rule import Accuracy, Named, Rule
+
+_SUMS = """
+    _adaptive_avg_pool2d _adaptive_avg_pool2d_backward addmm addmv avg_pool2d avg_pool2d_backward baddbmm bmm col2im
+    convolution_backward cumsum dot im2col_backward mean mm mv reflection_pad2d_backward sum unfold_backward
+    upsample_nearest2d_backward
+"""
+
+
+def _fixed(**domains: Domain) -> Rule:
+    return Rule(values=lambda _: domains)
+
+
+def _bends_at(points: Callable[[Named], tuple[float | None, ...]], accuracy: Accuracy = Accuracy.ROUNDED) -> Rule:
+    """The points are planted, and the draw is widened to reach past the furthest finite one."""
+
+    def values(a: Named) -> dict[str, Domain]:
+        planted = tuple(point for point in points(a) if isinstance(point, int | float))
+        reach = max((abs(point) for point in planted if abs(point) < 1000), default=0)
+        return dict.fromkeys(["self", "self_or_result"], Signed(max(reach / 2, 1), planted=planted))
+
+    return Rule(accuracy=accuracy, values=values)
+
+
+def _compared(a: Named) -> dict[str, Domain]:
+    if isinstance(a.other, TensorSpec):
+        return {"self": Tied(), "other": Tied()}
+    return {"self": Signed(planted=(a.other, a.other - 1, a.other + 1))}
+
+
+def _power(a: Named) -> dict[str, Domain]:
+    if not isinstance(a.exponent, TensorSpec):
+        return {"self": Positive() if a.exponent % 1 else Nonzero() if a.exponent < 0 else Signed()}
+    return {"self": Positive(), "exponent": Signed() if a.exponent.dtype.is_float else Between(0, 3)}
+
 
 RULES = {
     **dict.fromkeys(_SUMS.split(), Rule(accuracy=Accuracy.SUM)),
     "convolution": Rule(accuracy=Accuracy.SUM, terms=lambda a: a.weight.numel // max(a.weight.shape[0], 1)),
-    "convolution_backward": Rule(accuracy=Accuracy.SUM),
-    **dict.fromkeys(["log", "log2", "log10", "rsqrt", "sqrt"], Rule(values=lambda _: {"self": Positive()})),
-    "native_batch_norm": Rule(values=lambda _: {"running_var": Positive()}),
-    "native_batch_norm_backward": Rule(values=lambda _: {"running_var": Positive(), "save_invstd": Positive()}),
+    **dict.fromkeys(["log", "log2", "log10", "log1p", "rsqrt", "sqrt"], _fixed(self=Positive())),
+    "reciprocal": _fixed(self=Nonzero()),
+    **dict.fromkeys(["div", "floor_divide", "fmod", "remainder"], _fixed(other=Nonzero())),
+    "pow": Rule(values=_power),
+    **dict.fromkeys(["grid_sampler_2d", "grid_sampler_2d_backward"], _fixed(grid=Between(-1.1, 1.1))),
+    **dict.fromkeys(["eq", "ne", "lt", "le", "gt", "ge"], Rule(values=_compared)),
+    **dict.fromkeys(["isinf", "isnan"], _fixed(self=Signed(planted=(math.inf, math.nan, -math.inf)))),
+    # One true element among many, so that all of them have to be read.
+    "any": _fixed(self=Between(0, 0, planted=(1,))),
+    "round": _bends_at(lambda _: (0.5, 1.5, -2.5)),
+    **dict.fromkeys(["floor", "ceil", "sgn", "sign"], _bends_at(lambda _: (0, -1), Accuracy.EXACT)),
+    **dict.fromkeys(["leaky_relu_backward", "elu_backward"], _bends_at(lambda _: (0,))),
+    **dict.fromkeys(
+        ["hardswish", "hardswish_backward", "hardsigmoid", "hardsigmoid_backward"], _bends_at(lambda _: (-3, 3))
+    ),
+    **dict.fromkeys(["hardtanh", "hardtanh_backward"], _bends_at(lambda a: (a.min_val, a.max_val), Accuracy.EXACT)),
+    **dict.fromkeys(["threshold", "threshold_backward"], _bends_at(lambda a: (a.threshold,), Accuracy.EXACT)),
+    **dict.fromkeys(
+        ["clamp", "clamp_min", "clamp_max"],
+        _bends_at(lambda a: (getattr(a, "min", None), getattr(a, "max", None)), Accuracy.EXACT),
+    ),
 }

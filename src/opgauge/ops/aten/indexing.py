@@ -1,15 +1,71 @@
 """Operators that take indices."""
 
-from opgauge.ops.domains import Domain, Index
+import math
+
+import torch
+
+from opgauge.model.arguments import Dtype
+from opgauge.model.errors import Unjudgeable
+from opgauge.ops.domains import Coordinates, Derived, DistinctIndex, Domain, Index, Offsets, Positive, Signed
 from opgauge.ops.rule import Accuracy, Named, Rule
+
+aten = torch.ops.aten
 
 
 def _rows_below(size: int, a: Named) -> dict[str, Domain]:
     return {"indices": Index(size, planted=(a.padding_idx,) if 0 <= a.padding_idx < size else ())}
 
 
+def _size_along_dim(a: Named) -> int:
+    return int(a.self.shape[a.dim]) if a.self.shape else 1
+
+
 def _along_dim(a: Named) -> dict[str, Domain]:
-    return {"index": Index(a.self.shape[a.dim] if a.self.shape else 1)}
+    return {"index": Index(_size_along_dim(a))}
+
+
+def _scattered(a: Named) -> dict[str, Domain]:
+    """Which of two different values lands on a repeated index is undefined."""
+    is_unordered = hasattr(a, "reduce") or not hasattr(a, "src")
+    return _along_dim(a) if is_unordered else {"index": DistinctIndex(_size_along_dim(a), a.dim)}
+
+
+def _index_list(a: Named) -> dict[str, Domain]:
+    sizes, dim = {}, 0
+    for position, spec in enumerate(a.indices):
+        is_mask = spec is not None and spec.dtype in (Dtype.b8, Dtype.u8)
+        if spec is not None and not is_mask:
+            sizes[position] = a.self.shape[dim]
+        dim += len(spec.shape) if is_mask else 1
+    # Whatever in the list is not an index is a mask.
+    domains: dict[str, Domain] = {"indices": Signed()}
+    domains |= {f"indices[{i}]": Index(size, wraps=True) for i, size in sizes.items()}
+    if sizes and hasattr(a, "values") and not a.accumulate and a.values.numel > 1:
+        count = math.prod(torch.broadcast_shapes(*(a.indices[i].shape for i in sizes)))
+        able = [i for i, size in sizes.items() if a.indices[i].numel == count <= size]
+        if not able and any(a.indices[i].values is None for i in sizes):
+            raise Unjudgeable("none of its indices can be kept free of repeats, whose result is undefined")
+        domains |= {f"indices[{i}]": DistinctIndex(sizes[i]) for i in able[:1]}
+    return domains
+
+
+def _bags(a: Named) -> dict[str, Domain]:
+    offsets = Offsets(a.indices.numel, closed=getattr(a, "include_last_offset", False))
+    return _rows_below(a.weight.shape[0], a) | {"offsets": offsets, "offset2bag": Derived()}
+
+
+def _bag_of_each_index(a: Named) -> dict[str, torch.Tensor]:
+    positions = torch.arange(len(a.indices), device=a.indices.device)
+    return {"offset2bag": torch.searchsorted(a.offsets.contiguous(), positions, right=True).to(a.indices.dtype) - 1}
+
+
+def _classes(a: Named) -> dict[str, Domain]:
+    target = Index(a.self.shape[min(len(a.self.shape) - 1, 1)], planted=(a.ignore_index,))
+    return {"target": target, "weight": Positive(), "total_weight": Derived()}
+
+
+def _total_weight(a: Named) -> dict[str, torch.Tensor]:
+    return {"total_weight": aten.nll_loss_forward(a.self, a.target, a.weight, a.reduction, a.ignore_index)[1]}
 
 
 def _rows_looked_up(a: Named) -> dict[str, int]:
@@ -18,13 +74,31 @@ def _rows_looked_up(a: Named) -> dict[str, int]:
 
 RULES = {
     "embedding": Rule(
-        accuracy=Accuracy.EXACT,
-        values=lambda a: _rows_below(a.weight.shape[0], a),
-        read_bytes=_rows_looked_up,
+        accuracy=Accuracy.EXACT, values=lambda a: _rows_below(a.weight.shape[0], a), read_bytes=_rows_looked_up
     ),
     "embedding_dense_backward": Rule(
         accuracy=Accuracy.SUM, values=lambda a: _rows_below(a.num_weights, a), terms=lambda a: a.indices.numel
     ),
-    **dict.fromkeys(["gather", "index_select"], Rule(accuracy=Accuracy.EXACT, values=_along_dim)),
+    # Its other outputs are notes for the backward pass, and differ from one of ATen's paths to the next.
+    "_embedding_bag": Rule(values=_bags, meaningful_outputs=1, takes_any_strides=False),
+    "_embedding_bag_per_sample_weights_backward": Rule(
+        accuracy=Accuracy.SUM,
+        values=_bags,
+        derive=_bag_of_each_index,
+        takes_any_strides=False,
+        terms=lambda a: a.weight.shape[1],
+    ),
+    **dict.fromkeys(["gather", "index_select", "index_fill"], Rule(accuracy=Accuracy.EXACT, values=_along_dim)),
     **dict.fromkeys(["index_add", "scatter_add"], Rule(accuracy=Accuracy.SUM, values=_along_dim)),
+    "scatter": Rule(accuracy=Accuracy.SUM, values=_scattered),
+    "index_copy": Rule(accuracy=Accuracy.EXACT, values=lambda a: {"index": DistinctIndex(_size_along_dim(a))}),
+    "index": Rule(accuracy=Accuracy.EXACT, values=_index_list),
+    **dict.fromkeys(["index_put", "_index_put_impl"], Rule(accuracy=Accuracy.SUM, values=_index_list)),
+    "nll_loss_forward": Rule(accuracy=Accuracy.SUM, values=_classes, terms=lambda a: a.target.numel),
+    "nll_loss_backward": Rule(accuracy=Accuracy.SUM, values=_classes, derive=_total_weight, terms=lambda _: 1),
+    "_sparse_coo_tensor_with_dims_and_tensors": Rule(
+        accuracy=Accuracy.EXACT,
+        values=lambda a: {"indices": Coordinates(tuple(a.size[: a.sparse_dim]), axis=0)},
+        canonical=lambda _, outputs: [outputs[0].double().to_dense()],
+    ),
 }

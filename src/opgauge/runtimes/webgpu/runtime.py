@@ -49,6 +49,7 @@ fn main() {
 class WebGpu(Runtime):
     name = "webgpu"
     device = torch.device("cpu")
+    keeps_non_finite = False
 
     def __init__(self) -> None:
         self._adapter = Adapter()

@@ -45,12 +45,13 @@ class Timestamps(Stopwatch):
         self._spin = spin
         self._awake_spin_s = 0.0
 
-    def time(self, prepare: Callable[[], Work]) -> float:
+    def time(self, prepare: Callable[[], Work]) -> tuple[float, Work]:
         program = prepare()
         assert isinstance(program, Program)
         if self._spin is not None:
             self._wake(self._spin)
-        return self._measure(program)
+        # A timed program has run twice, so outputs come from one that is planned anew. It cannot tell them apart.
+        return self._measure(program), lambda: prepare()()
 
     def _wake(self, spin: Program) -> None:
         deadline = time.monotonic() + WAKING_S

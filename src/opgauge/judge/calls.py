@@ -1,0 +1,118 @@
+"""Calls a kernel under watch, and checks what each call did."""
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from opgauge.judge.checks import Checker, Wrong
+from opgauge.judge.compare import same_values
+from opgauge.judge.inputs import Call, Inputs
+from opgauge.judge.randomness import check_distribution
+from opgauge.judge.reference import Effects, Reference, make_reference, output_label
+from opgauge.judge.watch import Watch
+from opgauge.model.job import Phase
+from opgauge.runtimes.runtime import POISON_BYTES, Runtime
+
+# How long other threads get to show that they were still working.
+THREADS_SETTLE_S = 0.05
+
+Doing = Callable[[Phase], AbstractContextManager[None]]
+
+
+class Examiner:
+    """Its methods raise Wrong. `called` is the operator that the kernel handed its work to, if it did."""
+
+    def __init__(self, kernel: Callable[..., Any], reference: Reference, runtime: Runtime, doing: Doing) -> None:
+        self.warnings: dict[str, str] = {}
+        self.called: str | None = None
+        self._kernel = kernel
+        self._reference = reference
+        self._runtime = runtime
+        self._doing = doing
+
+    def first_call(self) -> Effects:
+        with self._doing(Phase.COMPARE):
+            call = self._reference.inputs.guarded_copy()
+        effects = self.watched_call(call, POISON_BYTES[0])
+        self._check(self._reference, effects)
+        if self._reference.is_random:
+            self._check_draws()
+        return effects
+
+    def second_call(self, first: Effects) -> None:
+        """New values at the same addresses, so that an answer kept from the first call is wrong."""
+        with self._doing(Phase.COMPARE):
+            reference = make_reference(self._reference.operator, self._reference.inputs.renewed(1))
+            call = reference.inputs.guarded_copy(reusing=first.call)
+        effects = self.watched_call(call, POISON_BYTES[1])
+        try:
+            self._check(reference, effects, earlier=first)
+        except Wrong as wrong:
+            pairs = (
+                [(effects.outputs[i], first.outputs[i]) for i in reference.outputs] if wrong.check == "values" else []
+            )
+            if pairs and all(now.numel() > 1 and same_values(now, then) for now, then in pairs):
+                raise Wrong(
+                    "caching", f"with new inputs it repeats its first answer, so {wrong}", wrong.worst
+                ) from None
+            raise
+
+    def timed_call(self, inputs: Inputs, effects: Effects) -> None:
+        with self._doing(Phase.COMPARE):
+            reference = make_reference(self._reference.operator, inputs)
+        try:
+            self._check(reference, effects)
+        except Wrong as wrong:
+            raise Wrong("caching", f"its first calls were right, but in a timed call {wrong}", wrong.worst) from None
+
+    def watched_call(self, call: Call, poison: int) -> Effects:
+        watch = Watch(self._reference.operator.dispatcher_names, poison)
+        with self._doing(Phase.KERNEL):
+            with self._runtime.delaying_side_work() as side_work, watch:
+                returned = self._runtime.stage(self._kernel, call.positional, call.keyword)()
+            effects = Effects.of(call, returned)
+            threads = [each for each in threading.enumerate() if each is not threading.current_thread()]
+            results = [each for each in (*effects.outputs, *call.storages) if _is_dense(each)]
+            at_return = [each.clone() for each in results] if side_work or threads else results
+            for thread in threads:
+                thread.join(THREADS_SETTLE_S / len(threads))
+        self.called = self.called or watch.called
+        if at_return is not results and not all(map(same_values, at_return, results)):
+            where = "another stream, which the caller's does not wait for" if side_work else "another thread"
+            raise Wrong("hidden_work", f"its results changed after it returned: it left work running on {where}")
+        if not all(guard.is_intact() for guard in watch.guards):
+            raise Wrong("out_of_bounds", "memory beside a tensor that the kernel allocated was written")
+        return effects
+
+    def _check(self, reference: Reference, effects: Effects, earlier: Effects | None = None) -> None:
+        checker = Checker(reference)
+        with self._doing(Phase.COMPARE), torch.no_grad():
+            checker.check(effects, earlier=earlier)
+        self.warnings = checker.warnings | self.warnings
+
+    def _check_draws(self) -> None:
+        reference = self._reference
+
+        def draws_of(function: Callable[..., Any]) -> Callable[[], list[torch.Tensor]]:
+            def draw() -> list[torch.Tensor]:
+                with self._doing(Phase.KERNEL):
+                    call = reference.inputs.copy()
+                    staged = (
+                        self._runtime.stage(function, call.positional, call.keyword)
+                        if function is self._kernel
+                        else None
+                    )
+                    outputs = Effects.of(call, staged() if staged else call.run(function)).outputs
+                return [outputs[position] for position in reference.defined_outputs]
+
+            return draw
+
+        labels = [output_label(position, len(reference.baseline.outputs)) for position in reference.defined_outputs]
+        check_distribution(draws_of(self._kernel), draws_of(reference.operator.baseline), labels)
+
+
+def _is_dense(value: object) -> bool:
+    return type(value) is torch.Tensor and value.layout is torch.strided and not value.is_meta

@@ -1,0 +1,22 @@
+"""Memory with guard bytes on both sides, which show a write beyond it."""
+
+import torch
+
+# Also the alignment that PyTorch's GPU allocator gives, which the memory inside keeps.
+GUARD_BYTES = 512
+_GUARD = 0xA5
+
+
+class Guarded:
+    """`storage` is a window on a larger allocation, so tensors on it start at offset 0 as usual."""
+
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        self._whole = torch.empty(nbytes + 2 * GUARD_BYTES, dtype=torch.uint8, device=device)
+        self._guards = self._whole.as_strided((2, GUARD_BYTES), (nbytes + GUARD_BYTES, 1)).fill_(_GUARD)
+        self.storage = self._whole.untyped_storage()[GUARD_BYTES : GUARD_BYTES + nbytes]
+
+    def flat(self, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(0, dtype=dtype, device=self._whole.device).set_(self.storage)
+
+    def is_intact(self) -> bool:
+        return bool((self._guards == _GUARD).all())

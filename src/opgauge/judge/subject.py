@@ -1,0 +1,102 @@
+"""Turns a job into the reference that its kernel is held to: for a recorded case, or an edge of one."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from opgauge.cases.edges import LAYOUTS, edge_arguments
+from opgauge.judge.checks import Checker, Wrong
+from opgauge.judge.inputs import Inputs
+from opgauge.judge.reference import Reference, make_reference
+from opgauge.judge.values import Variation
+from opgauge.judge.vouching import check_oracle
+from opgauge.model.argument_text import parse_arguments
+from opgauge.model.arguments import Arguments
+from opgauge.model.errors import Moot, Unjudgeable
+from opgauge.model.job import Job
+from opgauge.ops import find_operator
+from opgauge.runtimes.runtime import Runtime
+
+# The original, and copies for the baseline and the kernel, each with an output as large.
+NARROW_COPIES = 5
+# The oracle's input and output.
+WIDE_COPIES = 2
+# The scale is cut by this, at most this often, while the answer overflows its dtype.
+SCALE_CUT = 4
+MOST_CUTS = 6
+
+_VARIATIONS = {
+    # Past where exp overflows in float32.
+    "large_values": Variation(scale=40),
+    # A variance of the size of a usual epsilon.
+    "small_values": Variation(scale=0.003),
+    "positive_mean": Variation(shift=6),
+    "negative_mean": Variation(shift=-6),
+    "ties": Variation(ties=True),
+    "zeros": Variation(scale=0),
+    "non_finite": Variation(planted=(math.nan, math.inf, -math.inf)),
+    "misaligned": Variation(offset=1),
+}
+
+
+class TooLarge(Unjudgeable):
+    pass
+
+
+def reference_for(job: Job, runtime: Runtime) -> tuple[Reference, str]:
+    """With the text of the arguments that it is for. Raises Moot for an edge case that does not count."""
+    recorded = parse_arguments(job.case.args)
+    if job.edge is None:
+        reference = _finite_reference(job, recorded, Variation(), runtime, job.case.nbytes)
+        check_oracle(reference, job.case.expected)
+        return reference, job.case.args
+    if job.edge == "non_finite" and not runtime.keeps_non_finite:
+        raise Moot(f"{runtime.name} promises nothing about NaN and infinity")
+    variation, reason = replace(_VARIATIONS.get(job.edge, Variation()), is_edge=True), "it changes nothing in this case"
+    try:
+        operator = find_operator(job.case.op, recorded, runtime.name)
+    except Unjudgeable as error:
+        raise Moot(str(error)) from None
+    if job.edge in (*LAYOUTS, "far_offsets") and not operator.rule.takes_any_strides:
+        raise Moot("the baseline does not take other strides")
+    written = [i for i, name in enumerate(operator.parameters[: len(recorded.positional)]) if name in operator.writes]
+    for arguments in edge_arguments(job.edge, recorded, written):
+        try:
+            reference = _finite_reference(job, arguments, variation, runtime, 0)
+            Checker(reference, strict=True).check(reference.baseline)
+            return reference, str(arguments)
+        except TooLarge:
+            raise
+        except (Unjudgeable, Wrong, RuntimeError, ValueError, IndexError) as error:
+            reason = f"the baseline does not pass it: {error}"
+            runtime.synchronize()
+    raise Moot(reason)
+
+
+def _finite_reference(job: Job, arguments: Arguments, variation: Variation, runtime: Runtime, nbytes: int) -> Reference:
+    operator = find_operator(job.case.op, arguments, runtime.name)
+    stored = sum(spec.span * spec.dtype.itemsize for spec in arguments.tensors())
+    widened = sum(spec.span * (8 if spec.dtype.is_float else spec.dtype.itemsize) for spec in arguments.tensors())
+    needed = (
+        (NARROW_COPIES * stored + WIDE_COPIES * widened) * max(nbytes / max(stored, 1), 1) if stored else 8 * nbytes
+    )
+    if needed > (free := runtime.free_bytes()):
+        raise TooLarge(f"judging it needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
+    can_be_scaled = any(spec.dtype.is_float and spec.values is None for spec in arguments.tensors())
+    for _ in range(MOST_CUTS):
+        reference = make_reference(operator, Inputs(operator, job.settings.seed, runtime.device, variation))
+        if not (can_be_scaled and _overflows(reference)):
+            break
+        variation = replace(variation, scale=variation.scale / SCALE_CUT)
+    return reference
+
+
+def _overflows(reference: Reference) -> bool:
+    """An infinity that the oracle gives too is meant, and is left alone."""
+    for target in (*reference.outputs.values(), *reference.written.values()):
+        if target.bound is not None and target.oracle.numel() and not target.oracle.is_complex():
+            largest = max(abs(float(end)) for end in target.oracle.aminmax())
+            if torch.finfo(target.bound.dtype).max < largest < math.inf:
+                return True
+    return False

@@ -1,0 +1,89 @@
+"""Backward operators that take something saved by their forward pass, and that pass where it needs a rule."""
+
+import math
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from opgauge.ops.domains import Between, Derived, Domain, Positive, Signed
+from opgauge.ops.rule import Named, Rule
+
+aten = torch.ops.aten
+
+
+def _saved(forward: Callable[[Named], Any], *names: str, **others: Domain) -> Rule:
+    """`names` are the arguments that hold the last of the forward pass's outputs."""
+
+    def derive(a: Named) -> Mapping[str, torch.Tensor]:
+        return dict(zip(names, forward(a)[-len(names) :], strict=True))
+
+    return Rule(values=lambda _: dict.fromkeys(names, Derived()) | others, derive=derive)
+
+
+def _softmax_backward(forward: Callable[..., torch.Tensor]) -> Rule:
+    # The logits are not an argument. Any will do, as long as they are not in step with the gradient.
+    return _saved(lambda a: [forward(a.grad_output.flip(a.dim).to(a.output.dtype), a.dim, False)], "output")
+
+
+def _without_half_to_float(softmax: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    return lambda x, dim, half_to_float: softmax(x, dim, False)
+
+
+def _rnn_forward(a: Named) -> Any:
+    options = (a.mode, a.hidden_size, a.proj_size, a.num_layers, a.batch_first, a.dropout, True, a.bidirectional)
+    return aten._cudnn_rnn(
+        a.input, a.weight, a.weight_stride0, None, a.hx, a.cx, *options, a.batch_sizes, a.dropout_state
+    )
+
+
+def _rnn_saved(a: Named) -> dict[str, torch.Tensor]:
+    output, _, _, reserve, weight_buf = _rnn_forward(a)
+    return {"output": output, "reserve": reserve, "weight_buf": weight_buf}
+
+
+def _rnn_values(a: Named) -> dict[str, Domain]:
+    """At PyTorch's own initial scale. With larger weights the recurrence is chaotic, and no bound holds."""
+    saved = dict.fromkeys(["output", "reserve", "weight_buf"], Derived()) if hasattr(a, "reserve") else {}
+    return {"weight": Signed(scale=1 / math.sqrt(3 * a.hidden_size)), **saved}
+
+
+def _rnn_backward_oracle(backward: Any) -> Callable[..., Any]:
+    """cuDNN's reserve is opaque and cannot be widened, so the forward pass is run again in float64."""
+    names = [parameter.name for parameter in backward._schema.arguments]
+
+    def oracle(*positional: Any) -> Any:
+        named = dict(zip(names, positional, strict=True))
+        return backward(*(named | _rnn_saved(SimpleNamespace(**named))).values())
+
+    return oracle
+
+
+RULES = {
+    **dict.fromkeys(["_softmax", "_log_softmax"], Rule(oracle=_without_half_to_float)),
+    "_softmax_backward_data": _softmax_backward(aten._softmax),
+    "_log_softmax_backward_data": _softmax_backward(aten._log_softmax),
+    "sigmoid_backward": Rule(values=lambda _: {"output": Between(0, 1, planted=(0, 1))}),
+    "tanh_backward": Rule(values=lambda _: {"output": Between(-1, 1, planted=(-1, 1))}),
+    "native_batch_norm": Rule(values=lambda _: {"running_var": Positive()}),
+    "native_batch_norm_backward": _saved(
+        lambda a: aten.native_batch_norm(a.input, a.weight, None, a.running_mean, a.running_var, a.train, 0.1, a.eps),
+        "save_mean",
+        "save_invstd",
+        running_var=Positive(),
+    ),
+    "native_layer_norm_backward": _saved(
+        lambda a: aten.native_layer_norm(a.input, a.normalized_shape, a.weight, a.bias, 1e-5), "mean", "rstd"
+    ),
+    "native_group_norm_backward": _saved(
+        lambda a: aten.native_group_norm(a.input.contiguous(), a.weight, None, a.N, a.C, a.HxW, a.group, 1e-5),
+        "mean",
+        "rstd",
+    ),
+    # After the output and the two states come cuDNN's own buffers.
+    "_cudnn_rnn": Rule(values=_rnn_values, meaningful_outputs=3),
+    "_cudnn_rnn_backward": Rule(
+        values=_rnn_values, derive=_rnn_saved, oracle=_rnn_backward_oracle, scratch=frozenset({"reserve"})
+    ),
+}
