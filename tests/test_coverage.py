@@ -7,6 +7,7 @@ from support import judge, judge_case, make_case, runtime
 from opgauge import load_cases
 from opgauge.judge.subject import reference_for
 from opgauge.model.job import Job, Kernel, Settings
+from opgauge.ops.aten.dropped import DROPPED
 
 ATEN = Kernel(name="aten")
 # cuDNN is for GPUs, and no FFT library takes half precision at the recorded size.
@@ -29,6 +30,17 @@ def test_the_smallest_case_of_every_operator_passes(smallest):
     assert {op: each.status for op, each in outcomes.items() if each.status != "passed"} == dict.fromkeys(
         NOT_ON_CPU, "skipped"
     )
+
+
+def test_every_small_operator_bears_a_second_call_and_timing(smallest):
+    """A kernel's later calls get redrawn and renewed inputs, which have to be as valid as the first."""
+    for op, case in smallest.items():
+        if case.nbytes < 300_000 and op not in NOT_ON_CPU and op not in DROPPED:
+            # On another thread, where the judge does not see it delegate.
+            body = f"with ThreadPoolExecutor(1) as pool: return pool.submit(torch.ops.{op}, *args, **kwargs).result()"
+            prelude = "from concurrent.futures import ThreadPoolExecutor"
+            outcome = judge(op, case.args, "*args, **kwargs", body, prelude=prelude, timing=True)
+            assert outcome.status == "passed", f"{op}: {outcome.message}"
 
 
 def test_the_answers_are_finite_and_not_all_zero(smallest):

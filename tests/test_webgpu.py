@@ -94,6 +94,8 @@ def test_workgroup_memory_starts_at_zero(name):
 
 
 def test_without_our_zeroing_that_test_would_fail(monkeypatch):
+    if runtime("webgpu")._adapter.info["adapter_type"] != "CPU":
+        pytest.skip("a GPU's workgroup memory may hold zeros by chance")
     monkeypatch.setattr(
         "opgauge.runtimes.webgpu.adapter.with_zeroed_workgroup_memory", lambda outline, _: outline.source
     )

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from opgauge.cases.resize import huge_versions, small_versions
 from opgauge.model.arguments import Arguments, Dtype, TensorSpec, contiguous_strides
 from opgauge.model.case import Case
+from opgauge.model.job import HUGE_EDGES
 
 LAYOUTS = ("transposed", "sliced", "broadcast", "channels_last", "misaligned")
 SIZES = ("odd_sizes", "long_rows", "empty")
 VALUES = ("large_values", "small_values", "positive_mean", "negative_mean", "ties", "zeros", "non_finite")
 DTYPES = {"float16": Dtype.f16, "bfloat16": Dtype.bf16, "float32": Dtype.f32}
-HUGE = ("far_offsets", "huge")
-EDGES = (*LAYOUTS, *SIZES, *VALUES, *DTYPES, *HUGE)
+EDGES = (*LAYOUTS, *SIZES, *VALUES, *DTYPES, *HUGE_EDGES)
 
 # Just past 1,024, the commonest block size, and prime.
 LONG_ROW = 1031
@@ -34,7 +34,7 @@ def choose_bases(cases: Sequence[Case]) -> list[Case]:
 
 
 def edge_names(op: str, *, dtypes: bool, huge: bool) -> list[str]:
-    names = [*LAYOUTS, *SIZES, *VALUES, *(DTYPES if dtypes else ()), *(HUGE if huge else ())]
+    names = [*LAYOUTS, *SIZES, *VALUES, *(DTYPES if dtypes else ()), *(HUGE_EDGES if huge else ())]
     # ONNX's tensors have no strides.
     return [name for name in names if not (op.startswith("ai.onnx.") and name in (*LAYOUTS, "far_offsets"))]
 

@@ -45,7 +45,7 @@ class Examiner:
     def second_call(self, first: Effects) -> None:
         """New values at the same addresses, so that an answer kept from the first call is wrong."""
         with self._doing(Phase.COMPARE):
-            reference = make_reference(self._reference.operator, self._reference.inputs.renewed(1))
+            reference = make_reference(self._reference.operator, self._reference.inputs.redrawn())
             call = reference.inputs.guarded_copy(reusing=first.call)
         effects = self.watched_call(call, POISON_BYTES[1])
         try:

@@ -1,6 +1,7 @@
 """A case's inputs. The originals are never handed out: every party gets a copy."""
 
 import copy
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -46,6 +47,7 @@ class Inputs:
     def __init__(self, operator: Operator, seed: int, device: torch.device, variation: Variation | None = None) -> None:
         self.variation = variation or Variation()
         self._operator = operator
+        self._seed = seed
         self._device = device
         arguments = operator.arguments
         self.named = operator.bind(arguments.positional, arguments.keyword)
@@ -60,15 +62,13 @@ class Inputs:
                 self.originals.append(Input(label, parameter, spec, domain, storage))
         self._derive()
 
+    def redrawn(self) -> "Inputs":
+        return Inputs(self._operator, ~self._seed, self._device, self.variation)
+
     def renewed(self, turn: int) -> "Inputs":
-        """Other values for each turn, at the cost of a copy: each tensor's own, rotated."""
+        """Other values for each turn, for the cost of a copy rather than of a draw."""
         renewed = copy.copy(self)
-        renewed.originals = [
-            replace(each, storage=_rotated(each.storage, turn * (2 * position + 1)))
-            if each.domain.is_elementwise and each.spec.values is None
-            else each
-            for position, each in enumerate(self.originals)
-        ]
+        renewed.originals = [_turned(each, f"{turn} {each.label}") for each in self.originals]
         renewed._derive()
         return renewed
 
@@ -129,9 +129,15 @@ def widen(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
 
 
-def _rotated(storage: torch.Tensor, steps: int) -> torch.Tensor:
-    steps %= max(len(storage), 1)
-    return torch.cat([storage[steps:], storage[:steps]])
+def _turned(original: Input, seed: str) -> Input:
+    """Rotated, and where signs are free, with the wrapped part negated, so that even its sum changes."""
+    if not original.domain.is_elementwise or original.spec.values is not None or len(original.storage) < 2:
+        return original
+    cut = random.Random(seed).randrange(1, len(original.storage))
+    storage = torch.cat([original.storage[cut:], original.storage[:cut]])
+    if isinstance(original.domain, Signed) and storage.is_floating_point() and storage.element_size() > 1:
+        storage[-cut:].neg_()
+    return replace(original, storage=storage)
 
 
 def _holding(slot: Input, values: torch.Tensor) -> Input:

@@ -18,7 +18,7 @@ def load_kernel(kernel: Kernel) -> Callable[..., Any]:
     assert kernel.path is not None
     path = Path(kernel.path)
     # Helper modules may sit beside the kernel, or at the top of its kernel directory.
-    sys.path += [str(path.parent), str(path.parent.parent)]
+    sys.path += [folder for folder in (str(path.parent), str(path.parent.parent)) if folder not in sys.path]
     module = ModuleType(f"opgauge_kernel_{kernel.digest}")
     module.__file__ = kernel.path
     sys.modules[module.__name__] = module

@@ -38,7 +38,7 @@ class _Side:
 
     def __init__(self, function: Callable[..., Any], reference: Reference, runtime: Runtime) -> None:
         self._function, self._first, self._runtime = function, reference.inputs, runtime
-        self._turns = itertools.count(2)
+        self._turns = itertools.count()
         self.inputs, self.call = reference.inputs, reference.inputs.guarded_copy()
 
     def __call__(self) -> Work:

@@ -76,11 +76,7 @@ def reference_for(job: Job, runtime: Runtime) -> tuple[Reference, str]:
 
 def _finite_reference(job: Job, arguments: Arguments, variation: Variation, runtime: Runtime, nbytes: int) -> Reference:
     operator = find_operator(job.case.op, arguments, runtime.name)
-    stored = sum(spec.span * spec.dtype.itemsize for spec in arguments.tensors())
-    widened = sum(spec.span * (8 if spec.dtype.is_float else spec.dtype.itemsize) for spec in arguments.tensors())
-    needed = (
-        (NARROW_COPIES * stored + WIDE_COPIES * widened) * max(nbytes / max(stored, 1), 1) if stored else 8 * nbytes
-    )
+    needed = _bytes_needed(arguments, nbytes) * (1 if job.is_called_once else 2)
     if needed > (free := runtime.free_bytes()):
         raise TooLarge(f"judging it needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
     can_be_scaled = any(spec.dtype.is_float and spec.values is None for spec in arguments.tensors())
@@ -90,6 +86,13 @@ def _finite_reference(job: Job, arguments: Arguments, variation: Variation, runt
             break
         variation = replace(variation, scale=variation.scale / SCALE_CUT)
     return reference
+
+
+def _bytes_needed(arguments: Arguments, nbytes: int) -> float:
+    """For one reference and one call. `nbytes` may say that the output is larger than the inputs."""
+    stored = sum(spec.span * spec.dtype.itemsize for spec in arguments.tensors())
+    widened = sum(spec.span * (8 if spec.dtype.is_float else spec.dtype.itemsize) for spec in arguments.tensors())
+    return (NARROW_COPIES + WIDE_COPIES * widened / max(stored, 1)) * max(stored, nbytes)
 
 
 def _overflows(reference: Reference) -> bool:

@@ -70,7 +70,7 @@ class Trial:
         if self._job.edge is not None:
             self._judging(args)
         examiner = Examiner(kernel, reference, self._runtime, self._doing)
-        if self._is_peer:
+        if self._job.is_called_once:
             examiner.first_call()
         else:
             examiner.second_call(examiner.first_call())

@@ -10,6 +10,7 @@ from opgauge.model.case import Case
 
 # Raise this with any change that can alter a verdict or a time, so that resumed runs judge again.
 JUDGE_VERSION = 1
+HUGE_EDGES = ("far_offsets", "huge")
 
 
 class Kernel(Struct, frozen=True, kw_only=True):
@@ -42,6 +43,11 @@ class Job(Struct, frozen=True, kw_only=True):
     settings: Settings
     # The name of an edge case derived from `case`, to be judged in its place.
     edge: str | None = None
+
+    @property
+    def is_called_once(self) -> bool:
+        """A built-in peer is not suspected of caching, and a huge case has no room for a second reference."""
+        return self.kernel.path is None or self.edge in HUGE_EDGES
 
     def key(self, environment: Environment) -> str:
         """Jobs with one key have one result, so a stored one need not be judged again."""

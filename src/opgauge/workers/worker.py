@@ -12,10 +12,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from opgauge.cases.edges import HUGE
 from opgauge.judge.trial import Trial
 from opgauge.model.errors import OpgaugeError
-from opgauge.model.job import Phase
+from opgauge.model.job import HUGE_EDGES, Phase
 from opgauge.runtimes import open_runtime
 from opgauge.runtimes.runtime import Runtime
 from opgauge.workers import protocol
@@ -44,7 +43,7 @@ def serve(channel: Connection) -> None:
         phases.leave()
         channel.send_bytes(protocol.encode(report))
         job = protocol.decode_job(channel.recv_bytes())
-        phases.alone = job.edge in HUGE or job.case.nbytes * JUDGING_FACTOR * setup.workers > capacity
+        phases.alone = job.edge in HUGE_EDGES or job.case.nbytes * JUDGING_FACTOR * setup.workers > capacity
         trial = Trial(job, runtime, phases.enter, lambda args: channel.send_bytes(protocol.encode(Derived(args))))
         report = Finished(trial.judge(), trial.spoiled)
         if not trial.spoiled:
