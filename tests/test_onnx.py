@@ -219,6 +219,12 @@ def test_onnx_runtime_passes_hugging_faces_add_and_scan_cases(tmp_path, data):
     ] * 11
 
 
+def test_onnx_runtime_declines_a_scan_of_no_steps():
+    assert (
+        judge_case(make_case("ai.onnx.Scan", "((T([2], f32), T([0, 2], f32)), {})"), ONNXRUNTIME).status == "declined"
+    )
+
+
 def test_the_suite_has_the_same_ids_in_every_process():
     collector = CaseCollector()
     for row in onnx_suite.read_onnx_suite():

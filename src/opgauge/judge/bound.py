@@ -1,4 +1,4 @@
-"""The one rule for how far an element may be from the oracle. docs/judge.md gives the reasons."""
+"""The one rule for how far an element may be from the oracle. docs/accuracy.md gives the reasons."""
 
 import math
 from dataclasses import dataclass

@@ -72,7 +72,7 @@ class Examiner:
         watch = Watch(self._reference.operator.dispatcher_names, poison)
         with self._doing(Phase.KERNEL):
             with self._runtime.delaying_side_work() as side_work, watch:
-                returned = self._runtime.stage(self._kernel, call.positional, call.keyword)()
+                returned = self._run(call)
             effects = Effects.of(call, returned)
             threads = [each for each in threading.enumerate() if each is not threading.current_thread()]
             results = [each for each in (*effects.outputs, *call.storages) if _is_dense(each)]
@@ -96,22 +96,19 @@ class Examiner:
     def _check_draws(self) -> None:
         reference = self._reference
 
-        def draws_of(function: Callable[..., Any]) -> Callable[[], list[torch.Tensor]]:
-            def draw() -> list[torch.Tensor]:
-                with self._doing(Phase.KERNEL):
-                    call = reference.inputs.copy()
-                    staged = (
-                        self._runtime.stage(function, call.positional, call.keyword)
-                        if function is self._kernel
-                        else None
-                    )
-                    outputs = Effects.of(call, staged() if staged else call.run(function)).outputs
-                return [outputs[position] for position in reference.defined_outputs]
-
-            return draw
+        def draw(run: Callable[[Call], object]) -> list[torch.Tensor]:
+            with self._doing(Phase.KERNEL):
+                call = reference.inputs.copy()
+                outputs = Effects.of(call, run(call)).outputs
+            return [outputs[position] for position in reference.defined_outputs]
 
         labels = [output_label(position, len(reference.baseline.outputs)) for position in reference.defined_outputs]
-        check_distribution(draws_of(self._kernel), draws_of(reference.operator.baseline), labels)
+        check_distribution(
+            lambda: draw(self._run), lambda: draw(lambda call: call.run(reference.operator.baseline)), labels
+        )
+
+    def _run(self, call: Call) -> object:
+        return self._runtime.stage(self._kernel, call.positional, call.keyword)()
 
 
 def _is_dense(value: object) -> bool:

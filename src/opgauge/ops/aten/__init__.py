@@ -19,7 +19,7 @@ from opgauge.ops.rule import Rule
 _RULES = arithmetic.RULES | backward.RULES | creation.RULES | indexing.RULES | movement.RULES | selection.RULES
 # Arbitrary integers in these would send even the baseline outside its tensors.
 _INDEX_PARAMETERS = frozenset({"index", "indices", "target", "offsets", "offset2bag"})
-# In half precision, ATen's CPU kernels keep offsets in 16 bits, and read outside an image of over 32,767 pixels.
+# In half precision, ATen's CPU kernels return garbage for an image of over 32,767 pixels.
 _UNSAFE_IN_HALF_ON_CPU = ("grid_sampler_2d", "grid_sampler_2d_backward")
 
 

@@ -131,6 +131,8 @@ class Node:
 def scan_model(arguments: Arguments) -> Any:
     """The standard Scan that equals Hugging Face's. To reverse it, both directions must be set."""
     state, rows, *rest = arguments.positional
+    if rows.shape[0] == 0:
+        raise NotImplementedError("ONNX Runtime's Scan needs at least one step")
     direction, dtype = [int(bool(arguments.keyword.get("reverse", any(rest))))], numpy_dtype(rows.dtype)
     steps = [helper.make_node("Add", ["sum", "row"], ["next"]), helper.make_node("Identity", ["next"], ["seen"])]
     sum_in, row, sum_out, seen = (_port(name, dtype, state.shape) for name in ("sum", "row", "next", "seen"))

@@ -1,6 +1,6 @@
-"""What a run of `--kernels aten` did not plainly pass, as docs/judge.md lists it.
+"""What a run of `--kernels aten` did not plainly pass, as docs/accuracy.md lists it.
 
-usage: python benchmarks/coverage.py RUN
+usage: python benchmarks/aten_coverage.py RUN
 """
 
 import sys
