@@ -96,7 +96,7 @@ def test_each_kernel_gets_a_fresh_worker(harmed):
 
 
 def test_harm_that_surfaces_in_the_next_job_does_not_cost_it(tmp_path):
-    write_kernel(tmp_path / "k", on_second("torch.Generator = lambda *a, **k: os.abort()"))
+    write_kernel(tmp_path / "k", on_second("sys.modules['ast'].parse = lambda *a, **k: os.abort()"))
     _, rows = run(tmp_path, "--device", "cpu", "--no-timing")
     assert [row["status"] for row in rows["v1"]] == ["passed"] * 3
 
