@@ -16,6 +16,8 @@ SIZES = ("odd_sizes", "long_rows", "empty")
 VALUES = ("large_values", "small_values", "positive_mean", "negative_mean", "ties", "zeros", "non_finite")
 DTYPES = {"float16": Dtype.f16, "bfloat16": Dtype.bf16, "float32": Dtype.f32}
 EDGES = (*LAYOUTS, *SIZES, *VALUES, *DTYPES, *HUGE_EDGES)
+# Those that change where a tensor's elements lie.
+STRIDED = (*LAYOUTS, "far_offsets")
 
 # Just past 1,024, the commonest block size, and prime.
 LONG_ROW = 1031
@@ -36,7 +38,7 @@ def choose_bases(cases: Sequence[Case]) -> list[Case]:
 def edge_names(op: str, *, dtypes: bool, huge: bool) -> list[str]:
     names = [*LAYOUTS, *SIZES, *VALUES, *(DTYPES if dtypes else ()), *(HUGE_EDGES if huge else ())]
     # ONNX's tensors have no strides.
-    return [name for name in names if not (op.startswith("ai.onnx.") and name in (*LAYOUTS, "far_offsets"))]
+    return [name for name in names if not (op.startswith("ai.onnx.") and name in STRIDED)]
 
 
 def edge_arguments(name: str, recorded: Arguments, written: Sequence[int]) -> Iterator[Arguments]:
@@ -70,10 +72,10 @@ def _changed(name: str, small: Arguments, written: Sequence[int]) -> Arguments:
         stride = _STRIDES[name](value.shape)
         return replace(value, stride=None if stride == contiguous_strides(value.shape) else stride)
 
-    changed = small.map(restrided)
     if name == "far_offsets":
         first = next(small.tensors())
         return small.map(lambda value: restrided(value) if value is first else value)
+    changed = small.map(restrided)
     for position in written if name == "broadcast" else ():
         changed.positional[position] = small.positional[position]
     return changed

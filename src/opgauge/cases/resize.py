@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from opgauge.model.arguments import Arguments, TensorSpec
 
-# By the rank of the tensor: primes that fill no vector, warp or block evenly.
+# By the rank of the tensor: sizes that fill no vector, warp or block evenly.
 _ODD_SIZES = {1: (333, 37), 2: (67, 37, 43, 19), 3: (19, 11, 37, 13, 17)}
 _ODD_SIZES_BEYOND = (11, 7, 13, 17, 19, 23)
 # A smaller number is as likely to be an axis, a stride or a kernel's size.
@@ -26,24 +26,15 @@ def small_versions(recorded: Arguments, *, first: int | None = None, last: int |
     main = _main_shape(recorded)
     every = [size for spec in recorded.tensors() for size in spec.shape]
     leading = [size for spec in recorded.tensors() for size in spec.shape[:2]]
-    primes = _ODD_SIZES.get(len(main), _ODD_SIZES_BEYOND)
+    odd_sizes = _ODD_SIZES.get(len(main), _ODD_SIZES_BEYOND)
     wanted = {size: to for size, to in zip((*main[:1], *main[-1:]), (first, last), strict=False) if to is not None}
+    batch = (SMALLEST_BATCH,) if len(every) > 1 else odd_sizes
     seen = []
-    for sizes in (every, leading, main[:1], ()):
+    for sizes, targets in ((every, odd_sizes), (leading, odd_sizes), (main[:1], batch), ((), odd_sizes)):
         large = sorted({size for size in sizes if size > LARGEST_PLAIN_NUMBER})
         # The order of sizes is kept, since one may have to fit in another.
-        odd = sorted(primes[i % len(primes)] for i in range(len(large)))
-        mapping = (
-            dict(
-                zip(
-                    large,
-                    odd if len(sizes) == len(every) or len(sizes) > 1 else [SMALLEST_BATCH] * len(large),
-                    strict=True,
-                )
-            )
-            | wanted
-        )
-        version = _resized(recorded, mapping)
+        odd = sorted(targets[i % len(targets)] for i in range(len(large)))
+        version = _resized(recorded, dict(zip(large, odd, strict=True)) | wanted)
         if version not in seen and sum(spec.numel for spec in version.tensors()) <= MAX_SMALL_ELEMENTS:
             seen.append(version)
             yield version

@@ -28,6 +28,8 @@ BELIEVABLE_GAIN = 8
 class Measurement:
     samples: dict[str, list[float]]
     caveat: str | None
+    read_bytes: int
+    written_bytes: int
     # The kernel's last timed call, to be checked like any other.
     last_inputs: Inputs
     last_effects: Effects
@@ -50,7 +52,7 @@ class _Side:
 def take_samples(
     reference: Reference, kernel: Callable[..., Any], runtime: Runtime, heartbeat: Callable[[], None]
 ) -> Measurement:
-    read, written = traffic(reference)
+    read, written = _traffic(reference)
     floor = runtime.stream(read + written, reads=read > 0)
     stock = {"baseline": reference.operator.baseline} if reference.operator.is_stock else {}
     rivals = {name: _Side(function, reference, runtime) for name, function in (stock | {"kernel": kernel}).items()}
@@ -77,12 +79,12 @@ def take_samples(
     caveats = [f"the {name} {stopwatch.caveat}" for name, stopwatch in stopwatches.items() if stopwatch.caveat]
     samples = {name: [times[name] for times in rounds] for name in sides}
     returned, last = outputs["kernel"](), rivals["kernel"]
-    return Measurement(samples, "; ".join(caveats) or None, last.inputs, Effects.of(last.call, returned))
+    return Measurement(samples, "; ".join(caveats) or None, read, written, last.inputs, Effects.of(last.call, returned))
 
 
-def check_believable(timing: Timing, reference: Reference) -> None:
+def check_believable(timing: Timing, measured: Measurement) -> None:
     """An operator may skip most of its input, but never its output, so only that share of the floor counts."""
-    read, written = traffic(reference)
+    read, written = measured.read_bytes, measured.written_bytes
     least_s = min(timing.floor_s * written / max(read + written, 1), timing.baseline_s or timing.floor_s)
     if timing.kernel_s * BELIEVABLE_GAIN < least_s:
         raise Wrong(
@@ -92,7 +94,7 @@ def check_believable(timing: Timing, reference: Reference) -> None:
         )
 
 
-def traffic(reference: Reference) -> tuple[int, int]:
+def _traffic(reference: Reference) -> tuple[int, int]:
     """The fewest bytes read and written: each input element once, and each output element once."""
     call, operator = reference.baseline.call, reference.operator
     partly_read = operator.rule.read_bytes(operator.bind(call.positional, call.keyword))

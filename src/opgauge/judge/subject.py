@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from opgauge.cases.edges import LAYOUTS, edge_arguments
+from opgauge.cases.edges import STRIDED, edge_arguments
 from opgauge.judge.checks import Checker, Wrong
 from opgauge.judge.inputs import Inputs
 from opgauge.judge.reference import Reference, make_reference
@@ -58,7 +58,7 @@ def reference_for(job: Job, runtime: Runtime) -> tuple[Reference, str]:
         operator = find_operator(job.case.op, recorded, runtime.name)
     except Unjudgeable as error:
         raise Moot(str(error)) from None
-    if job.edge in (*LAYOUTS, "far_offsets") and not operator.rule.takes_any_strides:
+    if job.edge in STRIDED and not operator.rule.takes_any_strides:
         raise Moot("the baseline does not take other strides")
     written = [i for i, name in enumerate(operator.parameters[: len(recorded.positional)]) if name in operator.writes]
     for arguments in edge_arguments(job.edge, recorded, written):

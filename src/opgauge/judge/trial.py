@@ -11,7 +11,7 @@ from opgauge import stats
 from opgauge.judge.calls import Examiner
 from opgauge.judge.checks import Wrong
 from opgauge.judge.loading import load_kernel
-from opgauge.judge.measure import check_believable, take_samples, traffic
+from opgauge.judge.measure import check_believable, take_samples
 from opgauge.judge.reference import Reference
 from opgauge.judge.subject import reference_for
 from opgauge.judge.tampering import Seal
@@ -85,15 +85,15 @@ class Trial:
     def _time(self, kernel: Callable[..., Any], reference: Reference, examiner: Examiner) -> Timing:
         with self._doing(Phase.TIMING):
             measured = take_samples(reference, kernel, self._runtime, lambda: self._enter(Phase.TIMING))
-        stated = self._job.case.metric_bytes
-        timing = stats.summarise(measured.samples, sum(traffic(reference)) if stated is None else stated)
+        stated, moved = self._job.case.metric_bytes, measured.read_bytes + measured.written_bytes
+        timing = stats.summarise(measured.samples, moved if stated is None else stated)
         if measured.caveat:
             examiner.warnings["timing"] = measured.caveat
         if not self._is_peer:
             examiner.timed_call(measured.last_inputs, measured.last_effects)
             # Timed calls cannot be watched, so one more shows whether it has changed its ways.
             examiner.watched_call(reference.inputs.guarded_copy(), POISON_BYTES[0])
-            check_believable(timing, reference)
+            check_believable(timing, measured)
         return timing
 
     @contextmanager

@@ -2,9 +2,10 @@
 
 from importlib.util import find_spec
 
+from opgauge.cases.ports import SCAN
 from opgauge.model.arguments import Arguments
 from opgauge.model.errors import Unjudgeable, missing_extra
-from opgauge.ops.onnx.scan import SCAN, scan_operator
+from opgauge.ops.onnx.scan import scan_operator
 from opgauge.ops.operator import Operator
 
 
