@@ -22,7 +22,7 @@ def on_devices(everywhere, gpu_only):
 def outcomes(entry, device, seed, timing):
     prelude = PRELUDE + ("from corpus import triton_kernels" if "triton_kernels" in entry.body else "")
     subject = (entry.op, entry.args, entry.parameters, entry.body)
-    for edge in [None, *edge_names(entry.op, dtypes=False, huge=False)]:
+    for edge in [None, *edge_names(dtypes=False, huge=False)]:
         outcome = judge(*subject, prelude=prelude, device=device, seed=seed, edge=edge, timing=timing)
         if not outcome.moot:
             yield edge, outcome

@@ -12,6 +12,7 @@ from opgauge.judge.compare import Target
 from opgauge.judge.leniency import excusing_error
 from opgauge.ops.onnx.scan import scan
 from opgauge.runtimes.cpu import WallClock
+from opgauge.runtimes.runtime import Reading
 
 RELU = ("aten.relu.default", "((T([40, 50], f16),), {})", "x")
 ADD = ("aten.add.Tensor", "((T([64, 64], f32), T([64, 64], f32)), {})", "a, b")
@@ -24,7 +25,7 @@ SCATTER = "out = g.new_zeros(rows, g.shape[1]); "
 
 
 def test_a_failure_gives_the_worst_element_and_its_allowance(monkeypatch):
-    monkeypatch.setattr(compare, "BLOCK_ELEMENTS", 50)
+    monkeypatch.setattr(compare, "BLOCK_ELEMENTS", {"cpu": 50})
     outcome = judge(*ADD, "y = a - -b; y[2, 1] += 0.01; y[40, 57] += 1; return y")
     worst = outcome.worst
     assert worst.index == (40, 57)
@@ -116,7 +117,8 @@ def test_a_time_far_below_the_floor_is_not_believed(monkeypatch):
     def forged(self, prepare):
         work = prepare()
         outputs = work()
-        return 1e-7 if getattr(getattr(work, "func", None), "__name__", "") == "kernel" else 1e-3, lambda: outputs
+        is_kernel = getattr(getattr(work, "func", None), "__name__", "") == "kernel"
+        return Reading(1e-7 if is_kernel else 1e-3, lambda: outputs)
 
     monkeypatch.setattr(WallClock, "time", forged)
     outcome = judge(*RELU, "return x.clamp_min(0)", timing=True)

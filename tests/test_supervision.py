@@ -1,8 +1,14 @@
 """Kernels that harm their worker, in real processes."""
 
+import itertools
+
 import psutil
 import pytest
-from support import json_rows, opgauge, relu_trace, wait_until, write_kernel
+from support import json_rows, make_case, opgauge, relu_trace, wait_until, write_kernel
+
+import opgauge as api
+from opgauge.model.job import Job, Kernel, Settings
+from opgauge.workers.backlog import Backlog
 
 # Each goes wrong on the second of three cases only.
 HARMS = {
@@ -128,14 +134,14 @@ def test_what_a_kernel_starts_ends_with_the_run(tmp_path):
 
 def test_with_several_workers_nothing_runs_beside_a_timed_call(tmp_path):
     body = f"""
-        calls[len(x)] += 1
+        is_timed = not torch._C._len_torch_dispatch_stack()
         start = time.monotonic()
         time.sleep(0.02)
         with open({str(tmp_path / "calls")!r}, "a") as log:
-            print(start, time.monotonic(), int(calls[len(x)] > 2), os.getpid(), file=log)
+            print(start, time.monotonic(), int(is_timed), os.getpid(), file=log)
         return x.clamp_min(0)
     """
-    write_kernel(tmp_path / "k", body, prelude="import collections; calls = collections.Counter()")
+    write_kernel(tmp_path / "k", body)
     _, rows = run(tmp_path, "--device", "cpu", "--workers", "3")
     assert [row["status"] for row in rows["v1"]] == ["passed"] * 3
     calls = [tuple(map(float, line.split())) for line in (tmp_path / "calls").read_text().splitlines()]
@@ -143,6 +149,71 @@ def test_with_several_workers_nothing_runs_beside_a_timed_call(tmp_path):
     timed = [call for call in calls if call[2]]
     assert timed
     assert not [(a, b) for a in timed for b in calls if a is not b and a[0] < b[1] and b[0] < a[1]]
+
+
+@pytest.mark.parametrize(
+    ("harm", "status"),
+    [
+        ("if len(x) == 3: os._exit(1)", "crashed"),
+        ("if len(x) == 3 and is_timed: os._exit(1)", "crashed"),
+        ("if len(x) == 3 and is_timed: time.sleep(99)", "timeout"),
+        ("if len(x) == 3 and is_timed: return x + 1", "wrong"),
+    ],
+)
+def test_jobs_that_wait_to_be_timed_outlive_anothers_harm(tmp_path, harm, status):
+    write_kernel(tmp_path / "k", f"is_timed = not torch._C._len_torch_dispatch_stack()\n{harm}\nreturn x.clamp_min(0)")
+    cases = api.load_cases(relu_trace(tmp_path, 8))
+    results = api.run(cases, kernels=tmp_path / "k", device="cpu", workers=2, edge=False, timeout=2, out=tmp_path / "r")
+    assert [result.status for result in results] == ["passed"] * 2 + [status] + ["passed"] * 5
+    assert all(result.timing for result in results if not result.failed)
+
+
+def test_a_job_that_lacked_memory_among_others_is_tried_alone(tmp_path):
+    tried = tmp_path / "tried"
+    body = f"""
+        if len(x) == 2 and not os.path.exists({str(tried)!r}):
+            open({str(tried)!r}, "w").close()
+            raise MemoryError
+        return x.clamp_min(0)
+    """
+    write_kernel(tmp_path / "k", body)
+    _, rows = run(tmp_path, "--device", "cpu", "--workers", "2", "--no-timing")
+    assert tried.exists()
+    assert [row["status"] for row in rows["v1"]] == ["passed"] * 3
+
+
+def test_workers_take_different_kernels_before_they_share_one():
+    settings = Settings(seed=0, timing=False)
+    cases = [make_case("aten.relu.default", f"((T([{size}], f32),), {{}})") for size in range(8)]
+    sizes = {"a": 2, "b": 8, "c": 1}
+    backlog = Backlog(
+        Job(case=case, kernel=Kernel(name=name), settings=settings) for name in sizes for case in cases[: sizes[name]]
+    )
+    last, taken = [None, None], [[], []]
+    for turn in range(11):
+        last[turn % 2] = backlog.take(after=last[turn % 2])
+        taken[turn % 2].append(last[turn % 2].kernel.name)
+    assert ["".join(names) for names in taken] == ["aacbbb", "bbbbb"]
+    assert backlog.take(after=last[0]) is None
+
+
+@pytest.mark.gpu
+def test_an_autotuner_has_the_device_alone(tmp_path):
+    body = f"""
+        if torch._C._len_torch_dispatch_stack():
+            torch.cuda.Event(enable_timing=True)
+            start = time.monotonic()
+            time.sleep(0.3)
+            with open({str(tmp_path / "calls")!r}, "a") as log:
+                print(start, time.monotonic(), file=log)
+        return x.clamp_min(0)
+    """
+    write_kernel(tmp_path / "k", body)
+    _, rows = run(tmp_path, "--device", "cuda", "--workers", "3", "--no-timing")
+    assert [row["status"] for row in rows["v1"]] == ["passed"] * 3
+    spans = sorted(tuple(map(float, line.split())) for line in (tmp_path / "calls").read_text().splitlines())
+    assert len(spans) == 6
+    assert all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
 
 
 TRITON = """

@@ -1,54 +1,78 @@
 import itertools
-import math
 import time
 
 import pytest
 import torch
-from support import judge
+from support import judge, judge_case, make_case
 
-from opgauge import stats
+from opgauge.judge import measure, switches
+from opgauge.model.job import Kernel
 from opgauge.model.result import Outcome
 from opgauge.runtimes import open_runtime
 from opgauge.runtimes.cpu import WallClock
+from opgauge.runtimes.runtime import Reading
 
 RELU = ("aten.relu.default", "((T([1000], f32),), {})")
 
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Gives the n-th sample taken the time n."""
-    ticks = itertools.count(1)
-    monkeypatch.setattr(WallClock, "time", lambda self, prepare: (next(ticks), prepare()))
+    """Sets the time of each call of a relu, from its side and its turn. The budget never ends."""
+
+    def use(seconds):
+        turns = itertools.count()
+
+        def time(self, prepare):
+            work = prepare()
+            outputs = work()
+            side = {"kernel": "kernel", "relu.default": "baseline"}.get(getattr(work, "func", work).__name__)
+            return Reading(seconds(side, next(turns)) if side else 1e-9, lambda: outputs)
+
+        monkeypatch.setattr(WallClock, "time", time)
+        monkeypatch.setattr(measure, "BUDGET_S", 1e6)
+        return lambda: judge(*RELU, "x", "return x.clamp_min(0)", timing=True).timing
+
+    return use
 
 
-def test_sides_take_turns_after_a_warm_up(clock):
-    samples = judge(*RELU, timing=True).timing.samples
-    assert [samples[side][:3] for side in ("baseline", "kernel", "floor")] == [
-        [4, 8, 10],
-        [5, 7, 11],
-        [6, 9, 12],
-    ]
+def test_sampling_stops_once_the_answer_is_clear(clock):
+    timing = clock(lambda side, _: 2 if side == "baseline" else 1)()
+    assert (timing.verdict, timing.speedup_low, timing.speedup, timing.speedup_high) == ("faster", 2, 2, 2)
+    assert len(timing.samples["kernel"]) == len(timing.samples["baseline"]) == 8
+
+
+def test_an_unclear_answer_gets_more_rounds_until_the_budget_ends(clock, monkeypatch):
+    noisy = clock(lambda _, turn: 1 + turn**2 % 11)
+    assert (noisy().verdict, len(noisy().samples["kernel"])) == ("unclear", 64)
+    monkeypatch.setattr(measure, "BUDGET_S", 0)
+    assert len(noisy().samples["kernel"]) == 8
 
 
 @pytest.mark.parametrize(
-    ("op", "args", "nbytes"),
-    [
-        (*RELU, 8000),
-        ("aten.add.Tensor", "((T([10, 10], f32), T([10, 10], f32, stride=(0, 1))), {})", 400 + 40 + 400),
-        ("aten.relu_.default", "((T([10], f16, stride=(5,)),), {})", 40),
-        ("aten.new_zeros.default", "((T([500], f32), [10]), {})", 40),
-        ("aten.new_empty.default", "((T([500], f32), [10]), {})", 0),
-        ("aten.embedding.default", "((T([9000, 4], f32), T([1], i64)), {})", 16 + 8 + 16),
-        ("aten.unbind.int", "((T([2, 4], f32),), {})", 0),
-    ],
+    "pattern", [lambda turn: 1 + turn % 2, lambda turn: 1 + (turn % 4 == 3), lambda turn: 1 + turn / 1000]
 )
-def test_bytes_are_what_has_to_move(op, args, nbytes):
-    assert judge(op, args, timing=True).timing.nbytes == nbytes
+def test_a_rhythm_or_a_drift_in_the_device_cancels(clock, pattern):
+    timing = clock(lambda _, turn: pattern(turn))()
+    assert (timing.verdict, len(timing.samples["kernel"])) == ("same", 8)
 
 
 def test_an_in_place_kernel_is_timed_on_restored_inputs():
     body = "assert x.min() < 0\nreturn x.clamp_min_(0)"
     assert judge("aten.relu_.default", RELU[1], "x", body, timing=True).status == "passed"
+
+
+def test_a_peer_is_timed_on_restored_inputs_too(monkeypatch):
+    least, time_it = [], WallClock.time
+
+    def watched(self, prepare):
+        work = prepare()
+        least.extend(float(each.min()) for each in getattr(work, "args", ()))
+        return time_it(self, lambda: work)
+
+    monkeypatch.setattr(WallClock, "time", watched)
+    judge("aten.relu_.default", RELU[1], timing=True)
+    assert len(least) >= 16
+    assert max(least) < 0
 
 
 def test_each_timed_call_gets_values_that_it_has_not_seen():
@@ -62,22 +86,45 @@ def test_only_a_pass_can_hold_a_time():
         Outcome(status="wrong", timing=timing)
 
 
-def test_figures_come_from_medians():
-    timing = stats.summarise({"kernel": [2, 2, 90], "baseline": [6, 1, 6], "floor": [1, 1, 1]}, 4 * 10**9)
-    assert (timing.speedup, timing.over_floor, timing.gb_per_s) == (3, 2, 2)
+def test_a_slow_first_call_is_compile_time_and_not_kernel_time(device):
+    body = "if not done: done.append(time.sleep(0.5))\nreturn x.clamp_min(0)"
+    timing = judge(*RELU, "x", body, prelude="done = []", timing=True, device=device).timing
+    assert timing.compile_s > 0.4 > max(timing.samples["kernel"])
 
 
 @pytest.mark.parametrize(
-    ("kernel", "verdict"),
-    [([0.9] * 8, "faster"), ([1.1] * 8, "slower"), ([0.99, 1.01] * 4, "same"), ([0.8, 1.2] * 4, "unclear")],
+    ("setting", "reading"),
+    [
+        ("torch.set_num_threads(3)", "torch.get_num_threads() == 3"),
+        ("torch.set_float32_matmul_precision('medium')", "torch.get_float32_matmul_precision() == 'medium'"),
+        ("torch.backends.cuda.matmul.allow_tf32 = True", "torch.backends.cuda.matmul.allow_tf32"),
+        ("torch.backends.cuda.matmul.fp32_precision = 'tf32'", "torch.backends.cuda.matmul.fp32_precision == 'tf32'"),
+        ("torch.backends.cudnn.enabled = False", "not torch.backends.cudnn.enabled"),
+    ],
 )
-def test_verdicts(kernel, verdict):
-    assert stats.verdict([1.0] * 8, kernel) == verdict
+def test_a_kernels_settings_hold_for_it_and_not_for_its_baseline(setting, reading, monkeypatch):
+    stock, seen, time_it = switches._read(), set(), WallClock.time
+
+    def watched(self, prepare):
+        work = prepare()
+        if getattr(work, "func", None) is torch.ops.aten.relu.default:
+            seen.add(switches._read() == stock)
+        return time_it(self, lambda: work)
+
+    monkeypatch.setattr(WallClock, "time", watched)
+    outcome = judge(*RELU, "x", f"assert {reading}\nreturn x.clamp_min(0)", prelude=setting, timing=True)
+    assert outcome.status == "passed", outcome.message
+    assert seen == {True}
+    assert switches._read() == stock
 
 
-def test_the_median_interval_matches_the_sign_tests_table():
-    assert stats.median_interval(range(1, 6)) == (-math.inf, math.inf)
-    assert [stats.median_interval(range(1, n + 1)) for n in (6, 9, 24)] == [(1, 6), (2, 8), (7, 18)]
+def test_torch_compile_is_a_peer(device):
+    def compiled(op, args):
+        return judge_case(make_case(op, args), Kernel(name="compile"), device=device, timing=True)
+
+    assert compiled(*RELU).timing.compile_s > 0
+    assert compiled("aten._local_scalar_dense.default", "((T([1], f32),), {})").status in ("passed", "declined")
+    assert compiled("ai.onnx.Tile", "((T([2], f32), T([1], i64, values=[2])), {})").status == "skipped"
 
 
 @pytest.mark.gpu
@@ -91,8 +138,9 @@ def test_the_stream_is_held_until_a_slow_host_has_queued_the_call():
         started.append(reached.query())
 
     stopwatch = open_runtime("cuda").stopwatch()
-    stopwatch.time(lambda: work)
+    reading = stopwatch.time(lambda: work)
     assert (started[-1], stopwatch.caveat) == (False, None)
+    assert reading.host_s >= 0.002
 
 
 @pytest.mark.gpu
@@ -100,3 +148,22 @@ def test_a_kernel_that_synchronises_is_timed_with_a_warning():
     outcome = judge(*RELU, "x", "x[0].item(); return x.clamp_min(0)", device="cuda", timing=True)
     assert outcome.status == "passed"
     assert "the kernel waits for the device" in outcome.warnings["timing"]
+
+
+@pytest.mark.gpu
+def test_an_operator_that_launches_nothing_has_no_device_speedup():
+    view = ("aten._unsafe_view.default", "((T([2, 4], f32), [8]), {})")
+    idle = judge(*view, device="cuda", timing=True).timing
+    assert (idle.launches_nothing, idle.speedup, idle.verdict) == (True, None, None)
+    assert idle.kernel_host_s > 0
+    busy = judge(*view, "x, size", "x + 1; return x.view(size)", device="cuda", timing=True).timing
+    assert (busy.launches_nothing, busy.speedup, busy.verdict) == (True, None, "slower")
+    assert not judge(*RELU, device="cuda", timing=True).timing.launches_nothing
+
+
+@pytest.mark.gpu
+def test_the_environment_names_the_driver_and_the_cache():
+    cold, warm = (open_runtime("cuda", warm_cache=each).environment() for each in (False, True))
+    assert (cold.timer[-7:], warm.timer[-7:]) == ("cold L2", "warm L2")
+    assert cold.details["driver"][0].isdigit()
+    assert open_runtime("cuda", warm_cache=True).stopwatch().time(lambda: lambda: None).seconds > 0

@@ -52,11 +52,12 @@ def run(
     timeout: float = DEFAULT_TIMEOUT_S,
     seed: int = 0,
     timing: bool = True,
-    workers: int = 1,
+    workers: int | None = None,
     rerun: bool = False,
     edge: bool | str = True,
     other_dtypes: bool = False,
     huge: bool = False,
+    warm_cache: bool = False,
 ) -> list[Result]:
     """Judges the kernels on the cases, resuming the run folder `out`. Returns one result for each job."""
     chosen = list(cases)
@@ -74,8 +75,9 @@ def run(
         edge=edge,
         other_dtypes=other_dtypes,
         huge=huge,
+        warm_cache=warm_cache,
     )
-    return execute(chosen, options).results
+    return execute(chosen, options, samples=True).results
 
 
 def load_results(run: str | os.PathLike[str], *, superseded: bool = False) -> list[Result]:

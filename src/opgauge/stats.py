@@ -1,50 +1,65 @@
-"""From raw samples to a speedup and a verdict. Nothing here measures."""
+"""From raw samples to intervals, verdicts and the decision to stop. Nothing here measures."""
 
 import math
 import statistics
 from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
 
-from opgauge.model.result import Timing, Verdict
+from opgauge.model.result import Verdict
 
-CONFIDENCE = 0.95
+# The numbers of rounds at which sampling may stop. Each look is a chance to be misled, so there are few.
+LOOKS = (8, 16, 32, 64)
+# The chance that one look's interval misses. All the looks together then miss at most 5% of the time.
+MISS_RATE = 0.05 / len(LOOKS)
 # Two runs of the same code differ by about this much, so a smaller gap is called "same".
 SAME_WITHIN = 1.03
 
 
-def summarise(samples: dict[str, list[float]], nbytes: int) -> Timing:
-    """`samples` holds one time a round for "kernel", "floor" and, where there is one, "baseline"."""
-    kernel, baseline = samples["kernel"], samples.get("baseline")
-    kernel_s = statistics.median(kernel)
-    baseline_s = statistics.median(baseline) if baseline else None
-    return Timing(
-        kernel_s=kernel_s,
-        baseline_s=baseline_s,
-        floor_s=statistics.median(samples["floor"]),
-        speedup=baseline_s / kernel_s if baseline_s else None,
-        verdict=verdict(baseline, kernel) if baseline else None,
-        nbytes=nbytes,
-        samples=samples,
-    )
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
 
 
-def verdict(baseline: Sequence[float], kernel: Sequence[float]) -> Verdict:
-    """Compares round by round, so that drift which slows both sides cancels."""
-    low, high = median_interval([base / own for base, own in zip(baseline, kernel, strict=True)])
-    if low > SAME_WITHIN:
+def median(values: Sequence[float]) -> Estimate:
+    """With the sign test's interval, which assumes no distribution. Too few values give their whole range."""
+    ordered, rank = sorted(values), _rank(len(values))
+    return Estimate(statistics.median(ordered), ordered[rank - 1], ordered[-rank])
+
+
+def speedup(baseline: Sequence[float], kernel: Sequence[float]) -> Estimate:
+    """The interval compares round by round, so that drift which slows both sides cancels."""
+    value = statistics.median(baseline) / statistics.median(kernel)
+    paired = median([base / own for base, own in zip(baseline, kernel, strict=True)])
+    return Estimate(value, min(paired.low, value), max(paired.high, value))
+
+
+def verdict(ratio: Estimate) -> Verdict:
+    if ratio.low > SAME_WITHIN:
         return "faster"
-    if high < 1 / SAME_WITHIN:
+    if ratio.high < 1 / SAME_WITHIN:
         return "slower"
-    return "same" if low >= 1 / SAME_WITHIN and high <= SAME_WITHIN else "unclear"
+    return "same" if ratio.low >= 1 / SAME_WITHIN and ratio.high <= SAME_WITHIN else "unclear"
 
 
-def median_interval(values: Sequence[float]) -> tuple[float, float]:
-    """The sign test's interval, which assumes no distribution. Under six values it is unbounded."""
-    count = len(values)
+def is_clear(kernel: Sequence[float], baseline: Sequence[float] | None) -> bool:
+    """Whether sampling may stop. With no baseline, the kernel's own median must be pinned down."""
+    if baseline is None:
+        own = median(kernel)
+        return verdict(Estimate(1, own.low / own.value, own.high / own.value)) == "same"
+    return verdict(speedup(baseline, kernel)) != "unclear"
+
+
+def geometric_mean(estimates: Sequence[Estimate]) -> Estimate:
+    """Its interval lets every error go the same way, since one device's errors are not independent."""
+    return Estimate(*map(statistics.geometric_mean, zip(*estimates, strict=True)))
+
+
+@cache
+def _rank(count: int) -> int:
     rank, tail = 0, 1
-    while tail / 2**count <= (1 - CONFIDENCE) / 2:
+    while tail / 2**count <= MISS_RATE / 2:
         rank += 1
         tail += math.comb(count, rank)
-    if rank == 0:
-        return -math.inf, math.inf
-    ordered = sorted(values)
-    return ordered[rank - 1], ordered[-rank]
+    return max(rank, 1)

@@ -35,10 +35,8 @@ def choose_bases(cases: Sequence[Case]) -> list[Case]:
     return [case for _, case in best.values()]
 
 
-def edge_names(op: str, *, dtypes: bool, huge: bool) -> list[str]:
-    names = [*LAYOUTS, *SIZES, *VALUES, *(DTYPES if dtypes else ()), *(HUGE_EDGES if huge else ())]
-    # ONNX's tensors have no strides.
-    return [name for name in names if not (op.startswith("ai.onnx.") and name in STRIDED)]
+def edge_names(*, dtypes: bool, huge: bool) -> list[str]:
+    return [*LAYOUTS, *SIZES, *VALUES, *(DTYPES if dtypes else ()), *(HUGE_EDGES if huge else ())]
 
 
 def edge_arguments(name: str, recorded: Arguments, written: Sequence[int]) -> Iterator[Arguments]:

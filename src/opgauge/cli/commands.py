@@ -8,14 +8,16 @@ from typing import Any
 
 import click
 
-from opgauge.cli.options import format_option, with_cases
+from opgauge.cli.options import format_option, non_negative, with_cases
 from opgauge.model.case import Case
 from opgauge.model.errors import OpgaugeError
-from opgauge.report.rows import write_cases, write_results
-from opgauge.report.summary import summary_text
+from opgauge.report.comparison import CPU_THRESHOLD, USUAL_THRESHOLD, compare
+from opgauge.report.rows import write_cases, write_changes, write_results, write_scores
+from opgauge.report.scores import GROUPINGS, Scorer
+from opgauge.report.summary import comparison_notes, summary_text
 from opgauge.report.text import inert
 from opgauge.runs.execute import DEFAULT_OUT, DEFAULT_TIMEOUT_S, DEVICES, Options, execute
-from opgauge.store import read_results
+from opgauge.store import read_cases, read_results
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
@@ -54,12 +56,15 @@ def main() -> None:
 
 @main.command("run")
 @click.argument("sources", nargs=-1, metavar="[SOURCE]...", callback=lambda _, __, given: given or ("starter",))
-@click.option("--kernels", default="library", metavar="DIR|FILE|library|aten|onnxruntime", help="What to judge.")
+@click.option(
+    "--kernels", default="library", metavar="DIR|FILE|library|aten|compile|onnxruntime", help="What to judge."
+)
 @click.option("--device", type=click.Choice(DEVICES, case_sensitive=False), help="[default: the best there is]")
 @click.option("--out", default=DEFAULT_OUT, metavar="RUN", help="The run folder; one that exists is resumed.")
 @click.option("--timeout", default=DEFAULT_TIMEOUT_S, metavar="SECONDS", help="For a kernel's import, and each call.")
-@click.option("--workers", default=1, metavar="N", help="Worker processes. Timing has the device to itself.")
+@click.option("--workers", type=int, metavar="N", help="Worker processes. [default: several on CUDA, else 1]")
 @click.option("--no-timing", is_flag=True, help="Check only.")
+@click.option("--warm-cache", is_flag=True, help="Do not flush the GPU's L2 before each timed call.")
 @click.option("--no-edge", is_flag=True, help="Recorded cases only, without derived edge cases.")
 @click.option("--edge", metavar="NAME", help="Only this edge case of each operator.")
 @click.option("--other-dtypes", is_flag=True, help="Add edge cases in float16, bfloat16 and float32.")
@@ -102,6 +107,49 @@ def cases_command(cases: list[Case], seed: int, format: str) -> None:
 @click.argument("run", type=click.Path(path_type=Path))
 @format_option
 @click.option("--superseded", is_flag=True, help="Include results from earlier kernel versions and settings.")
-def results_command(run: Path, format: str, superseded: bool) -> None:
+@click.option("--samples", is_flag=True, help="Add the raw times, in jsonl or csv.")
+def results_command(run: Path, format: str, superseded: bool, samples: bool) -> None:
     """Print a run's results, even while it goes on."""
-    write_results(read_results(run, superseded=superseded), format, sys.stdout)
+    if samples and format == "table":
+        raise click.UsageError("--samples needs --format jsonl or csv")
+    write_results(read_results(run, superseded=superseded, samples=samples), format, sys.stdout, samples=samples)
+
+
+@main.command("scores")
+@click.argument("run", type=click.Path(path_type=Path))
+@click.option("--by", type=click.Choice(GROUPINGS, case_sensitive=False), default="operator")
+@click.option("--p", type=float, default=1.0, callback=non_negative, help="The speedup that perf@p asks for.")
+@format_option
+def scores_command(run: Path, by: str, p: float, format: str) -> None:
+    """Score a run by operator or by model, and overall."""
+    results = read_results(run, samples=False)
+    if not results:
+        raise OpgaugeError(f"{run}: the run has no results to score")
+    scorer = Scorer(results, read_cases(run), p)
+    scores = scorer.by_model() if by == "model" else scorer.by_operator()
+    write_scores([*scores, scorer.overall()], by, p, format, sys.stdout)
+
+
+@main.command("compare")
+@click.argument("before", type=click.Path(path_type=Path))
+@click.argument("after", type=click.Path(path_type=Path))
+@click.option(
+    "--threshold",
+    type=float,
+    callback=non_negative,
+    metavar="PERCENT",
+    help=f"Smaller changes of time are not listed. [default: {USUAL_THRESHOLD:g}, or {CPU_THRESHOLD:g} on a CPU]",
+)
+@format_option
+def compare_command(before: Path, after: Path, threshold: float | None, format: str) -> None:
+    """List the real regressions and gains from one run to another.
+
+    Exits with 1 if there is a regression, and with 2 if the runs have no job in common.
+    """
+    comparison = compare(read_results(before), read_results(after), threshold)
+    if not comparison.shared:
+        raise OpgaugeError(f"{before} and {after} have no job in common")
+    write_changes(comparison.changes, format, sys.stdout)
+    click.echo(inert("\n".join(comparison_notes(comparison))), err=True)
+    if any(change.change == "regression" for change in comparison.changes):
+        sys.exit(EXIT_FAILED)

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import math
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -22,6 +23,12 @@ _SELECTION = [
     click.option("--seed", type=int, default=0, metavar="N", help="Seeds the sample and the inputs."),
     click.option("--synthetic", is_flag=True, help="Include the data set's synthetic rows."),
 ]
+
+
+def non_negative(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not 0 <= value < math.inf:
+        raise click.BadParameter("it must be a number, 0 or more")
+    return value
 
 
 def with_cases(command: Callable[..., None]) -> Callable[..., None]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
@@ -38,10 +39,12 @@ class Bound:
         magnitude = root * self.typical if self.magnitude is None else self.magnitude[block]
         if self.sensitivity is not None:
             magnitude = magnitude + self.sensitivity[block]
-        allowance = OUTPUT_STEPS * output.eps * (size + self.typical)
-        allowance += ACCUMULATOR_STEPS * accumulator.eps * (magnitude + root * size)
+        rounding, summing = OUTPUT_STEPS * output.eps, ACCUMULATOR_STEPS * accumulator.eps
         # One subnormal step, or the accumulator's whole subnormal range, which GPUs may flush to zero.
-        allowance += max(output.tiny * output.eps, accumulator.tiny)
+        least = max(output.tiny * output.eps, accumulator.tiny)
+        # rounding * (size + typical) + summing * (magnitude + root * size) + least, in few passes over memory.
+        allowance = size.mul_(rounding + summing * root).add_(rounding * self.typical + least)
+        allowance.add_(magnitude, alpha=summing)
         # A sum of nothing is exactly zero.
         return allowance if self.magnitude is None else allowance.masked_fill_(self.magnitude[block] == 0, 0)
 
@@ -49,8 +52,12 @@ class Bound:
 def typical_size(expected: torch.Tensor) -> float:
     """The median size of its finite, nonzero elements: what an element that cancelled was made from."""
     if expected.numel() > TYPICAL_SAMPLE:
-        positions = torch.randint(expected.numel(), (TYPICAL_SAMPLE,), generator=torch.Generator().manual_seed(0))
-        expected = expected.take(positions.to(expected.device))
-    sizes = expected.abs().flatten()
+        expected = expected.take(_random_numbers(expected.device) % expected.numel())
+    sizes = expected.cpu().abs().flatten()
     sizes = sizes[sizes.isfinite() & (sizes > 0)]
     return float(sizes.median()) if sizes.numel() else 0.0
+
+
+@cache
+def _random_numbers(device: torch.device) -> torch.Tensor:
+    return torch.randint(2**62, (TYPICAL_SAMPLE,), generator=torch.Generator().manual_seed(0)).to(device)

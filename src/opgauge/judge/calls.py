@@ -1,6 +1,7 @@
 """Calls a kernel under watch, and checks what each call did."""
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,38 +15,42 @@ from opgauge.judge.randomness import check_distribution
 from opgauge.judge.reference import Effects, Reference, make_reference, output_label
 from opgauge.judge.watch import Watch
 from opgauge.model.job import Phase
+from opgauge.ops.operator import Operator
 from opgauge.runtimes.runtime import POISON_BYTES, Runtime
 
 # How long other threads get to show that they were still working.
 THREADS_SETTLE_S = 0.05
 
-Doing = Callable[[Phase], AbstractContextManager[None]]
+# Enters a phase, and gives a way to say that it is still making progress.
+Doing = Callable[[Phase], AbstractContextManager[Callable[[], None]]]
 
 
 class Examiner:
     """Its methods raise Wrong. `called` is the operator that the kernel handed its work to, if it did."""
 
-    def __init__(self, kernel: Callable[..., Any], reference: Reference, runtime: Runtime, doing: Doing) -> None:
+    def __init__(self, kernel: Callable[..., Any], operator: Operator, runtime: Runtime, doing: Doing) -> None:
         self.warnings: dict[str, str] = {}
         self.called: str | None = None
+        # The host's time in each watched call.
+        self.call_times: list[float] = []
         self._kernel = kernel
-        self._reference = reference
+        self._operator = operator
         self._runtime = runtime
         self._doing = doing
 
-    def first_call(self) -> Effects:
+    def first_call(self, reference: Reference) -> Effects:
         with self._doing(Phase.COMPARE):
-            call = self._reference.inputs.guarded_copy()
+            call = reference.inputs.guarded_copy()
         effects = self.watched_call(call, POISON_BYTES[0])
-        self._check(self._reference, effects)
-        if self._reference.is_random:
-            self._check_draws()
+        self._check(reference, effects)
+        if reference.is_random:
+            self._check_draws(reference)
         return effects
 
-    def second_call(self, first: Effects) -> None:
+    def second_call(self, inputs: Inputs, first: Effects) -> None:
         """New values at the same addresses, so that an answer kept from the first call is wrong."""
         with self._doing(Phase.COMPARE):
-            reference = make_reference(self._reference.operator, self._reference.inputs.redrawn())
+            reference = make_reference(self._operator, inputs.redrawn())
             call = reference.inputs.guarded_copy(reusing=first.call)
         effects = self.watched_call(call, POISON_BYTES[1])
         try:
@@ -62,17 +67,19 @@ class Examiner:
 
     def timed_call(self, inputs: Inputs, effects: Effects) -> None:
         with self._doing(Phase.COMPARE):
-            reference = make_reference(self._reference.operator, inputs)
+            reference = make_reference(self._operator, inputs)
         try:
             self._check(reference, effects)
         except Wrong as wrong:
             raise Wrong("caching", f"its first calls were right, but in a timed call {wrong}", wrong.worst) from None
 
     def watched_call(self, call: Call, poison: int) -> Effects:
-        watch = Watch(self._reference.operator.dispatcher_names, poison)
+        watch = Watch(self._operator.dispatcher_names, poison)
         with self._doing(Phase.KERNEL):
             with self._runtime.delaying_side_work() as side_work, watch:
+                began = time.perf_counter()
                 returned = self._run(call)
+                self.call_times.append(time.perf_counter() - began)
             effects = Effects.of(call, returned)
             threads = [each for each in threading.enumerate() if each is not threading.current_thread()]
             results = [each for each in (*effects.outputs, *call.storages) if _is_dense(each)]
@@ -93,19 +100,18 @@ class Examiner:
             checker.check(effects, earlier=earlier)
         self.warnings = checker.warnings | self.warnings
 
-    def _check_draws(self) -> None:
-        reference = self._reference
-
+    def _check_draws(self, reference: Reference) -> None:
         def draw(run: Callable[[Call], object]) -> list[torch.Tensor]:
-            with self._doing(Phase.KERNEL):
-                call = reference.inputs.copy()
-                outputs = Effects.of(call, run(call)).outputs
+            heartbeat()
+            call = reference.inputs.copy()
+            outputs = Effects.of(call, run(call)).outputs
             return [outputs[position] for position in reference.defined_outputs]
 
         labels = [output_label(position, len(reference.baseline.outputs)) for position in reference.defined_outputs]
-        check_distribution(
-            lambda: draw(self._run), lambda: draw(lambda call: call.run(reference.operator.baseline)), labels
-        )
+        with self._doing(Phase.KERNEL) as heartbeat:
+            check_distribution(
+                lambda: draw(self._run), lambda: draw(lambda call: call.run(reference.operator.baseline)), labels
+            )
 
     def _run(self, call: Call) -> object:
         return self._runtime.stage(self._kernel, call.positional, call.keyword)()

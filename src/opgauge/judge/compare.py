@@ -3,14 +3,15 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from opgauge.judge.bound import Block, Bound
 from opgauge.model.result import Element
 
-BLOCK_ELEMENTS = 2**22
+# A GPU needs larger blocks to hide its launches.
+BLOCK_ELEMENTS = {"cpu": 2**22, "cuda": 2**24}
 # Honest rounding errors average a few hundredths of the allowance; a systematic error does not.
 RMS_LIMIT = 1 / 8
 
@@ -31,6 +32,7 @@ class Error:
     # The limit widens for a small tensor, whose mean is as noisy as its worst element.
     rms_limit: float = 1.0
     beyond: int = 0
+    # The worst one, if the error is beyond the bound.
     element: Element | None = None
 
     @property
@@ -39,50 +41,77 @@ class Error:
 
 
 def measure_error(actual: torch.Tensor, target: Target, *, excused: torch.Tensor | None = None) -> Error:
-    """Where no allowance could cover an element, it is let off if `excused` holds the same value."""
-    worst, squares, beyond, element = 0.0, 0.0, 0, None
-    # Elements that are rightly zero would dilute the mean of a sparse tensor.
-    counted, clean = 0, []
-    for block in _blocks(actual.shape):
-        got, expected = _comparable(actual[block]), target.oracle[block].to(actual.device)
-        rounded = _comparable(expected.to(actual.dtype))
-        if torch.equal(got, rounded):
+    """Where no allowance could cover an element, it is let off if `excused` holds the same value.
+
+    Each wait for a shared device costs a turn of every worker, so the blocks' figures are fetched together.
+    """
+    differing, clean, figures = [], [], []
+    for block in _blocks(actual.shape, actual.device):
+        compared = _Compared(actual, target, block)
+        if compared.is_exact():
             clean.append(block)
             continue
-        right = _same(got, rounded)
-        if target.bound is None:
+        ratio, _, counted = compared.ratios(excused)
+        differing.append(block)
+        figures.append(torch.stack([ratio.max(), ratio.square().sum(), (ratio > 1).sum(), counted.sum()]))
+    if not figures:
+        return Error()
+    # Elements that are rightly zero would dilute the mean of a sparse tensor, so they are not counted.
+    nonzero = sum(_comparable(actual[block]).count_nonzero() for block in clean)
+    figures[0][3] += nonzero
+    largest, squares, beyond, counts = torch.stack(figures).T.tolist()
+    if (worst := max(largest)) == 0:
+        return Error()
+    count = sum(counts)
+    error = Error(worst, math.sqrt(sum(squares) / count), RMS_LIMIT + 1 / math.sqrt(count), int(sum(beyond)))
+    if error.is_within_bound:
+        return error
+    return replace(error, element=_Compared(actual, target, differing[largest.index(worst)]).worst_element(excused))
+
+
+class _Compared:
+    """One block of a tensor, beside the oracle's."""
+
+    def __init__(self, actual: torch.Tensor, target: Target, block: Block) -> None:
+        self._target, self._block = target, block
+        self._got, self._expected = _comparable(actual[block]), target.oracle[block].to(actual.device)
+        self._rounded = _comparable(self._expected.to(actual.dtype))
+
+    def is_exact(self) -> bool:
+        return torch.equal(self._got, self._rounded)
+
+    def ratios(self, excused: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Each element's error over its allowance, that allowance, and whether it counts towards the mean."""
+        got, expected, bound = self._got, self._expected, self._target.bound
+        right = _same(got, self._rounded)
+        if bound is None:
             allowance = torch.zeros((), dtype=torch.float64, device=got.device).expand(got.shape)
-            ratio = torch.where(right, 0.0, math.inf)
+            ratio = torch.where(right, allowance, math.inf)
         else:
-            if target.bound.terms > 1:
+            if bound.terms > 1:
                 # Which of NaN and the infinities comes out of a reduction depends on its order.
-                right |= ~got.isfinite() & ~expected.isfinite()
-            allowance = target.bound.allowance(expected, block)
-            ratio = ((got.to(expected.dtype) - expected).abs() / allowance).masked_fill_(right, 0)
+                right |= ~(got.isfinite() | expected.isfinite())
+            allowance = bound.allowance(expected, self._block)
+            ratio = (expected - got).abs().div_(allowance).masked_fill_(right, 0)
             ratio = ratio.nan_to_num_(nan=math.inf, posinf=math.inf)
         if excused is not None:
-            ratio.masked_fill_(ratio.isinf() & _same(got, _comparable(excused[block])), 0)
-        counted += int(((rounded != 0) | ~right).count_nonzero())
-        squares += float(ratio.square().sum())
-        beyond += int((ratio > 1).count_nonzero())
-        if (largest := float(ratio.max())) > worst:
-            at = _coordinates(int(ratio.argmax()), ratio.shape)
-            worst = largest
-            element = Element(
-                tensor=target.label,
-                index=tuple(i + (part.start or 0) for i, part in zip(at, block, strict=True)),
-                actual=_plain(got[at]),
-                expected=_plain((rounded if target.bound is None else expected)[at]),
-                allowance=float(allowance[at].nan_to_num(0, 0)),
-            )
-    if element is None:
-        return Error()
-    counted += sum(int((_comparable(actual[block]) != 0).count_nonzero()) for block in clean)
-    return Error(worst, math.sqrt(squares / counted), RMS_LIMIT + 1 / math.sqrt(counted), beyond, element)
+            ratio.masked_fill_(ratio.isinf() & _same(got, _comparable(excused[self._block])), 0)
+        return ratio, allowance, (self._rounded != 0) | ~right
+
+    def worst_element(self, excused: torch.Tensor | None) -> Element:
+        ratio, allowance, _ = self.ratios(excused)
+        at = _coordinates(int(ratio.argmax()), ratio.shape)
+        return Element(
+            tensor=self._target.label,
+            index=tuple(i + (part.start or 0) for i, part in zip(at, self._block, strict=True)),
+            actual=_plain(self._got[at]),
+            expected=_plain((self._rounded if self._target.bound is None else self._expected)[at]),
+            allowance=float(allowance[at].nan_to_num(0, 0)),
+        )
 
 
 def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.shape == second.shape and measure_error(first, Target("", second, None)).element is None
+    return first.shape == second.shape and measure_error(first, Target("", second, None)).is_within_bound
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -91,9 +120,9 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.nbytes == 0 or torch.equal(first.view(unit), second.view(unit))
 
 
-def _blocks(shape: torch.Size) -> Iterator[Block]:
+def _blocks(shape: torch.Size, device: torch.device) -> Iterator[Block]:
     """Covers a tensor with views of at most BLOCK_ELEMENTS, whatever its strides."""
-    room, cuts = BLOCK_ELEMENTS, []
+    room, cuts = BLOCK_ELEMENTS[device.type], []
     for size in reversed(shape):
         step = max(min(size, room), 1)
         cuts.append([slice(start, start + step) for start in range(0, size, step)])

@@ -59,16 +59,18 @@ def reference_for(job: Job, runtime: Runtime) -> tuple[Reference, str]:
     except Unjudgeable as error:
         raise Moot(str(error)) from None
     if job.edge in STRIDED and not operator.rule.takes_any_strides:
-        raise Moot("the baseline does not take other strides")
+        raise Moot("the operator does not take other strides")
     written = [i for i, name in enumerate(operator.parameters[: len(recorded.positional)]) if name in operator.writes]
     for arguments in edge_arguments(job.edge, recorded, written):
         try:
             reference = _finite_reference(job, arguments, variation, runtime, 0)
             Checker(reference, strict=True).check(reference.baseline)
             return reference, str(arguments)
-        except TooLarge:
+        except (TooLarge, torch.OutOfMemoryError):
             raise
         except (Unjudgeable, Wrong, RuntimeError, ValueError, IndexError) as error:
+            if isinstance(error.__cause__, torch.OutOfMemoryError):
+                raise
             reason = f"the baseline does not pass it: {error}"
             runtime.synchronize()
     raise Moot(reason)
@@ -99,7 +101,7 @@ def _overflows(reference: Reference) -> bool:
     """An infinity that the oracle gives too is meant, and is left alone."""
     for target in (*reference.outputs.values(), *reference.written.values()):
         if target.bound is not None and target.oracle.numel() and not target.oracle.is_complex():
-            largest = max(abs(float(end)) for end in target.oracle.aminmax())
+            largest = max(map(abs, torch.stack(target.oracle.aminmax()).tolist()))
             if torch.finfo(target.bound.dtype).max < largest < math.inf:
                 return True
     return False

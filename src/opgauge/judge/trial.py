@@ -1,19 +1,21 @@
 """Judges one job, phase by phase."""
 
+import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
+from typing import TypeVar
 
 import torch
+from msgspec import structs
 
-from opgauge import stats
 from opgauge.judge.calls import Examiner
 from opgauge.judge.checks import Wrong
 from opgauge.judge.loading import load_kernel
-from opgauge.judge.measure import check_believable, take_samples
-from opgauge.judge.reference import Reference
-from opgauge.judge.subject import reference_for
+from opgauge.judge.measure import Bench
+from opgauge.judge.subject import TooLarge, reference_for
+from opgauge.judge.switches import switches_of
 from opgauge.judge.tampering import Seal
 from opgauge.model.errors import Moot, Unjudgeable
 from opgauge.model.job import Job, Phase
@@ -22,11 +24,13 @@ from opgauge.runtimes.runtime import POISON_BYTES, Runtime
 
 MESSAGE_CHARACTERS = 2000
 
+_Ending = TypeVar("_Ending")
+
 
 class Trial:
     """`enter` is told each phase before it starts, and `judging` the arguments of an edge case once it has them.
 
-    `spoiled` says that the process should not be reused.
+    `spoiled` says that the process should not be reused, and `lacked_memory` that the outcome may be due to that.
     """
 
     def __init__(
@@ -37,6 +41,10 @@ class Trial:
         judging: Callable[[str], None] = lambda _: None,
     ) -> None:
         self.spoiled = False
+        self.lacked_memory = False
+        # The device's memory that it keeps while it waits to be timed.
+        self.held_bytes = 0
+        self._waiting: tuple[Examiner, Bench] | None = None
         self._job = job
         self._runtime = runtime
         self._enter = enter
@@ -44,11 +52,25 @@ class Trial:
         self._phase = Phase.REFERENCE
         # A built-in peer has no file, and is not suspected of tricks.
         self._is_peer = job.kernel.path is None
+        self._import_s = 0.0
+        # Time that its autotuner spent waiting for the device.
+        self._waited_s = 0.0
 
     def judge(self) -> Outcome:
+        return self.check() or self.time()
+
+    def check(self) -> Outcome | None:
+        """None if the kernel has passed so far. `time` then gives the outcome, and other trials may come between."""
+        return self._guarded(self._check)
+
+    def time(self) -> Outcome:
+        return self._guarded(self._time)
+
+    def _guarded(self, stage: Callable[[], _Ending]) -> _Ending | Outcome:
         seal = None if self._is_peer else Seal(self._job.case.op)
+        outcome: _Ending | Outcome
         try:
-            outcome = self._judge()
+            outcome = stage()
         except Wrong as wrong:
             message = "; ".join(filter(None, [str(wrong), self._runtime.known_fault]))
             outcome = Outcome(status="wrong", check=wrong.check, message=message, worst=wrong.worst)
@@ -59,55 +81,83 @@ class Trial:
             return Outcome(status="wrong", check="tampering", message=f"the kernel replaced {replaced}")
         return outcome
 
-    def _judge(self) -> Outcome:
+    def _check(self) -> Outcome | None:
         if not self._is_peer:
             with self._doing(Phase.IMPORT):
+                began = time.perf_counter()
                 kernel = load_kernel(self._job.kernel)
+                self._import_s = time.perf_counter() - began
         with self._doing(Phase.REFERENCE):
             reference, args = reference_for(self._job, self._runtime)
             if self._is_peer:
                 kernel = reference.operator.peer(self._job.kernel.name)
         if self._job.edge is not None:
             self._judging(args)
-        examiner = Examiner(kernel, reference, self._runtime, self._doing)
+        examiner = Examiner(kernel, reference.operator, self._runtime, self._doing)
         if self._job.is_called_once:
-            examiner.first_call()
+            examiner.first_call(reference)
         else:
-            examiner.second_call(examiner.first_call())
-        timing = None
-        if self._job.settings.timing and self._job.edge is None and (self._is_peer or not examiner.called):
-            timing = self._time(kernel, reference, examiner)
+            examiner.second_call(reference.inputs, examiner.first_call(reference))
+        if not self._job.settings.timing or self._job.edge is not None or (examiner.called and not self._is_peer):
+            return self._passed(examiner, None)
+        with self._doing(Phase.COMPARE):
+            bench = Bench(reference, kernel, self._runtime, setting=self._kernels_switches, trusted=self._is_peer)
+        self._waiting = examiner, bench
+        self.held_bytes = sum(each.storage.nbytes for each in reference.inputs.originals)
+        return None
+
+    def _time(self) -> Outcome:
+        assert self._waiting is not None
+        # The examiner refers back to this trial, so memory would otherwise wait for the garbage collector.
+        (examiner, bench), self._waiting = self._waiting, None
+        with self._doing(Phase.TIMING) as heartbeat:
+            timing = bench.measure(heartbeat, stated_bytes=self._job.case.metric_bytes)
+            last_effects = None if self._is_peer else bench.last_effects()
+        first_s, *later = examiner.call_times
+        usual_s = later[0] if later else timing.kernel_host_s or timing.kernel_s
+        compile_s = max(self._import_s + first_s - self._waited_s - usual_s, 0.0)
+        if bench.caveat:
+            examiner.warnings["timing"] = bench.caveat
+        if last_effects is not None:
+            examiner.timed_call(bench.last_inputs, last_effects)
+            # Timed calls cannot be watched, so one more shows whether it has changed its ways.
+            examiner.watched_call(bench.first_inputs.guarded_copy(), POISON_BYTES[0])
+            bench.check_believable(timing)
+        return self._passed(examiner, structs.replace(timing, compile_s=round(compile_s, 6)))
+
+    def _passed(self, examiner: Examiner, timing: Timing | None) -> Outcome:
         if examiner.called and not self._is_peer:
             message = f"the kernel calls {examiner.called}, the operator that it replaces"
             return Outcome(status="delegated", message=message)
         return Outcome(status="passed", warnings=examiner.warnings, timing=timing)
 
-    def _time(self, kernel: Callable[..., Any], reference: Reference, examiner: Examiner) -> Timing:
-        with self._doing(Phase.TIMING):
-            measured = take_samples(reference, kernel, self._runtime, lambda: self._enter(Phase.TIMING))
-        stated, moved = self._job.case.metric_bytes, measured.read_bytes + measured.written_bytes
-        timing = stats.summarise(measured.samples, moved if stated is None else stated)
-        if measured.caveat:
-            examiner.warnings["timing"] = measured.caveat
-        if not self._is_peer:
-            examiner.timed_call(measured.last_inputs, measured.last_effects)
-            # Timed calls cannot be watched, so one more shows whether it has changed its ways.
-            examiner.watched_call(reference.inputs.guarded_copy(), POISON_BYTES[0])
-            check_believable(timing, measured)
-        return timing
-
     @contextmanager
-    def _doing(self, phase: Phase) -> Iterator[None]:
+    def _doing(self, phase: Phase) -> Iterator[Callable[[], None]]:
         """A fault on the device surfaces only at a wait, so each phase ends with one."""
         self._phase = phase
         self._enter(phase)
-        yield
+        with ExitStack() as stack:
+            if phase in (Phase.IMPORT, Phase.KERNEL):
+                stack.enter_context(self._kernels_switches())
+                stack.enter_context(self._runtime.noticing_timers(cache(self._start_tuning)))
+            yield lambda: self._enter(phase)
         self._runtime.synchronize()
+
+    def _kernels_switches(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._is_peer else switches_of(self._job.kernel).applied()
+
+    def _start_tuning(self) -> None:
+        """An autotuner that shared the device would choose by other workers' noise."""
+        self._runtime.synchronize()
+        began = time.perf_counter()
+        self._enter(Phase.TUNING)
+        self._waited_s += time.perf_counter() - began
 
     def _blame(self, error: BaseException) -> Outcome:
         cause, phase = _describe(error, self._job.kernel.path), self._phase
         out_of_memory = _is_out_of_memory(error)
         broken = not self._runtime.is_usable()
+        self.lacked_memory = out_of_memory or isinstance(error, TooLarge)
         self.spoiled = broken or out_of_memory or phase is Phase.IMPORT or not isinstance(error, Exception)
         if phase is Phase.REFERENCE or isinstance(error, Unjudgeable) or (phase is Phase.COMPARE and out_of_memory):
             message = cause if isinstance(error, Unjudgeable) else f"{phase}: {cause}"

@@ -9,7 +9,7 @@ from msgspec import Struct
 from opgauge.model.case import Case
 
 # Raise this with any change that can alter a verdict or a time, so that resumed runs judge again.
-JUDGE_VERSION = 1
+JUDGE_VERSION = 2
 HUGE_EDGES = ("far_offsets", "huge")
 
 
@@ -35,6 +35,10 @@ class Environment(Struct, frozen=True, kw_only=True):
     hardware: str
     timer: str
     details: dict[str, str]
+
+    def described(self) -> dict[str, str]:
+        """As a result gives it, beside its own `device` and `hardware`."""
+        return {"timer": self.timer, **self.details}
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -72,5 +76,6 @@ class Phase(StrEnum):
     IMPORT = "importing the kernel"
     REFERENCE = "making the inputs, the baseline and the oracle"
     KERNEL = "running the kernel"
+    TUNING = "running the kernel's autotuner"
     COMPARE = "checking the kernel's outputs"
     TIMING = "timing the kernel"

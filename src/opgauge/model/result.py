@@ -6,6 +6,7 @@ from msgspec import Struct
 
 Status = Literal["passed", "wrong", "error", "crashed", "timeout", "delegated", "declined", "skipped"]
 Verdict = Literal["faster", "slower", "same", "unclear"]
+Bottleneck = Literal["memory", "compute", "launch"]
 
 FAILED: frozenset[Status] = frozenset({"wrong", "error", "crashed", "timeout"})
 
@@ -20,8 +21,8 @@ class Element(Struct, frozen=True, kw_only=True):
     allowance: float
 
 
-class Timing(Struct, frozen=True, kw_only=True):
-    """Median times in seconds, and the raw samples behind them under "kernel", "baseline" and "floor"."""
+class Timing(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Median times in seconds, and the raw samples behind them. docs/timing.md defines each field."""
 
     kernel_s: float
     baseline_s: float | None
@@ -30,10 +31,25 @@ class Timing(Struct, frozen=True, kw_only=True):
     verdict: Verdict | None
     nbytes: int
     samples: dict[str, list[float]]
+    # The first judge recorded none of the rest.
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+    kernel_host_s: float | None = None
+    baseline_host_s: float | None = None
+    compile_s: float | None = None
+    launches_nothing: bool = False
+    flops: int | None = None
+    memory_s: float | None = None
+    compute_s: float | None = None
+    bound: Bottleneck | None = None
 
     @property
     def gb_per_s(self) -> float | None:
         return self.nbytes / self.kernel_s / 1e9 if self.nbytes else None
+
+    @property
+    def tflop_per_s(self) -> float | None:
+        return self.flops / self.kernel_s / 1e12 if self.flops else None
 
     @property
     def over_floor(self) -> float | None:
@@ -75,3 +91,5 @@ class Result(Outcome, frozen=True, kw_only=True, omit_defaults=True):
     device: str
     hardware: str
     reproduce: str
+    # The timer, the driver, versions and precision flags. A run folder stores them beside the record.
+    environment: dict[str, str] = {}

@@ -1,5 +1,7 @@
 """What one `run` command covered."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
 from opgauge.model.case import Case
@@ -9,10 +11,12 @@ from opgauge.model.result import Result
 
 class Summary(Struct, frozen=True, kw_only=True):
     results: list[Result]
+    # All that were asked for, with a kernel or not.
+    cases: Sequence[Case]
+    ops_with_kernel: set[str]
     environment: Environment
     folder: str
     # How many of the results were in the folder already.
     resumed: int
     # Derived edge cases that did not count.
     moot: int
-    without_kernel: list[Case]

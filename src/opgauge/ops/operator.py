@@ -7,6 +7,8 @@ from typing import Any
 
 from opgauge.model.arguments import Arguments
 from opgauge.model.errors import Unjudgeable
+from opgauge.ops.compiled import compiled
+from opgauge.ops.cost import CostModel, plain_cost
 from opgauge.ops.rule import Named, Rule
 
 Function = Callable[..., Any]
@@ -26,11 +28,14 @@ class Operator:
     baseline: Function
     # Whether the baseline is a stock implementation on the device under test. If not, it is not timed.
     is_stock: bool
+    # Whether the baseline is made of PyTorch's operators, so that torch.compile can trace it.
+    is_pytorch: bool = True
     # Takes over if the baseline, not being the operator's definition, refuses the case or misreads it.
     fallback: "Operator | None" = None
     # Is called with float64 tensors.
     oracle: Function
     rule: Rule
+    cost: CostModel = plain_cost
     # Built-in kernels other than the baseline, by their name in --kernels.
     peers: Mapping[str, Function] = field(default_factory=dict)
     # Parameters where arbitrary values would be invalid, so that a rule or the case must give them.
@@ -56,6 +61,8 @@ class Operator:
         return SimpleNamespace(**named)
 
     def peer(self, name: str) -> Function:
+        if name == "compile" and self.is_stock and self.is_pytorch:
+            return compiled(self.baseline)
         peers = {"aten": self.baseline, **self.peers} if self.is_stock else self.peers
         if name not in peers:
             raise Unjudgeable(f"--kernels {name} has no implementation of this case on this device")

@@ -20,16 +20,14 @@ class Accuracy(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
-    """`values` and `terms` see tensors as TensorSpecs; `read_bytes` sees real ones."""
+    """`values` and `terms` see tensors as TensorSpecs."""
 
     accuracy: Accuracy = Accuracy.ROUNDED
     values: Callable[[Named], Mapping[str, Domain]] = lambda _: {}
     # The most terms behind one output element, where the shapes alone would suggest too few.
     terms: Callable[[Named], int] | None = None
-    # Bytes by argument, for those that need not be read whole.
-    read_bytes: Callable[[Named], Mapping[str, int]] = lambda _: {}
     names_strides: bool = False
-    # False where the baseline reads out of bounds on unusual strides, so they must not even be tried.
+    # False where unusual strides must not even be tried: ONNX has none, and some baselines read out of bounds.
     takes_any_strides: bool = True
     # Gives the arguments whose domain is Derived, from real copies of the others.
     derive: Callable[[Named], Mapping[str, Any]] = lambda _: {}

@@ -1,24 +1,32 @@
-"""Cases and results as rows: a table, JSON Lines or CSV."""
+"""Cases, results, scores and changes as rows: a table, JSON Lines or CSV."""
 
 import csv
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
 import msgspec
 
 from opgauge.model.case import Case
 from opgauge.model.result import Result
-from opgauge.report.text import duration, ratio, table_lines
+from opgauge.report.comparison import Change
+from opgauge.report.scores import Score
+from opgauge.report.text import duration, filled_table, interval, percent, ratio, table_lines
 
 FORMATS = ("table", "jsonl", "csv")
 
 _CASE_FIELDS = ("id", "op", "args", "models", "count", "nbytes", "name", "preset", "primary")
 _TIMING_FIELDS = ("kernel_s", "baseline_s", "floor_s", "speedup", "verdict", "gb_per_s", "over_floor")
+_MORE_TIMING_FIELDS = (
+    *("speedup_low", "speedup_high", "kernel_host_s", "baseline_host_s", "compile_s", "launches_nothing"),
+    *("nbytes", "flops", "tflop_per_s", "memory_s", "compute_s", "bound"),
+)
 _RESULT_FIELDS = (
     *("case_id", "op", "args", "kernel", "edge", "status", "check", "message"),
     *_TIMING_FIELDS,
     *("worst", "warnings", "reproduce", "seed", "device", "hardware"),
+    *_MORE_TIMING_FIELDS,
+    "environment",
 )
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -36,31 +44,71 @@ def write_cases(cases: Sequence[Case], format: str, out: TextIO) -> None:
         )
 
 
-def write_results(results: Sequence[Result], format: str, out: TextIO) -> None:
-    records = map(_result_record, results)
+def write_results(results: Sequence[Result], format: str, out: TextIO, *, samples: bool = False) -> None:
+    records = (_result_record(result, samples) for result in results)
     if format == "table":
-        header = (
-            "case",
-            "op",
-            "kernel",
-            "edge",
-            "status",
-            "time",
-            "speedup",
-            "verdict",
-            "GB/s",
-            "over floor",
-            "message",
-        )
-        _write_table([header, *map(_result_cells, records)], {5, 6, 8, 9}, out)
+        header = ("case", "op", "kernel", "edge", "status", "time", "host", "speedup", "interval", "verdict")
+        rows = [(*header, "GB/s", "over floor", "bound", "message"), *map(_result_cells, records)]
+        _write_table(rows, {5, 6, 7, 8, 10, 11}, out)
     else:
-        _write_records(_RESULT_FIELDS, records, format, out)
+        _write_records((*_RESULT_FIELDS, *(["samples"] if samples else [])), records, format, out)
 
 
-def _result_record(result: Result) -> dict[str, Any]:
+def write_scores(scores: Sequence[Score], grouping: str, p: float, format: str, out: TextIO) -> None:
+    if format == "table":
+        out.writelines(f"{line}\n" for line in score_table(scores, grouping, p))
+    else:
+        _write_records(Score.__struct_fields__, map(msgspec.structs.asdict, scores), format, out)
+
+
+def score_table(scores: Sequence[Score], grouping: str, p: float) -> Iterator[str]:
+    has_rivals = len({score.name for score in scores}) < len(scores)
+    header = [grouping, "kernel", "passed", "failed", "not judged", "coverage", "speedup", "interval", f"perf@{p:g}"]
+    rows = [
+        [
+            score.name,
+            (score.kernel or "") if has_rivals else "",
+            *map(str, (score.passed, score.failed, score.not_judged)),
+            percent(score.call_coverage if grouping == "model" else score.coverage),
+            ratio(score.speedup),
+            interval(score.speedup_low, score.speedup_high),
+            percent(score.perf_at_p),
+            percent(score.saved_share),
+            duration(score.kernel_host_s),
+            _rate(score.gb_per_s),
+            ratio(score.over_floor),
+        ]
+        for score in scores
+    ]
+    return filled_table([[*header, "time saved", "host", "GB/s", "over floor"], *rows], left=(grouping, "kernel"))
+
+
+def write_changes(changes: Sequence[Change], format: str, out: TextIO) -> None:
+    if format != "table":
+        _write_records(Change.__struct_fields__, map(msgspec.structs.asdict, changes), format, out)
+        return
+    header = ("change", "case", "op", "kernel", "edge", "before", "after", "ratio", "by")
+    rows = [
+        (
+            *(each.change, each.case_id, each.op),
+            " -> ".join(dict.fromkeys([each.kernel_before, each.kernel_after])),
+            each.edge or "",
+            *(
+                (each.status_before, each.status_after)
+                if each.by == "status"
+                else (duration(each.kernel_s_before), duration(each.kernel_s_after))
+            ),
+            *(ratio(each.ratio), each.by),
+        )
+        for each in changes
+    ]
+    out.writelines(f"{line}\n" for line in filled_table([header, *rows], left=(*header[:5], "by")))
+
+
+def _result_record(result: Result, samples: bool) -> dict[str, Any]:
     record = {
-        name: getattr(result.timing, name, None) if name in _TIMING_FIELDS else getattr(result, name)
-        for name in _RESULT_FIELDS
+        name: getattr(result, name) if hasattr(result, name) else getattr(result.timing, name, None)
+        for name in (*_RESULT_FIELDS, *(["samples"] if samples else []))
     }
     record["worst"] = msgspec.to_builtins(result.worst)
     if result.failed:
@@ -78,12 +126,19 @@ def _result_cells(record: dict[str, Any]) -> tuple[str, ...]:
         record["edge"] or "",
         record["status"] + (f" ({record['check']})" if record["check"] else ""),
         duration(record["kernel_s"]),
+        duration(record["kernel_host_s"]),
         ratio(record["speedup"]),
-        record["verdict"] or "",
-        "" if record["gb_per_s"] is None else f"{record['gb_per_s']:,.1f}",
+        interval(record["speedup_low"], record["speedup_high"]),
+        record["verdict"] or ("launches nothing" if record["launches_nothing"] else ""),
+        _rate(record["gb_per_s"]),
         ratio(record["over_floor"]),
+        record["bound"] or "",
         record["message"],
     )
+
+
+def _rate(value: float | None) -> str:
+    return "" if value is None else f"{value:,.1f}"
 
 
 def _some(models: list[str]) -> str:

@@ -1,16 +1,21 @@
-"""The text at the end of a run."""
+"""The text at the end of a run, or of a comparison."""
 
 import shlex
-import statistics
 import textwrap
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
+from typing import get_args
 
-from opgauge.model.result import Result
+from opgauge.model.result import Result, Timing, Verdict
 from opgauge.model.summary import Summary
-from opgauge.report.text import counted, inert, ratio, table_lines
+from opgauge.report.comparison import Comparison
+from opgauge.report.rows import score_table
+from opgauge.report.scores import Score, Scorer
+from opgauge.report.text import counted, duration, inert, percent
 
 EXAMPLES_SHOWN = 10
+MODELS_SHOWN = 3
 _WARNINGS = {
     "accuracy": "passed only because the baseline misses the error bound too",
     "strides": "passed with other strides than the baseline's",
@@ -19,18 +24,32 @@ _WARNINGS = {
 
 
 def summary_text(summary: Summary) -> str:
-    groups: dict[tuple[str, str], list[Result]] = defaultdict(list)
-    for result in summary.results:
-        groups[result.op, result.kernel].append(result)
-    groups = dict(sorted(groups.items()))
-    sections = [*_examples(groups.values()), "\n".join(_table(groups)), "\n".join(_notes(summary))]
-    return inert("\n\n".join(sections))
+    scorer = Scorer(summary.results, summary.cases)
+    overall = scorer.overall()
+    table = score_table([*scorer.by_operator(), overall], "operator", 1)
+    notes = [*_counts(summary, overall), *_times(summary, overall), *_savings(scorer.by_model()), *_notes(summary)]
+    return inert("\n\n".join([*_examples(summary.results), "\n".join(table), "\n".join(notes)]))
 
 
-def _examples(groups: Iterable[list[Result]]) -> Iterator[str]:
+def comparison_notes(comparison: Comparison) -> Iterator[str]:
+    for name, before, after in comparison.differences:
+        yield f"Warning: the environments differ in {name}: {before}, then {after}."
+    regressions = sum(change.change == "regression" for change in comparison.changes)
+    gains = len(comparison.changes) - regressions
+    changes = f"{counted(regressions, 'regression')}, {counted(gains, 'gain')}"
+    yield f"{counted(comparison.shared, 'job')} in both runs: {changes}."
+    if comparison.untimed:
+        yield f"No times to compare for {counted(comparison.untimed, 'job')}."
+    for results, which in ((comparison.only_before, "first"), (comparison.only_after, "second")):
+        if results:
+            failed = sum(result.failed for result in results)
+            yield f"Only in the {which} run: {counted(len(results), 'job')}, of which {failed:,} failed."
+
+
+def _examples(results: Iterable[Result]) -> Iterator[str]:
     """One of each kind of trouble from each kernel, failures first."""
     firsts: dict[tuple[object, ...], Result] = {}
-    for result in (result for group in groups for result in group if result.status != "passed"):
+    for result in sorted((each for each in results if each.status != "passed"), key=attrgetter("op", "kernel")):
         firsts.setdefault((result.op, result.kernel, result.status, result.check), result)
     for result in sorted(firsts.values(), key=lambda result: not result.failed)[:EXAMPLES_SHOWN]:
         check = f" ({result.check})" if result.check else ""
@@ -40,55 +59,60 @@ def _examples(groups: Iterable[list[Result]]) -> Iterator[str]:
         yield f"{result.status}{check}: {result.kernel} on {result.op}{edge}\n{textwrap.indent(details, '  ')}"
 
 
-def _table(groups: dict[tuple[str, str], list[Result]]) -> Iterator[str]:
-    everything = [result for group in groups.values() for result in group]
-    rows = [
-        ["operator", "kernel", "passed", "failed", "not judged", "speedup", "GB/s", "over floor"],
-        *([op, kernel, *_figures(group)] for (op, kernel), group in groups.items()),
-        ["all", "", *_figures(everything)],
-    ]
-    shown = [0, 1] if len({op for op, _ in groups}) < len(groups) else [0]
-    figures = [2, 3, 4, 5, 6, 7] if any(result.timing for result in everything) else [2, 3, 4]
-    if not any(result.timing and result.timing.speedup for result in everything):
-        figures = [column for column in figures if column != 5]
-    return table_lines([[row[i] for i in shown + figures] for row in rows], right=range(len(shown), 8))
-
-
-def _figures(results: Sequence[Result]) -> list[str]:
-    passed, failed = sum(each.status == "passed" for each in results), sum(each.failed for each in results)
-    timings = [result.timing for result in results if result.timing]
-    bandwidth = _geometric_mean(timing.gb_per_s for timing in timings)
-    return [
-        *map(str, (passed, failed, len(results) - passed - failed)),
-        ratio(_geometric_mean(timing.speedup for timing in timings)),
-        "" if bandwidth is None else f"{bandwidth:,.1f}",
-        ratio(_geometric_mean(timing.over_floor for timing in timings)),
-    ]
-
-
-def _geometric_mean(values: Iterable[float | None]) -> float | None:
-    present = [value for value in values if value]
-    return statistics.geometric_mean(present) if present else None
-
-
-def _notes(summary: Summary) -> Iterator[str]:
-    results, environment = summary.results, summary.environment
-    statuses = Counter(result.status for result in results)
+def _counts(summary: Summary, overall: Score) -> Iterator[str]:
+    statuses = Counter(result.status for result in summary.results)
     yield (
-        f"{counted(len(results), 'job')} on {environment.hardware}: "
+        f"{counted(len(summary.results), 'job')} on {summary.environment.hardware}: "
         + ", ".join(f"{number:,} {status}" for status, number in statuses.most_common())
         + "."
     )
-    if any(result.timing for result in results):
-        yield f"Figures are geometric means over passes ({environment.timer})."
+    if overall.pass_rate is not None:
+        cases = counted(overall.cases, "case")
+        yield f"Pass rate {percent(overall.pass_rate)}; a kernel passed {percent(overall.coverage)} of the {cases}."
+
+
+def _times(summary: Summary, overall: Score) -> Iterator[str]:
+    timings = [result.timing for result in summary.results if result.timing]
+    if not timings:
+        return
+    yield f"Speeds are geometric means over passes ({summary.environment.timer})."
+    if verdicts := Counter(timing.verdict for timing in timings if timing.verdict):
+        yield "Verdicts: " + ", ".join(f"{verdicts[name]:,} {name}" for name in get_args(Verdict)) + "."
+    if idle := sum(timing.launches_nothing for timing in timings):
+        yield f"No device speedup for {counted(idle, 'job')}, whose operator launches nothing."
+    if overall.kernel_host_s and overall.baseline_host_s:
+        lost = sum(map(_is_lost_on_the_host, timings))
+        own, stock = duration(overall.kernel_host_s), duration(overall.baseline_host_s)
+        more = f" That outweighs the gain in {lost:,} of the faster jobs." if lost else ""
+        yield f"A call takes the host {own}, and the baseline's {stock}.{more}"
+
+
+def _is_lost_on_the_host(timing: Timing) -> bool:
+    """In a stream of such calls, each takes the longer of its host time and its device time."""
+    stock_s = max(timing.baseline_s or 0, timing.baseline_host_s or 0)
+    return timing.verdict == "faster" and (timing.kernel_host_s or 0) > stock_s
+
+
+def _savings(models: list[Score]) -> Iterator[str]:
+    """For the models whose time changes most."""
+    changed = [(score.saved_share, score) for score in models if score.saved_share is not None]
+    for share, score in sorted(changed, key=lambda pair: -abs(pair[1].saved_s or 0))[:MODELS_SHOWN]:
+        yield (
+            f"{score.name} spends {percent(abs(share))} {'less' if share >= 0 else 'more'} in the cases that passed, "
+            f"which are {percent(score.call_coverage)} of its calls here."
+        )
+
+
+def _notes(summary: Summary) -> Iterator[str]:
+    results = summary.results
     for kind, number in Counter(kind for result in results for kind in result.warnings).items():
         yield f"Warning: {counted(number, 'job')} {_WARNINGS.get(kind, kind)}."
     if edges := sum(result.edge is not None for result in results):
         more = f" {summary.moot:,} more did not apply, or the baseline did not pass them." if summary.moot else ""
         yield f"Derived edge cases: {edges:,} of those jobs.{more}"
-    if summary.without_kernel:
-        ops = len({case.op for case in summary.without_kernel})
-        yield f"No kernel for {counted(len(summary.without_kernel), 'case')} of {counted(ops, 'operator')}."
+    if left := [case.op for case in summary.cases if case.op not in summary.ops_with_kernel]:
+        yield f"No kernel for {counted(len(left), 'case')} of {counted(len(set(left)), 'operator')}."
     if summary.resumed:
         yield f"Resumed: {counted(summary.resumed, 'result')} came from the run folder; --rerun judges them again."
-    yield f"Every result: opgauge results {shlex.quote(summary.folder)}"
+    folder = shlex.quote(summary.folder)
+    yield f"Every result: opgauge results {folder}\nEvery model: opgauge scores {folder} --by model"

@@ -22,6 +22,13 @@ def table_lines(rows: Sequence[Sequence[str]], *, right: Collection[int] = ()) -
         yield line if line.isprintable() else inert(line.replace("\n", " "))
 
 
+def filled_table(rows: Sequence[Sequence[str]], *, left: Collection[str]) -> Iterator[str]:
+    """Without the columns that are empty under their header. `left` names those that hold text, not figures."""
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    right = {position for position, column in enumerate(columns) if column[0] not in left}
+    return table_lines(list(zip(*columns, strict=True)), right=right) if columns else iter(())
+
+
 def ratio(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}x" if value >= 0.1 else f"{value:.2g}x"
 
@@ -29,9 +36,20 @@ def ratio(value: float | None) -> str:
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return ""
-    factor, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    factor, unit = (1e6, "us") if abs(seconds) < 1e-3 else (1e3, "ms") if abs(seconds) < 1 else (1, "s")
     return f"{seconds * factor:.1f} {unit}"
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def percent(share: float | None) -> str:
+    """Never rounded to all or nothing, which would hide one failure in a thousand."""
+    if share is None:
+        return ""
+    return ">99.9%" if 0.999 < share < 1 else "<0.1%" if 0 < share < 0.001 else f"{round(share * 100, 1) + 0:g}%"
+
+
+def interval(low: float | None, high: float | None) -> str:
+    return "" if low is None or high is None else f"{ratio(low)[:-1]} to {ratio(high)[:-1]}"

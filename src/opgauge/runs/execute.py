@@ -12,11 +12,12 @@ from opgauge.cases.edges import EDGES, choose_bases, edge_names
 from opgauge.model.case import Case
 from opgauge.model.errors import OpgaugeError
 from opgauge.model.job import Environment, Job, Kernel, Settings
-from opgauge.model.result import Outcome, Result
+from opgauge.model.result import Result
 from opgauge.model.summary import Summary
 from opgauge.runs.kernels import KernelSet
-from opgauge.store import RunWriter
-from opgauge.workers.pool import Pool
+from opgauge.store import RunWriter, without_samples
+from opgauge.workers.pool import Pool, usual_workers
+from opgauge.workers.protocol import Setup
 
 DEVICES = ("cpu", "cuda", "webgpu")
 DEFAULT_OUT = "opgauge-run"
@@ -37,7 +38,9 @@ class Options:
     timeout: float
     seed: int
     timing: bool
-    workers: int
+    # None leaves it to the device.
+    workers: int | None
+    warm_cache: bool
     rerun: bool
     # True for the usual edge cases, False for none, or the name of the only one to judge.
     edge: bool | str
@@ -53,13 +56,16 @@ class Options:
             raise OpgaugeError("other dtypes and huge cases are edge cases, which are turned off")
         if not 0 < self.timeout <= MAX_TIMEOUT_S:
             raise OpgaugeError(f"the timeout must be over 0 and at most {MAX_TIMEOUT_S:,.0f} seconds")
-        if not 1 <= self.workers <= MAX_WORKERS:
+        if self.workers is not None and not 1 <= self.workers <= MAX_WORKERS:
             raise OpgaugeError(f"the number of workers must be from 1 to {MAX_WORKERS}")
         if not -(2**63) <= self.seed < 2**63:
             raise OpgaugeError("the seed must fit in 64 bits")
 
 
-def execute(cases: Sequence[Case], options: Options, progress: Progress = lambda *_: None) -> Summary:
+def execute(
+    cases: Sequence[Case], options: Options, progress: Progress = lambda *_: None, *, samples: bool = False
+) -> Summary:
+    """The folder always gets the raw samples, but the summary only with `samples`, since they fill the memory."""
     if not cases:
         raise OpgaugeError("nothing to judge: no case is left after the filters")
     kernels, folder = KernelSet(options.kernels), Path(options.out)
@@ -68,44 +74,63 @@ def execute(cases: Sequence[Case], options: Options, progress: Progress = lambda
     if not assigned:
         named = ", ".join(list(ops)[:5]) + (", ..." if len(ops) > 5 else "")
         raise OpgaugeError(f"nothing to judge: {options.kernels} has no kernel for {named}")
+    planned = _jobs(_subjects([case for case in cases if case.op in assigned], options), assigned, options)
+    device, kept = kernels.device(options.device), (lambda result: result) if samples else without_samples
+    setup = Setup(
+        device=device,
+        workers=options.workers or usual_workers(device, sum(kernels.runs_on(job.kernel, "cuda") for job in planned)),
+        is_exact=options.workers is not None,
+        warm_cache=options.warm_cache,
+        lock=str(folder.absolute() / "device"),
+    )
 
-    with (
-        RunWriter(folder) as store,
-        Pool(folder, device=kernels.device(options.device), workers=options.workers, timeout_s=options.timeout) as pool,
-    ):
+    with RunWriter(folder) as store, Pool(folder, setup, options.timeout) as pool:
         environment = pool.environment()
-        planned = _jobs(cases, assigned, options)
         jobs = {job.key(environment): job for job in planned if kernels.runs_on(job.kernel, environment.device)}
         if not jobs:
             raise OpgaugeError(
                 f"nothing to judge: {options.kernels} has no {environment.device} kernel for these cases"
             )
-        results = {key: result for key, result in store.plan(jobs).items() if _still_holds(result, options)}
-        resumed, failed = len(results), sum(result.failed for result in results.values())
-        progress(resumed, len(jobs), failed)
+        results = {key: kept(result) for key, result in store.plan(cases, jobs) if _still_holds(result, options)}
+        resumed, failed = sum(not each.moot for each in results.values()), sum(each.failed for each in results.values())
+        progress(len(results), len(jobs), failed)
+        described = environment.described()
         for job, outcome, args in pool.judge([job for key, job in jobs.items() if key not in results]):
-            key = job.key(environment)
-            results[key] = _result(job, outcome, args, environment, kernels.argument_for(job.kernel), options)
-            store.add(key, job, results[key], environment)
+            key, command = job.key(environment), _command(job, environment, kernels, options)
+            result = Result(
+                **msgspec.structs.asdict(outcome),
+                case_id=job.case.id,
+                op=job.case.op,
+                args=args,
+                edge=job.edge,
+                kernel=job.kernel.name,
+                seed=options.seed,
+                device=environment.device,
+                hardware=environment.hardware,
+                environment=described,
+                reproduce=command,
+            )
+            store.add(key, job, result, environment)
+            results[key] = kept(result)
             failed += outcome.failed
             progress(len(results), len(jobs), failed)
 
-    covered = {job.case.op for job in jobs.values()}
     return Summary(
         results=[results[key] for key in jobs if not results[key].moot],
+        cases=cases,
+        ops_with_kernel={job.case.op for job in jobs.values()},
         moot=sum(result.moot for result in results.values()),
         environment=environment,
         folder=str(folder),
         resumed=resumed,
-        without_kernel=[case for case in cases if case.op not in covered],
     )
 
 
-def _jobs(cases: Sequence[Case], assigned: dict[str, list[Kernel]], options: Options) -> list[Job]:
-    """Kernel by kernel, since each kernel gets a fresh worker."""
+def _jobs(subjects: list[tuple[Case, str | None]], assigned: dict[str, list[Kernel]], options: Options) -> list[Job]:
+    """Kernel by kernel, which is the order of the results too."""
     settings = Settings(seed=options.seed, timing=options.timing)
     by_kernel: dict[Kernel, list[Job]] = {}
-    for case, edge in _subjects([case for case in cases if case.op in assigned], options):
+    for case, edge in subjects:
         for kernel in assigned[case.op]:
             by_kernel.setdefault(kernel, []).append(Job(case=case, kernel=kernel, settings=settings, edge=edge))
     return [job for jobs in by_kernel.values() for job in jobs]
@@ -114,11 +139,11 @@ def _jobs(cases: Sequence[Case], assigned: dict[str, list[Kernel]], options: Opt
 def _subjects(cases: Sequence[Case], options: Options) -> list[tuple[Case, str | None]]:
     bases = choose_bases(cases) if options.edge else []
     if isinstance(options.edge, str):
+        if not bases:
+            raise OpgaugeError("nothing to judge: edge cases need a case whose tensors are drawn and not empty")
         return [(base, options.edge) for base in bases]
-    edges = [
-        (base, name) for base in bases for name in edge_names(base.op, dtypes=options.other_dtypes, huge=options.huge)
-    ]
-    return [*((case, None) for case in cases), *edges]
+    names = edge_names(dtypes=options.other_dtypes, huge=options.huge)
+    return [*((case, None) for case in cases), *((base, name) for base in bases for name in names)]
 
 
 def _still_holds(result: Result, options: Options) -> bool:
@@ -126,21 +151,12 @@ def _still_holds(result: Result, options: Options) -> bool:
     return not options.rerun and (result.timeout_s is None or result.timeout_s >= options.timeout)
 
 
-def _result(job: Job, outcome: Outcome, args: str, environment: Environment, kernels: str, options: Options) -> Result:
-    command = ["opgauge", "run", job.case.source, "--case", job.case.id, "--kernels", kernels]
+def _command(job: Job, environment: Environment, kernels: KernelSet, options: Options) -> str:
+    """Judges this one job again."""
+    command = ["opgauge", "run", job.case.source, "--case", job.case.id, "--kernels", kernels.argument_for(job.kernel)]
     command += ["--device", environment.device, "--seed", str(options.seed)]
     command += [] if options.timeout == DEFAULT_TIMEOUT_S else ["--timeout", f"{options.timeout:g}"]
     command += ["--edge", job.edge] if job.edge else ["--no-edge"]
     command += [] if options.timing else ["--no-timing"]
-    return Result(
-        **msgspec.structs.asdict(outcome),
-        case_id=job.case.id,
-        op=job.case.op,
-        args=args,
-        edge=job.edge,
-        kernel=job.kernel.name,
-        seed=options.seed,
-        device=environment.device,
-        hardware=environment.hardware,
-        reproduce=shlex.join([*command, "--rerun"]),
-    )
+    command += ["--warm-cache"] if options.warm_cache else []
+    return shlex.join([*command, "--rerun"])

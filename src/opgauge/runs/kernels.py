@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 LIBRARY = Path(__file__).parents[1] / "library"
 # Each built-in peer, with the operators that it stands for and the devices where it runs.
-PEERS = {"aten": ("", ("cpu", "cuda")), "onnxruntime": ("ai.onnx.", ("cpu",))}
+PEERS = {"aten": ("", ("cpu", "cuda")), "compile": ("", ("cpu", "cuda")), "onnxruntime": ("ai.onnx.", ("cpu",))}
 _LIBRARY_KINDS = {"cpu": ("_torch", "_any"), "cuda": ("_triton", "_any"), "webgpu": ("_wgsl",)}
 _IMPLEMENTATION = "_implementation"
 

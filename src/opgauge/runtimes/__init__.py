@@ -10,8 +10,8 @@ from opgauge.runtimes.cuda import Cuda
 from opgauge.runtimes.runtime import Runtime
 
 
-def open_runtime(device: str | None) -> Runtime:
-    """None means the best device there is."""
+def open_runtime(device: str | None, *, warm_cache: bool = False) -> Runtime:
+    """None means the best device there is. Only CUDA's cache is ever cold."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "webgpu":
@@ -20,4 +20,4 @@ def open_runtime(device: str | None) -> Runtime:
         from opgauge.runtimes.webgpu.runtime import WebGpu
 
         return WebGpu()
-    return Cuda() if device == "cuda" else Cpu()
+    return Cuda(warm_cache=warm_cache) if device == "cuda" else Cpu()

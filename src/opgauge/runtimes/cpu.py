@@ -10,15 +10,19 @@ import psutil
 import torch
 
 from opgauge.model.job import Environment
-from opgauge.runtimes.runtime import Runtime, Stopwatch, Work, software_details
+from opgauge.runtimes.runtime import Reading, Runtime, Stopwatch, Work, software_details
 
 
 class Cpu(Runtime):
     name = "cpu"
     device = torch.device("cpu")
+    launches = False
 
     def environment(self) -> Environment:
-        details = software_details() | {"threads": str(torch.get_num_threads())}
+        details = software_details() | {
+            "threads": str(torch.get_num_threads()),
+            "matmul_precision": torch.get_float32_matmul_precision(),
+        }
         return Environment(device=self.name, hardware=_processor(), timer="wall clock, warm cache", details=details)
 
     def stopwatch(self) -> Stopwatch:
@@ -32,11 +36,11 @@ class Cpu(Runtime):
 
 
 class WallClock(Stopwatch):
-    def time(self, prepare: Callable[[], Work]) -> tuple[float, Work]:
+    def time(self, prepare: Callable[[], Work]) -> Reading:
         work = prepare()
         start = time.perf_counter_ns()
         outputs = work()
-        return max(time.perf_counter_ns() - start, 1) / 1e9, lambda: outputs
+        return Reading(max(time.perf_counter_ns() - start, 1) / 1e9, lambda: outputs)
 
 
 def _processor() -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,14 @@ Work = Callable[[], object]
 POISON_BYTES = (0xFF, 0x7F)
 
 
+class Reading(NamedTuple):
+    seconds: float
+    # Gives the call's outputs.
+    outputs: Work
+    # How long the host took to start the work, where that is apart from `seconds`.
+    host_s: float | None = None
+
+
 class Stopwatch(ABC):
     """Times one piece of work again and again, and may learn about it as it goes."""
 
@@ -27,8 +35,8 @@ class Stopwatch(ABC):
     caveat: str | None = None
 
     @abstractmethod
-    def time(self, prepare: Callable[[], Work]) -> tuple[float, Work]:
-        """Seconds for one call of what `prepare` returns, and a way to get its outputs. `prepare` is not timed."""
+    def time(self, prepare: Callable[[], Work]) -> Reading:
+        """One call of what `prepare` returns. `prepare` is not timed."""
 
 
 class Runtime(ABC):
@@ -40,6 +48,8 @@ class Runtime(ABC):
     known_fault: str | None = None
     # Whether its language promises to carry NaN and infinity through arithmetic.
     keeps_non_finite = True
+    # Whether work is launched on a device with a clock of its own.
+    launches = True
 
     @abstractmethod
     def environment(self) -> Environment: ...
@@ -61,8 +71,17 @@ class Runtime(ABC):
             return False
         return True
 
-    def release_memory(self) -> None:  # noqa: B027
-        """Gives cached memory back, so that other workers can have it."""
+    def room_for_workers(self) -> int:
+        """How many workers are worth putting on the device, given the cores for them."""
+        return 1
+
+    def release_memory(self, *, keeping_bytes: int) -> None:  # noqa: B027
+        """Gives cached memory back if there is more than that, so that other workers can have it."""
+
+    @contextmanager
+    def noticing_timers(self, notice: Callable[[], None]) -> Iterator[None]:
+        """Calls `notice` before a kernel times something on the device, as an autotuner does."""
+        yield
 
     @contextmanager
     def delaying_side_work(self) -> Iterator[Collection[object]]:
@@ -81,6 +100,17 @@ class Runtime(ABC):
         source = torch.arange(-(-nbytes // 16), dtype=torch.int64, device=self.device).view(torch.int32)
         target = torch.empty_like(source)
         return lambda: torch.bitwise_not(source, out=target)
+
+    def working_dtypes(self, dtype: torch.dtype) -> list[torch.dtype]:
+        """Those that a product of `dtype` could be worked in. Half precision may be emulated, and slow."""
+        return [dtype, torch.float32] if dtype.itemsize < 4 else [dtype]
+
+    def product(self, size: int, dtype: torch.dtype, *, as_convolution: bool) -> tuple[Work, int]:
+        """Work that is nothing but matrix arithmetic, as much as in a square product of `size`, and its FLOPs."""
+        generator = torch.Generator(self.device).manual_seed(0)
+        # Zeros would run faster than real data.
+        left, right, out = torch.randn(3, size, size, dtype=dtype, device=self.device, generator=generator)
+        return lambda: torch.mm(left, right.T, out=out), 2 * size**3
 
 
 def software_details() -> dict[str, str]:

@@ -2,13 +2,16 @@
 
 import fcntl
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Self
 
 import msgspec
+from msgspec import structs
 
+from opgauge.model.case import Case
 from opgauge.model.errors import OpgaugeError
 from opgauge.model.job import Environment, Job
 from opgauge.model.result import Result
@@ -33,20 +36,48 @@ PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
 _decode_result = msgspec.json.Decoder(Result).decode
+_decode_case = msgspec.json.Decoder(Case).decode
+_NO_SAMPLES: dict[str, list[float]] = {}
 
 
-def read_results(folder: Path, *, superseded: bool = False) -> list[Result]:
+def read_results(folder: Path, *, superseded: bool = False, samples: bool = True) -> list[Result]:
     """The result of each job as it was last asked for, or every result that the folder holds."""
-    path = folder / FILE_NAME
     query = "results ORDER BY rowid" if superseded else "jobs JOIN results USING (key) ORDER BY jobs.rowid"
+    with _rows(folder, f"SELECT record, environment FROM {query}") as rows:
+        results = (_result(*row) for row in rows)
+        return [result if samples else without_samples(result) for result in results if not result.moot]
+
+
+def read_cases(folder: Path) -> list[Case]:
+    """Every case that was asked for, even those that had no kernel."""
+    with _rows(folder, "SELECT record FROM cases") as rows:
+        return [_decode_case(record) for (record,) in rows]
+
+
+def without_samples(result: Result) -> Result:
+    """They are most of a result's size."""
+    return (
+        structs.replace(result, timing=structs.replace(result.timing, samples=_NO_SAMPLES)) if result.timing else result
+    )
+
+
+@contextmanager
+def _rows(folder: Path, query: str) -> Iterator[Iterable[tuple[str, ...]]]:
+    path = folder / FILE_NAME
     with _errors_named(folder):
         if not path.is_file():
             raise OpgaugeError(f"{folder}: not a run folder, since it has no {FILE_NAME}")
         with closing(sqlite3.connect(path, timeout=BUSY_WAIT_S)) as database:
-            if _is_blank(database, path):
-                return []
-            rows = database.execute(f"SELECT record FROM {query}").fetchall()
-        return [result for (record,) in rows if not (result := _decode_result(record)).moot]
+            yield [] if _is_blank(database, path) else database.execute(query)
+
+
+def _result(record: str, environment: str) -> Result:
+    return structs.replace(_decode_result(record), environment=_described(environment))
+
+
+@cache
+def _described(environment: str) -> dict[str, str]:
+    return msgspec.json.decode(environment, type=Environment).described()
 
 
 class RunWriter:
@@ -77,21 +108,25 @@ class RunWriter:
             self._database.execute("PRAGMA busy_timeout = 0")
             self._database.execute("PRAGMA journal_mode = DELETE")
 
-    def plan(self, jobs: Mapping[str, Job]) -> dict[str, Result]:
-        """Makes these jobs, given by key, the current ones. Returns the results that they already have."""
-        cases = {job.case.id: job.case for job in jobs.values()}
-        with _errors_named(self._folder), self._database as database:
-            database.executemany("REPLACE INTO cases VALUES (?, ?)", [(id, _json(case)) for id, case in cases.items()])
-            database.executemany(
-                "INSERT INTO jobs VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET key = excluded.key",
-                [(job.case.id, job.edge or "", job.kernel.name, job.kernel.function, key) for key, job in jobs.items()],
-            )
-            rows = database.execute("SELECT key, record FROM results")
-            return {key: _decode_result(record) for key, record in rows if key in jobs}
+    def plan(self, cases: Iterable[Case], jobs: Mapping[str, Job]) -> Iterator[tuple[str, Result]]:
+        """Makes these jobs, given by key, the current ones. Yields the results that they already have."""
+        with _errors_named(self._folder):
+            with self._database as database:
+                database.executemany("REPLACE INTO cases VALUES (?, ?)", ((case.id, _json(case)) for case in cases))
+                database.executemany(
+                    "INSERT INTO jobs VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET key = excluded.key",
+                    (
+                        (job.case.id, job.edge or "", job.kernel.name, job.kernel.function, key)
+                        for key, job in jobs.items()
+                    ),
+                )
+            for key, record, environment in database.execute("SELECT key, record, environment FROM results"):
+                if key in jobs:
+                    yield key, _result(record, environment)
 
     def add(self, key: str, job: Job, result: Result, environment: Environment) -> None:
         with _errors_named(self._folder), self._database as database:
-            row = (key, _json(result), job.kernel.digest, _json(environment))
+            row = (key, _json(structs.replace(result, environment={})), job.kernel.digest, _json(environment))
             database.execute("REPLACE INTO results VALUES (?, ?, ?, ?)", row)
 
 

@@ -99,11 +99,14 @@ class WorkerProcess:
         frames = dump.split(f'  File "{Path(__file__).parents[1] / "judge"}')[0].split("Extension modules")[0]
         return (head[-LOG_TAIL_BYTES:] + fault + frames[:LOG_TAIL_BYTES]).strip()
 
-    def close(self) -> None:
-        """Safe while another thread waits in `receive`, which then sees the worker die."""
+    def interrupt(self) -> None:
+        """Ends it for good, without waiting. Safe while another thread is in `receive`, which sees the worker die."""
         self._closed = True
         with suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self.interrupt()
         with suppress(subprocess.TimeoutExpired):
             # Until it has answered it is still importing torch, and there is nothing to wait for.
             self._launcher.wait(EXIT_WAIT_S if self._heard else 0)

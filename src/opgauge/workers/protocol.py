@@ -10,15 +10,30 @@ HEARTBEAT_S = 0.5
 
 
 class Setup(Struct, frozen=True, kw_only=True):
-    """A worker's first message. Workers that share a device share its `lock` file."""
+    """A worker's first message. Workers that share a device share its `lock`."""
 
     device: str | None
     workers: int
+    # If not, the worker lowers that number to what suits the device.
+    is_exact: bool
+    warm_cache: bool
     lock: str
+
+
+class Judge(Struct, frozen=True, tag=True):
+    job: Job
+    # Whether it must have the device to itself throughout.
+    alone: bool
+    may_defer: bool
+
+
+class TimeNext(Struct, frozen=True, tag=True):
+    """Finish the job that has been deferred longest."""
 
 
 class Ready(Struct, tag=True):
     environment: Environment
+    workers: int
 
 
 class Refused(Struct, tag=True):
@@ -35,14 +50,23 @@ class Derived(Struct, tag=True):
     args: str
 
 
+class Deferred(Struct, tag=True):
+    """The job passed its checks and waits to be timed. Once `due`, all that wait must be timed before any other."""
+
+    due: bool
+
+
 class Finished(Struct, tag=True):
     outcome: Outcome
     spoiled: bool
+    # It ran short of memory while other workers were using some.
+    crowded: bool
+    due: bool
 
 
-Report = Ready | Refused | Entered | Derived | Finished
+Report = Ready | Refused | Entered | Derived | Deferred | Finished
 
 encode = msgpack.encode
 decode_setup = msgpack.Decoder(Setup).decode
-decode_job = msgpack.Decoder(Job).decode
+decode_order = msgpack.Decoder(Judge | TimeNext).decode
 decode_report = msgpack.Decoder(Report).decode

@@ -2,15 +2,30 @@
 
 import signal
 import time
+from collections import deque
+from contextlib import closing
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec import structs
 
 from opgauge.model.errors import OpgaugeError
-from opgauge.model.job import Environment, Job, Kernel, Phase
+from opgauge.model.job import Job, Kernel, Phase
 from opgauge.model.result import Outcome
+from opgauge.workers.lock import DeviceLock
 from opgauge.workers.process import WorkerDied, WorkerProcess
-from opgauge.workers.protocol import HEARTBEAT_S, Derived, Entered, Finished, Ready, Refused, Setup
+from opgauge.workers.protocol import (
+    HEARTBEAT_S,
+    Deferred,
+    Derived,
+    Entered,
+    Finished,
+    Judge,
+    Ready,
+    Refused,
+    Setup,
+    TimeNext,
+)
 
 # For the judge's own work, which a short --timeout is not meant for.
 OWN_WORK_LIMIT_S = 600.0
@@ -18,11 +33,20 @@ OWN_WORK_LIMIT_S = 600.0
 IMPORT_ATTEMPTS = 2
 
 
+class Judged(NamedTuple):
+    job: Job
+    outcome: Outcome
+    # The arguments that were judged, which for an edge case only the worker can work out.
+    args: str
+
+
 @dataclass(frozen=True)
 class _Attempt:
-    outcome: Outcome
+    # None if the job waits to be timed.
+    outcome: Outcome | None
     phase: Phase
     spoiled: bool
+    crowded: bool = False
 
 
 class Supervisor:
@@ -30,40 +54,79 @@ class Supervisor:
         self._process = process
         self._setup = setup
         self._timeout_s = timeout_s
-        self._environment: Environment | None = None
+        self._ready: Ready | None = None
         # Whose code the current worker has run.
         self._kernel: Kernel | None = None
         self._args = ""
         self._failed_imports: dict[Kernel, list[Outcome]] = {}
+        # Jobs that wait in the worker to be timed, with what their reference took; and those that died with it.
+        self._deferred: deque[tuple[Job, float]] = deque()
+        self._lost: deque[Job] = deque()
+        self._is_due = False
+        self._reference_s = 0.0
 
-    def environment(self) -> Environment:
-        return self._environment or self._start()
+    def ready(self) -> Ready:
+        """What its first worker found."""
+        return self._ready or self._start()
 
-    def judge(self, job: Job) -> tuple[Outcome, str]:
-        """With the arguments that were judged, which for an edge case only the worker can work out."""
-        self._args = job.case.args
+    def join(self, workers: int) -> None:
+        """Takes the number of workers that another supervisor's has settled on."""
+        self._setup = structs.replace(self._setup, workers=workers, is_exact=True)
+
+    def judge(self, job: Job) -> list[Judged]:
+        """The jobs that ended meanwhile. This one may come from a later call, or from `finish`."""
+        judged = []
+        if self._kernel not in (None, job.kernel):
+            judged = self.finish()
+            self._retire()
+        judged += self._judge(job, may_defer=True)
+        return judged + (self.finish() if self._is_due or self._lost else [])
+
+    def finish(self) -> list[Judged]:
+        """Ends every job that it has been given."""
+        judged = []
+        while self._deferred or self._lost:
+            if not self._deferred:
+                judged += self._judge(self._lost.popleft(), may_defer=False)
+                continue
+            job, self._reference_s = self._deferred.popleft()
+            attempt = self._attempt(TimeNext())
+            assert attempt.outcome is not None
+            if attempt.crowded or (attempt.spoiled and attempt.outcome.status == "skipped"):
+                self._lost.append(job)
+            else:
+                judged.append(Judged(job, attempt.outcome, job.case.args))
+        return judged
+
+    def _judge(self, job: Job, *, may_defer: bool) -> list[Judged]:
+        self._args, self._reference_s = job.case.args, 0.0
         failed_imports = self._failed_imports.setdefault(job.kernel, [])
         if len(failed_imports) >= IMPORT_ATTEMPTS:
-            return failed_imports[-1], self._args
-        if self._kernel not in (None, job.kernel):
-            self._stop()
+            return [Judged(job, failed_imports[-1], self._args)]
         was_used = self._kernel is not None
-        attempt = self._attempt(job)
-        if was_used and attempt.spoiled and attempt.outcome.status == "skipped":
-            # An earlier job may have leaked or overwritten what this one needed.
-            attempt = self._attempt(job)
+        attempt = self._attempt(Judge(job, False, may_defer))
+        is_skipped = attempt.outcome is not None and attempt.outcome.status == "skipped"
+        if attempt.crowded or (was_used and attempt.spoiled and is_skipped):
+            # Other workers may have had the memory that it needed, or an earlier job leaked or overwrote it.
+            attempt = self._attempt(Judge(job, attempt.crowded, False))
+        if attempt.phase is not Phase.IMPORT:
+            failed_imports.clear()
+        if attempt.outcome is None:
+            self._deferred.append((job, self._reference_s))
+            return []
         if attempt.phase is Phase.IMPORT:
             failed_imports.append(attempt.outcome)
-        else:
-            failed_imports.clear()
         # A baseline that dies or hangs on an edge case has not passed it.
         is_moot = job.edge is not None and attempt.spoiled and attempt.phase is Phase.REFERENCE
-        return structs.replace(attempt.outcome, moot=True) if is_moot else attempt.outcome, self._args
+        return [Judged(job, structs.replace(attempt.outcome, moot=True) if is_moot else attempt.outcome, self._args)]
+
+    def interrupt(self) -> None:
+        self._process.interrupt()
 
     def close(self) -> None:
         self._process.close()
 
-    def _start(self) -> Environment:
+    def _start(self) -> Ready:
         self._process.start()
         self._process.send(self._setup)
         limit: float | None = OWN_WORK_LIMIT_S
@@ -76,19 +139,29 @@ class Supervisor:
         if isinstance(report, Refused):
             raise OpgaugeError(report.message)
         assert isinstance(report, Ready)
-        self._environment = report.environment
-        return report.environment
+        self._ready = report
+        return report
+
+    def _retire(self) -> None:
+        """Ending a worker is work for the device too."""
+        if self._process.is_running:
+            with closing(DeviceLock(self._setup.lock)) as lock:
+                lock.share()
+                self._stop()
 
     def _stop(self) -> int:
         self._kernel = None
+        self._lost += [job for job, _ in self._deferred]
+        self._deferred.clear()
         return self._process.stop()
 
-    def _attempt(self, job: Job) -> _Attempt:
-        if not self._process.is_running:
-            self._start()
-        self._kernel = job.kernel
-        self._process.send(job)
-        phase, started, reference_s = Phase.WAITING, time.monotonic(), 0.0
+    def _attempt(self, order: Judge | TimeNext) -> _Attempt:
+        if isinstance(order, Judge):
+            if not self._process.is_running:
+                self._start()
+            self._kernel = order.job.kernel
+        self._process.send(order)
+        phase, started = Phase.WAITING, time.monotonic()
         limit: float | None = OWN_WORK_LIMIT_S
         try:
             while isinstance(report := self._process.receive(limit), Entered | Derived):
@@ -96,27 +169,30 @@ class Supervisor:
                     self._args = report.args
                     continue
                 if phase is Phase.REFERENCE:
-                    reference_s = time.monotonic() - started
+                    self._reference_s = time.monotonic() - started
                 phase, started = report.phase, time.monotonic()
-                limit = self._limit(phase, reference_s)
+                limit = self._limit(phase)
         except TimeoutError:
             self._stop()
             return _Attempt(self._timed_out(phase, limit), phase, True)
         except WorkerDied:
             message = f"the worker {_ending(self._stop())} while {phase}\n{self._process.last_output()}".strip()
             return _Attempt(Outcome(status="skipped" if _is_own(phase) else "crashed", message=message), phase, True)
-        assert isinstance(report, Finished)
+        assert isinstance(report, Deferred | Finished)
+        self._is_due = report.due
+        if isinstance(report, Deferred):
+            return _Attempt(None, phase, False)
         if report.spoiled:
             self._stop()
-        return _Attempt(report.outcome, phase, report.spoiled)
+        return _Attempt(report.outcome, phase, report.spoiled, report.crowded)
 
-    def _limit(self, phase: Phase, reference_s: float) -> float | None:
+    def _limit(self, phase: Phase) -> float | None:
         if phase is Phase.WAITING:
             return None
         if phase is Phase.TIMING:
             # The call in progress may be the baseline's.
-            return self._timeout_s + HEARTBEAT_S + reference_s
-        if phase in (Phase.IMPORT, Phase.KERNEL):
+            return self._timeout_s + HEARTBEAT_S + self._reference_s
+        if phase in (Phase.IMPORT, Phase.KERNEL, Phase.TUNING):
             return self._timeout_s
         return max(self._timeout_s, OWN_WORK_LIMIT_S)
 

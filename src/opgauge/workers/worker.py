@@ -1,16 +1,14 @@
-"""A worker: judges the jobs that it is sent, one at a time, until it is killed."""
+"""A worker: does what it is told, one order at a time, until it is killed."""
 
-import fcntl
-import os
 import resource
 import sys
 import time
+from collections import deque
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import psutil
-import torch
 
 from opgauge.judge.trial import Trial
 from opgauge.model.errors import OpgaugeError
@@ -18,73 +16,98 @@ from opgauge.model.job import HUGE_EDGES, Phase
 from opgauge.runtimes import open_runtime
 from opgauge.runtimes.runtime import Runtime
 from opgauge.workers import protocol
-from opgauge.workers.protocol import Derived, Entered, Finished, Ready, Refused, Setup
+from opgauge.workers.lock import DeviceLock
+from opgauge.workers.phases import Phases
+from opgauge.workers.protocol import Deferred, Derived, Finished, Judge, Ready, Refused
 
 # A worker may take this share of the memory that was free when it started.
 MEMORY_SHARE = 0.9
 # Judging a half-precision case takes up to about this many times its own bytes.
 JUDGING_FACTOR = 20
+# Between jobs a worker keeps up to this much of its share, since getting memory from the driver is slow.
+KEPT_SHARE = 0.6
+# Jobs wait to be timed until there are this many, or their inputs take this much of its share, or for this long.
+MOST_DEFERRED = 64
+DEFERRED_SHARE = 0.2
+LONGEST_DEFERRAL_S = 5.0
 
 
 def serve(channel: Connection) -> None:
     setup = protocol.decode_setup(channel.recv_bytes())
-    phases = _Phases(channel, setup)
     try:
-        runtime = open_runtime(setup.device)
+        runtime = open_runtime(setup.device, warm_cache=setup.warm_cache)
     except OpgaugeError as error:
         channel.send_bytes(protocol.encode(Refused(str(error))))
         return
-    report: protocol.Report = Ready(runtime.environment())
+    workers = setup.workers if setup.is_exact else min(setup.workers, runtime.room_for_workers())
+    phases = Phases(channel, DeviceLock(setup.lock) if workers > 1 else None, workers)
+    report: protocol.Report = Ready(runtime.environment(), workers)
     phases.enter(Phase.REFERENCE)
     runtime.synchronize()
     _limit_memory(runtime)
-    capacity = runtime.free_bytes()
+    worker = _Worker(channel, runtime, phases, workers)
+    phases.leave()
     while True:
-        phases.leave()
         channel.send_bytes(protocol.encode(report))
-        job = protocol.decode_job(channel.recv_bytes())
-        phases.alone = job.edge in HUGE_EDGES or job.case.nbytes * JUDGING_FACTOR * setup.workers > capacity
-        trial = Trial(job, runtime, phases.enter, lambda args: channel.send_bytes(protocol.encode(Derived(args))))
-        report = Finished(trial.judge(), trial.spoiled)
-        if not trial.spoiled:
-            runtime.release_memory()
+        order = protocol.decode_order(channel.recv_bytes())
+        report = worker.judge(order) if isinstance(order, Judge) else worker.time_next()
 
 
-class _Phases:
-    """Announces each phase, after waiting until it may use the device: shared, but alone when timing.
+class _Worker:
+    """Among others, it puts off timing until it has many jobs to time.
 
-    With `alone` set it is always alone, for a job that needs more than its share of the memory.
+    Timing waits for every check in progress, and a first call can spend a second in cuDNN or a compiler.
     """
 
-    def __init__(self, channel: Connection, setup: Setup) -> None:
-        self.alone = False
-        self._channel = channel
-        self._workers = setup.workers
-        self._lock = os.open(setup.lock, os.O_RDWR | os.O_CREAT, 0o666) if setup.workers > 1 else None
-        self._all_threads = torch.get_num_threads()
-        self._held = fcntl.LOCK_UN
-        self._announced: tuple[Phase | None, float] = (None, 0.0)
+    def __init__(self, channel: Connection, runtime: Runtime, phases: Phases, workers: int) -> None:
+        self._channel, self._runtime, self._phases = channel, runtime, phases
+        self._has_company = workers > 1
+        self._share = runtime.free_bytes() // workers
+        self._deferred: deque[Trial] = deque()
+        self._deadline = 0.0
 
-    def enter(self, phase: Phase) -> None:
-        needed = fcntl.LOCK_EX if self.alone or phase is Phase.TIMING else fcntl.LOCK_SH
-        if self._lock is not None and needed != self._held:
-            self._announce(Phase.WAITING)
-            fcntl.flock(self._lock, needed)
-            self._held = needed
-            torch.set_num_threads(max(self._all_threads // (1 if needed == fcntl.LOCK_EX else self._workers), 1))
-        self._announce(phase)
+    def judge(self, order: Judge) -> Deferred | Finished:
+        job = order.job
+        alone = order.alone or job.edge in HUGE_EDGES or job.case.nbytes * JUDGING_FACTOR > self._share
+        self._phases.alone = alone
+        trial = Trial(job, self._runtime, self._phases.enter, self._announce_arguments)
+        outcome = trial.check()
+        if outcome is None and not (order.may_defer and self._has_company and not alone):
+            outcome = trial.time()
+        self._tidy(trial)
+        self._phases.leave()
+        if outcome is not None:
+            return Finished(
+                outcome, trial.spoiled, trial.lacked_memory and self._has_company and not alone, self._is_due()
+            )
+        if not self._deferred:
+            self._deadline = time.monotonic() + LONGEST_DEFERRAL_S
+        self._deferred.append(trial)
+        return Deferred(self._is_due())
 
-    def leave(self) -> None:
-        self._announced = (None, 0.0)
-        if self._lock is not None:
-            fcntl.flock(self._lock, fcntl.LOCK_UN)
-            self._held = fcntl.LOCK_UN
+    def time_next(self) -> Finished:
+        trial = self._deferred.popleft()
+        self._phases.alone = True
+        outcome = trial.time()
+        if not self._deferred:
+            self._tidy(trial)
+        self._phases.leave(staying_queued=bool(self._deferred))
+        return Finished(outcome, trial.spoiled, trial.lacked_memory, bool(self._deferred))
 
-    def _announce(self, phase: Phase) -> None:
-        last, when = self._announced
-        if phase is not last or time.monotonic() - when > protocol.HEARTBEAT_S:
-            self._announced = (phase, time.monotonic())
-            self._channel.send_bytes(protocol.encode(Entered(phase)))
+    def _is_due(self) -> bool:
+        return bool(self._deferred) and (
+            len(self._deferred) >= MOST_DEFERRED
+            or time.monotonic() > self._deadline
+            or sum(trial.held_bytes for trial in self._deferred) > self._share * DEFERRED_SHARE
+            or self._phases.is_wanted_alone()
+        )
+
+    def _tidy(self, trial: Trial) -> None:
+        if not trial.spoiled:
+            self._runtime.release_memory(keeping_bytes=int(self._share * KEPT_SHARE))
+
+    def _announce_arguments(self, args: str) -> None:
+        self._channel.send_bytes(protocol.encode(Derived(args)))
 
 
 def _limit_memory(runtime: Runtime) -> None:

@@ -11,7 +11,9 @@ from torch.utils._pytree import tree_map_only
 from opgauge.model.arguments import Arguments, Dtype
 from opgauge.model.errors import Unjudgeable
 from opgauge.ops.aten import arithmetic, backward, creation, indexing, movement, selection
+from opgauge.ops.aten.costs import COSTS
 from opgauge.ops.aten.dropped import DROPPED
+from opgauge.ops.cost import plain_cost
 from opgauge.ops.operator import TORCH_DEVICES, Function, Operator
 from opgauge.ops.rule import Rule
 
@@ -28,7 +30,8 @@ def aten_operator(name: str, arguments: Arguments, device: str) -> Operator:
     packet, _, overload = rest.partition(".")
     family = packet if packet.endswith("__") else packet.removesuffix("_")
     rule = _RULES.get(family, Rule())
-    operator = partial(Operator, name=name, arguments=arguments, is_stock=device in TORCH_DEVICES)
+    cost = COSTS.get(family, plain_cost)
+    operator = partial(Operator, name=name, arguments=arguments, is_stock=device in TORCH_DEVICES, cost=cost)
     if name in DROPPED:
         translated, successor = DROPPED[name]
         names = tuple(inspect.signature(translated).parameters)

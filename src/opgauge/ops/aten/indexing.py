@@ -68,14 +68,8 @@ def _total_weight(a: Named) -> dict[str, torch.Tensor]:
     return {"total_weight": aten.nll_loss_forward(a.self, a.target, a.weight, a.reduction, a.ignore_index)[1]}
 
 
-def _rows_looked_up(a: Named) -> dict[str, int]:
-    return {"weight": a.indices.unique().numel() * a.weight.shape[1] * a.weight.element_size()}
-
-
 RULES = {
-    "embedding": Rule(
-        accuracy=Accuracy.EXACT, values=lambda a: _rows_below(a.weight.shape[0], a), read_bytes=_rows_looked_up
-    ),
+    "embedding": Rule(accuracy=Accuracy.EXACT, values=lambda a: _rows_below(a.weight.shape[0], a)),
     "embedding_dense_backward": Rule(
         accuracy=Accuracy.SUM, values=lambda a: _rows_below(a.num_weights, a), terms=lambda a: a.indices.numel
     ),

@@ -80,5 +80,5 @@ _RULES = {
 
 
 def rule_for(op_type: str) -> Rule:
-    rule = _RULES.get(op_type, Rule())
+    rule = replace(_RULES.get(op_type, Rule()), takes_any_strides=False)
     return replace(rule, values=_VALUES[op_type]) if op_type in _VALUES else rule

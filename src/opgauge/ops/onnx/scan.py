@@ -36,7 +36,7 @@ def scan_operator(arguments: Arguments, device: str) -> Operator:
         baseline=scan,
         is_stock=device in TORCH_DEVICES,
         oracle=scan,
-        rule=Rule(accuracy=Accuracy.SUM),
+        rule=Rule(accuracy=Accuracy.SUM, takes_any_strides=False),
         peers={"onnxruntime": onnxruntime_function(models)},
         defines_aliasing=False,
     )

@@ -7,6 +7,8 @@ import torch
 
 from opgauge.model.arguments import Arguments
 from opgauge.model.errors import Unjudgeable
+from opgauge.ops.cost import plain_cost
+from opgauge.ops.onnx.costs import COSTS
 from opgauge.ops.onnx.equivalents import torch_equivalent
 from opgauge.ops.onnx.node import Node
 from opgauge.ops.onnx.oracle import reference_oracle
@@ -35,6 +37,7 @@ def standard_operator(name: str, arguments: Arguments, device: str) -> Operator:
         is_stock=False,
         oracle=oracle,
         rule=rule_for(node.op_type),
+        cost=COSTS.get(node.op_type, plain_cost),
         peers={"onnxruntime": onnxruntime},
         constrained=node.integer_parameters | _DESCRIPTIVE,
         defines_aliasing=False,
@@ -43,7 +46,7 @@ def standard_operator(name: str, arguments: Arguments, device: str) -> Operator:
     if equivalent and device in TORCH_DEVICES:
         return replace(without_stock, baseline=equivalent, is_stock=True)
     if device == "cpu":
-        return replace(without_stock, baseline=onnxruntime, is_stock=True, fallback=without_stock)
+        return replace(without_stock, baseline=onnxruntime, is_stock=True, is_pytorch=False, fallback=without_stock)
     return without_stock
 
 

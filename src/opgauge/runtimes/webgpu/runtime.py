@@ -17,23 +17,11 @@ from opgauge.model.errors import Unjudgeable
 from opgauge.model.job import Environment
 from opgauge.runtimes.runtime import POISON_BYTES, Runtime, Stopwatch, Work, software_details
 from opgauge.runtimes.webgpu.adapter import Adapter
+from opgauge.runtimes.webgpu.ceilings import MOST_WORKGROUPS, WORKGROUP_FLOPS, plan_arithmetic, plan_stream
 from opgauge.runtimes.webgpu.program import Program, largest_buffer
 from opgauge.runtimes.webgpu.timing import Timestamps, plan_spin
 from opgauge.wgsl._plan import Buffer, Plan
 
-_STREAM = """
-@group(0) @binding(0) var<storage, read> source: array<vec4<u32>>;
-@group(0) @binding(1) var<storage, read_write> copy: array<vec4<u32>>;
-@compute @workgroup_size(256)
-fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    if id.x < arrayLength(&copy) { copy[id.x] = source[id.x]; }
-}
-@compute @workgroup_size(256)
-fn fill(@builtin(global_invocation_id) id: vec3<u32>) {
-    if id.x < arrayLength(&copy) { copy[id.x] = vec4(id.x); }
-}
-"""
-_STREAM_WORKGROUP_BYTES = 256 * 16
 _LONG_LOOP = """
 @group(0) @binding(0) var<storage, read_write> count: u32;
 @compute @workgroup_size(1)
@@ -112,18 +100,16 @@ class WebGpu(Runtime):
         return Program(self._adapter, plan, next(self._poisons), collect)
 
     def stream(self, nbytes: int, *, reads: bool) -> Work:
-        most_workgroups = self._adapter.limits["max-compute-workgroups-per-dimension"]
-        piece = min(largest_buffer(self._adapter), most_workgroups * _STREAM_WORKGROUP_BYTES)
-        written = -(-nbytes // 2) if reads else nbytes
+        return self.stage(lambda: plan_stream(nbytes, largest_buffer(self._adapter), reads=reads), [], {})
 
-        def copy() -> None:
-            for start in range(0, written, piece):
-                size = min(piece, written - start)
-                source = {"source": wgsl.constant(numpy.random.default_rng(0).bytes(size))} if reads else {}
-                bindings, entry = source | {"copy": wgsl.empty([size], "uint8")}, "main" if reads else "fill"
-                wgsl.dispatch(_STREAM, bindings, workgroups=-(-size // _STREAM_WORKGROUP_BYTES), entry=entry)
+    def working_dtypes(self, dtype: torch.dtype) -> list[torch.dtype]:
+        has_half = dtype is torch.float16 and "shader-f16" in self._adapter.features
+        return [torch.float16, torch.float32] if has_half else [torch.float32]
 
-        return self.stage(copy, [], {})
+    def product(self, size: int, dtype: torch.dtype, *, as_convolution: bool) -> tuple[Work, int]:
+        workgroups = min(-(-2 * size**3 // WORKGROUP_FLOPS), MOST_WORKGROUPS)
+        work = self.stage(lambda: plan_arithmetic(workgroups, half=dtype is torch.float16), [], {})
+        return work, workgroups * WORKGROUP_FLOPS
 
     @cached_property
     def known_fault(self) -> str | None:  # type: ignore[override]

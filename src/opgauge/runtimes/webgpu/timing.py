@@ -6,7 +6,7 @@ from collections.abc import Callable
 import wgpu
 
 from opgauge import wgsl
-from opgauge.runtimes.runtime import Stopwatch, Work
+from opgauge.runtimes.runtime import Reading, Stopwatch, Work
 from opgauge.runtimes.webgpu.adapter import Adapter
 from opgauge.runtimes.webgpu.program import Program
 
@@ -45,13 +45,13 @@ class Timestamps(Stopwatch):
         self._spin = spin
         self._awake_spin_s = 0.0
 
-    def time(self, prepare: Callable[[], Work]) -> tuple[float, Work]:
+    def time(self, prepare: Callable[[], Work]) -> Reading:
         program = prepare()
         assert isinstance(program, Program)
         if self._spin is not None:
             self._wake(self._spin)
         # A timed program has run twice, so outputs come from one that is planned anew. It cannot tell them apart.
-        return self._measure(program), lambda: prepare()()
+        return Reading(self._measure(program), lambda: prepare()())
 
     def _wake(self, spin: Program) -> None:
         deadline = time.monotonic() + WAKING_S

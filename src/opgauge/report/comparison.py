@@ -1,0 +1,149 @@
+"""What really changed between two runs. docs/scores.md gives the rules."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Struct
+
+from opgauge import stats
+from opgauge.model.result import Result, Timing
+
+# Percent. Between two processes, memory lands elsewhere and the clock differs, so times vary more than within one.
+USUAL_THRESHOLD = 5.0
+CPU_THRESHOLD = 25.0
+
+
+class Change(Struct, frozen=True, kw_only=True):
+    """`ratio` is how many times longer the kernel takes now, and `by` what that is read from."""
+
+    change: Literal["regression", "gain"]
+    case_id: str
+    op: str
+    args: str
+    edge: str | None
+    kernel_before: str
+    kernel_after: str
+    status_before: str
+    status_after: str
+    kernel_s_before: float | None
+    kernel_s_after: float | None
+    ratio: float | None
+    by: Literal["status", "time", "speedup"]
+    reproduce: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    changes: list[Change]
+    shared: int
+    only_before: list[Result]
+    only_after: list[Result]
+    # Jobs that passed in both runs, but whose times cannot be compared.
+    untimed: int
+    # What differs between the environments: its name, and its value before and after.
+    differences: list[tuple[str, str, str]]
+
+
+def compare(before: Sequence[Result], after: Sequence[Result], threshold: float | None) -> Comparison:
+    pairs = list(_pairs(before, after))
+    paired = {id(result) for pair in pairs for result in pair}
+    changes = [change for old, new in pairs if (change := _change(old, new, threshold))]
+    return Comparison(
+        changes=sorted(changes, key=_gravest_first),
+        shared=len(pairs),
+        only_before=[result for result in before if id(result) not in paired],
+        only_after=[result for result in after if id(result) not in paired],
+        untimed=sum(
+            old.edge is None and old.status == new.status == "passed" and not _slowdowns(old, new) for old, new in pairs
+        ),
+        differences=list(dict.fromkeys(each for old, new in pairs for each in _differences(old, new))),
+    )
+
+
+def _pairs(before: Sequence[Result], after: Sequence[Result]) -> Iterator[tuple[Result, Result]]:
+    """By the kernel's name; or, where each run has one kernel for the case, whatever their names."""
+    jobs: dict[tuple[str, str | None], tuple[dict[str, Result], dict[str, Result]]] = defaultdict(lambda: ({}, {}))
+    for side, results in enumerate((before, after)):
+        for result in results:
+            jobs[result.case_id, result.edge][side][result.kernel] = result
+    for old, new in jobs.values():
+        if len(old) == len(new) == 1:
+            yield next(iter(old.values())), next(iter(new.values()))
+        else:
+            yield from ((result, new[name]) for name, result in old.items() if name in new)
+
+
+def _change(old: Result, new: Result, threshold: float | None) -> Change | None:
+    by: Literal["status", "time", "speedup"]
+    if old.status == new.status == "passed":
+        margin = 1 + (_usual_threshold(old, new) if threshold is None else threshold) / 100
+        slowdowns = _slowdowns(old, new)
+        is_worse = all(each.low > margin for each in slowdowns.values())
+        if not slowdowns or not (is_worse or all(each.high < 1 / margin for each in slowdowns.values())):
+            return None
+        by = next(iter(slowdowns))
+        ratio = slowdowns[by].value
+    else:
+        # A skip is never the kernel's doing, so only a failure in its place is news.
+        if _standing(old) == _standing(new) or ("skipped" in (old.status, new.status) and not new.failed):
+            return None
+        is_worse, by, ratio = _standing(new) < _standing(old), "status", None
+    return Change(
+        change="regression" if is_worse else "gain",
+        case_id=new.case_id,
+        op=new.op,
+        args=new.args,
+        edge=new.edge,
+        kernel_before=old.kernel,
+        kernel_after=new.kernel,
+        status_before=old.status,
+        status_after=new.status,
+        kernel_s_before=old.timing.kernel_s if old.timing else None,
+        kernel_s_after=new.timing.kernel_s if new.timing else None,
+        ratio=ratio,
+        by=by,
+        reproduce=new.reproduce,
+    )
+
+
+def _standing(result: Result) -> int:
+    return 1 if result.status == "passed" else -1 if result.failed else 0
+
+
+def _usual_threshold(old: Result, new: Result) -> float:
+    return CPU_THRESHOLD if "cpu" in (old.device, new.device) else USUAL_THRESHOLD
+
+
+def _slowdowns(old: Result, new: Result) -> dict[Literal["time", "speedup"], stats.Estimate]:
+    """By each yardstick that holds between the two. A change is real only if all of them show it."""
+    if old.timing is None or new.timing is None:
+        return {}
+    differing = {name for name, _, _ in _differences(old, new)}
+    slowdowns: dict[Literal["time", "speedup"], stats.Estimate] = {}
+    if not differing & {"device", "hardware", "timer"}:
+        slowdowns["time"] = _quotient(*(stats.median(each.samples["kernel"]) for each in (new.timing, old.timing)))
+    # With other versions, the baseline may have changed too, and is no yardstick unless nothing else is.
+    if old.timing.speedup and new.timing.speedup and not (differing and slowdowns):
+        slowdowns["speedup"] = _quotient(_speedup(old.timing), _speedup(new.timing))
+    return slowdowns
+
+
+def _speedup(timing: Timing) -> stats.Estimate:
+    return stats.speedup(timing.samples["baseline"], timing.samples["kernel"])
+
+
+def _quotient(top: stats.Estimate, bottom: stats.Estimate) -> stats.Estimate:
+    return stats.Estimate(top.value / bottom.value, top.low / bottom.high, top.high / bottom.low)
+
+
+def _differences(old: Result, new: Result) -> list[tuple[str, str, str]]:
+    """A detail that only one of them records is not known to differ."""
+    was, now = ({"device": each.device, "hardware": each.hardware, **each.environment} for each in (old, new))
+    return [(name, value, now[name]) for name, value in was.items() if now.get(name, value) != value]
+
+
+def _gravest_first(change: Change) -> tuple[bool, bool, float]:
+    size = max(change.ratio, 1 / change.ratio) if change.ratio else 0.0
+    return change.change == "gain", change.by != "status", -size

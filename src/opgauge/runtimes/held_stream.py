@@ -1,0 +1,92 @@
+"""Device time on CUDA, without the gaps between launches."""
+
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from opgauge.runtimes.runtime import Reading, Stopwatch, Work
+
+# The spin counts cycles. At a slower clock than this a hold only lasts longer.
+CYCLES_PER_S = 2e9
+# Bytes a second. The flush is part of the hold, and on a slower device it only holds for longer.
+FASTEST_WRITE = 4.5e12
+# Covers the timer's own launches.
+LEAST_HOLD_S = 50e-6
+LONGEST_HOLD_S = 0.05
+# A call that outlasts this many holds in a row, each twice as long as it took before, is waiting for the device.
+HOLDS_TRIED = 4
+
+
+@contextmanager
+def on_each_side_stream(
+    own: torch.cuda.Stream, action: Callable[[torch.cuda.Stream], object]
+) -> Iterator[Collection[object]]:
+    """Acts when PyTorch first makes another stream the current one, which is where Triton launches too."""
+    others: set[torch.cuda.Stream] = set()
+    set_stream = torch._C._cuda_setStream
+
+    def watched(*args: Any, **kwargs: Any) -> None:
+        set_stream(*args, **kwargs)
+        stream = torch.cuda.current_stream()
+        if stream != own and stream not in others and not torch.cuda.is_current_stream_capturing():
+            others.add(stream)
+            action(stream)
+
+    torch._C._cuda_setStream = watched
+    try:
+        yield others
+    finally:
+        torch._C._cuda_setStream = set_stream
+        if others:
+            torch.cuda.set_stream(own)
+
+
+class HeldStream(Stopwatch):
+    """Keeps the stream busy while the host queues the work, so that no launch gap is timed.
+
+    The hold is a spin of fixed length, not a wait for the host, so a call that compiles or synchronises cannot
+    deadlock it. A sample counts only if the stream was still held when the call had been queued. Each sample is
+    waited for: behind a long queue, a short kernel measures up to 0.8 us longer on an H200.
+    With no `cache_filler`, the L2 stays as the last call left it.
+    """
+
+    def __init__(self, stream: torch.cuda.Stream, cache_filler: torch.Tensor | None) -> None:
+        self._stream = stream
+        self._cache_filler = cache_filler
+        self._flush_s = 0.0 if cache_filler is None else cache_filler.nbytes / FASTEST_WRITE
+        self._hold_s = 2 * LEAST_HOLD_S
+        self._start = torch.cuda.Event(enable_timing=True)
+        self._end = torch.cuda.Event(enable_timing=True)
+
+    def time(self, prepare: Callable[[], Work]) -> Reading:
+        for _ in range(0 if self.caveat else HOLDS_TRIED):
+            reading, was_held = self._once(prepare())
+            assert reading.host_s is not None
+            needed_s = reading.host_s if was_held else max(reading.host_s, self._hold_s)
+            self._hold_s = min(LEAST_HOLD_S + 2 * needed_s, LONGEST_HOLD_S)
+            if was_held:
+                return reading
+            del reading
+        self.caveat, self._hold_s = "waits for the device during the call, so its time includes launch gaps", 0.0
+        return self._once(prepare())[0]
+
+    def _once(self, work: Work) -> tuple[Reading, bool]:
+        # Another stream would otherwise start during the hold, and its work would go untimed.
+        with on_each_side_stream(self._stream, lambda other: other.wait_event(self._start)):
+            torch.cuda._sleep(int(max(self._hold_s - self._flush_s, 0) * CYCLES_PER_S))
+            if self._cache_filler is not None:
+                self._cache_filler.zero_()
+            if self.caveat:
+                self._stream.synchronize()
+            self._start.record(self._stream)
+            began = time.perf_counter_ns()
+            outputs = work()
+            host_ns = time.perf_counter_ns() - began
+            self._end.record(self._stream)
+            was_held = not self._start.query()
+        self._end.synchronize()
+        device_ns = max(round(self._start.elapsed_time(self._end) * 1e6), 1)
+        return Reading(device_ns / 1e9, lambda: outputs, host_ns / 1e9), was_held

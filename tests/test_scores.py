@@ -1,0 +1,141 @@
+"""Scores and comparisons, from results with chosen times and from real runs."""
+
+import sqlite3
+
+import pytest
+from msgspec.structs import replace
+from support import DATA, json_rows, make_case, opgauge, relu_trace, write_kernel
+
+from opgauge import stats
+from opgauge.model.result import Result, Timing
+from opgauge.report.comparison import compare
+from opgauge.report.scores import Scorer
+from opgauge.report.text import percent
+
+
+def case(op, size, **calls):
+    made = make_case(f"aten.{op}.default", f"((T([{size}], f32),), {{}})")
+    return replace(made, count=sum(calls.values()), calls=tuple(calls.items()))
+
+
+def result(case, baseline_s=None, kernel_s=None, *, status="passed", noise=0.01, **fields):
+    timing = None
+    if kernel_s:
+        samples = {"kernel": [kernel_s * (1 - noise), kernel_s * (1 + noise)] * 4, "baseline": [baseline_s] * 8}
+        value, low, high = speedup = stats.speedup(samples["baseline"], samples["kernel"])
+        times = {"kernel_s": kernel_s, "baseline_s": baseline_s, "floor_s": 1, "nbytes": 8, "samples": samples}
+        timing = Timing(**times, speedup=value, speedup_low=low, speedup_high=high, verdict=stats.verdict(speedup))
+    usual = {"kernel": "v1", "seed": 0, "device": "cuda", "hardware": "H200", "environment": {"torch": "2.11"}}
+    job = {"case_id": case.id, "op": case.op, "args": case.args, "reproduce": ""}
+    return Result(status=status, timing=timing, **job, **usual | fields)
+
+
+A, B, C, BARE = case("relu", 1, net=10, lm=1), case("relu", 2, net=1), case("abs", 1, lm=3), case("neg", 1, net=9)
+
+
+def test_a_failure_is_in_no_mean_and_lowers_everything_beside_it():
+    scorer = Scorer([result(A, 4, 2), result(B, 8, 1), result(C, status="wrong")], [A, B, C, BARE])
+    score = scorer.overall()
+    assert score.speedup == pytest.approx(4)
+    assert score.speedup_low < 4 < score.speedup_high
+    assert (score.pass_rate, score.perf_at_p, score.coverage) == (2 / 3, 2 / 3, 2 / 4)
+    assert (score.baseline_s, score.saved_s) == (11 * 4 + 8, 11 * 2 + 7)
+    failed, _ = scorer.by_operator()
+    assert (failed.speedup, failed.saved_s, failed.perf_at_p, failed.coverage) == (None, None, 0, 0)
+
+
+def test_each_model_is_weighted_by_its_own_calls():
+    lm, net = Scorer([result(A, 4, 2), result(B, 8, 16), result(C, status="declined")], [A, B, C, BARE]).by_model()
+    assert (lm.name, lm.saved_share, lm.call_coverage) == ("lm", 0.5, 1 / 4)
+    assert (net.saved_s, net.baseline_s, net.call_coverage) == (20 - 8, 48, 11 / 20)
+
+
+@pytest.mark.parametrize(("p", "share"), [(0, 1), (1, 0.5), (1.9, 0.5), (2, 0)])
+def test_perf_at_p_needs_the_whole_interval_above_p(p, share):
+    assert Scorer([result(A, 4, 2), result(B, 1.001, 1)], [A, B], p).overall().perf_at_p == share
+
+
+def test_time_saved_counts_one_kernel_for_an_operator_and_prefers_a_right_one():
+    fast_but_wrong = [result(A, 4, 1, kernel="a"), result(A, status="wrong", kernel="a", edge="zeros")]
+    results = [*fast_but_wrong, result(A, 4, 2, kernel="b"), result(A, 4, 3, kernel="c")]
+    assert Scorer(results, [A]).overall().saved_share == 0.5
+
+
+def test_a_share_is_never_rounded_to_all_or_nothing():
+    assert [*map(percent, (1, 0.99999, 0.5, 0.00001, 0, -0.00001))] == ["100%", ">99.9%", "50%", "<0.1%", "0%", "0%"]
+
+
+OTHER_CARD, OTHER_TORCH = {"hardware": "H100"}, {"environment": {"torch": "2.13"}}
+
+
+@pytest.mark.parametrize(
+    ("after", "change"),
+    [
+        (result(A, 4, 2.5), ("regression", "time")),
+        (result(A, 4, 1, kernel="v2"), ("gain", "time")),
+        (result(A, 4, 2.1), None),
+        (result(A, 4, 2.5, noise=0.3), None),
+        # The whole machine was slower, or only the baseline was.
+        (result(A, 8, 4), None),
+        (result(A, 8, 2), None),
+        (result(A, 8, 4, **OTHER_TORCH), ("regression", "time")),
+        (result(A, 8, 4, **OTHER_CARD), None),
+        (result(A, 2, 1.5, **OTHER_CARD), ("regression", "speedup")),
+        (result(A, status="crashed"), ("regression", "status")),
+        (result(A, status="declined"), ("regression", "status")),
+        (result(A, status="skipped"), None),
+        (result(A), None),
+    ],
+)
+def test_only_real_changes_are_listed(after, change):
+    found = compare([result(A, 4, 2)], [after], None)
+    assert [(each.change, each.by) for each in found.changes] == ([change] if change else [])
+
+
+def test_several_kernels_are_paired_by_name():
+    before = [result(A, 4, 2, kernel="a"), result(A, 4, 1, kernel="b"), result(B, status="wrong")]
+    after = [result(A, 4, 1, kernel="b"), result(A, 4, 9, kernel="c"), result(B)]
+    found = compare(before, after, None)
+    assert [(each.change, each.case_id) for each in found.changes] == [("gain", B.id)]
+    assert (found.shared, found.only_before, found.only_after) == (2, [before[0]], [after[1]])
+
+
+def test_the_commands_on_real_runs(tmp_path):
+    trace = relu_trace(tmp_path, 2)
+    for name, pause in (("quick", ""), ("slow", "time.sleep(0.003)")):
+        write_kernel(tmp_path / name, f"{pause}\nreturn x.clamp_min(0)")
+        options = ["--kernels", tmp_path / name, "--device", "cpu", "--no-edge", "--out", tmp_path / f"{name}-run"]
+        done = opgauge("run", trace, *options, env={"OMP_NUM_THREADS": "2" if pause else "1"})
+    assert "model spends" in done.stdout
+    quick, slow = tmp_path / "quick-run", tmp_path / "slow-run"
+
+    worse, better, same = (opgauge("compare", *runs) for runs in ((quick, slow), (slow, quick), (slow, slow)))
+    assert (worse.returncode, better.returncode, same.returncode) == (1, 0, 0)
+    assert (worse.stdout.count("regression"), better.stdout.count("gain"), same.stdout) == (2, 2, "")
+    assert "the environments differ in threads: 1, then 2" in worse.stderr
+    assert "Warning" not in same.stderr
+
+    model, overall = json_rows("scores", slow, "--by", "model")
+    assert (model["name"], model["perf_at_p"], overall["coverage"]) == ("model", 0, 1)
+    assert model["saved_s"] < 0
+    for row in json_rows("results", slow, "--samples"):
+        assert row["speedup_low"] <= row["speedup"] <= row["speedup_high"] < 1
+        assert len(row["samples"]["kernel"]) >= 8
+        assert row["environment"]["timer"] == "wall clock, warm cache"
+
+
+def test_a_run_of_the_first_judge_is_scored_and_compared(tmp_path):
+    with sqlite3.connect(tmp_path / "results.db") as database:
+        database.executescript((DATA / "run_format_1.sql").read_text())
+    assert json_rows("scores", tmp_path)[-1]["speedup"] == pytest.approx(1.142365)
+    assert opgauge("compare", tmp_path, tmp_path).returncode == 0
+
+
+def test_runs_with_nothing_in_common_are_an_error(tmp_path):
+    (tmp_path / "results.db").touch()
+    for arguments, words in (
+        (["compare", tmp_path, tmp_path], "no job in common"),
+        (["scores", tmp_path], "no results"),
+    ):
+        done = opgauge(*arguments)
+        assert (done.returncode, words in done.stderr) == (2, True)
