@@ -1,5 +1,6 @@
 """The host's processor."""
 
+import ctypes
 import platform
 import re
 import time
@@ -12,11 +13,23 @@ import torch
 from opgauge.model.job import Environment
 from opgauge.runtimes.runtime import Reading, Runtime, Stopwatch, Work, software_details
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+KEPT_FREE_BYTES = 2**30
+# The most that glibc allows.
+LARGEST_REUSED_BYTES = 2**25
+
 
 class Cpu(Runtime):
     name = "cpu"
     device = torch.device("cpu")
     launches = False
+
+    def __init__(self) -> None:
+        # Left to itself, glibc reuses a block or faults in new pages depending on earlier jobs: twice the time.
+        if platform.libc_ver()[0] == "glibc":
+            libc = ctypes.CDLL(None)
+            libc.mallopt(_M_TRIM_THRESHOLD, KEPT_FREE_BYTES)
+            libc.mallopt(_M_MMAP_THRESHOLD, LARGEST_REUSED_BYTES)
 
     def environment(self) -> Environment:
         details = software_details() | {
