@@ -9,6 +9,7 @@ first go through WARM_UP other cases, and opgauge's time with that start is give
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -44,14 +45,13 @@ def one_case(case: opgauge.Case, *, timed: bool) -> float | None:
     calls = inputs.copy(), inputs.copy()
     try:
         first, second = (call.run(operator.baseline) for call in calls)
-        torch.testing.assert_close(first, second, atol=1e-2, rtol=1e-2, equal_nan=True)
-    except AssertionError:
-        pass
-    except RuntimeError:
+        with suppress(AssertionError):
+            torch.testing.assert_close(first, second, atol=1e-2, rtol=1e-2, equal_nan=True)
+        if not timed:
+            return None
+        baseline_ms, kernel_ms = (do_bench(lambda call=call: call.run(operator.baseline)) for call in calls)
+    except (RuntimeError, IndexError):
         return None
-    if not timed:
-        return None
-    baseline_ms, kernel_ms = (do_bench(lambda call=call: call.run(operator.baseline)) for call in calls)
     return float(baseline_ms / kernel_ms)
 
 
@@ -65,6 +65,7 @@ def main(source: str, sample_size: int, warm_up_size: int) -> None:
     began = time.perf_counter()
     speedups = [speedup for case in sample if (speedup := one_case(case, timed=True))]
     peer_s = (time.perf_counter() - began) / len(sample)
+    print(f"do_bench timed {len(speedups)} of {len(sample)}")
     print(f"on {torch.cuda.get_device_name()}, for each of {len(sample)} cases:")
     print(f"do_bench {peer_s * 1e3:.1f} ms, opgauge {own_s * 1e3:.1f} ms: {peer_s / own_s:.1f}x the rate")
     print(f"opgauge on the {len(warm_up)} warm-up cases, start included: {cold_s * 1e3:.1f} ms each")

@@ -1,5 +1,6 @@
 """The bundled kernels, judged by opgauge itself."""
 
+import re
 import shutil
 
 import pytest
@@ -9,6 +10,7 @@ from support import DATA, json_rows, opgauge, write_trace
 from opgauge import load_cases
 from opgauge.runs.kernels import LIBRARY
 
+ON_A_GPU_ONLY = re.compile("wgsl|cudnn")
 INTERPRETER = {"TRITON_INTERPRET": "1"}
 
 
@@ -29,7 +31,9 @@ def test_twins_on_the_small_starter_cases(tmp_path):
 def test_triton_kernels_and_twins_on_awkward_layouts_in_the_interpreter(tmp_path):
     copy = shutil.copytree(LIBRARY, tmp_path / "k", ignore=shutil.ignore_patterns("*_wgsl.py"))
     kernels = passes(tmp_path, DATA / "layouts.txt", "--kernels", copy, "--device", "cpu", env=INTERPRETER)
-    assert set(kernels) == {path.stem for path in LIBRARY.glob("*/*_implementation_*.py") if "wgsl" not in path.stem}
+    assert set(kernels) == {
+        path.stem for path in LIBRARY.glob("*/*_implementation_*.py") if not ON_A_GPU_ONLY.search(path.stem)
+    }
 
 
 @pytest.mark.parametrize(
@@ -38,7 +42,7 @@ def test_triton_kernels_and_twins_on_awkward_layouts_in_the_interpreter(tmp_path
         (
             "embedding_dense_backward",
             "aten.embedding_dense_backward.default",
-            "SEARCH_LIMIT = 0",
+            "MANY_INDICES = sys.modules['opgauge.library._embedding_lanes'].SEARCH_LIMIT = 0",
             [
                 "((T([60, 9], f32), T([60], i64), 5, 1, True), {})",
                 "((T([12, 4], f16), T([12], i32), 70, -1, False), {})",
@@ -50,20 +54,39 @@ def test_triton_kernels_and_twins_on_awkward_layouts_in_the_interpreter(tmp_path
             "_plan = lambda steps, lanes: _Plan(64, 2, 2, 1)",
             ["((T([70], f32), T([90, 70], f32)), {})", "((T([3], f32), T([65, 3], f32)), {'reverse': 1})"],
         ),
+        (
+            "embedding_dense_backward",
+            "aten.embedding_dense_backward.default",
+            "FEW_ROWS = 0",
+            [
+                "((T([60, 9], f32), T([60], i64), 25, 1, False), {})",
+                "((T([12, 4], f16), T([12], i32), 70, -1, False), {})",
+            ],
+        ),
+        (
+            "native_layer_norm_backward",
+            "aten.native_layer_norm_backward.default",
+            "CACHED_SHARE = 0",
+            [
+                f"((T([{rows}, 24], f32), T([{rows}, 24], f32), [24], T([{rows}, 1], f32), T([{rows}, 1], f32), "
+                f"T([24], f32), T([24], f32), {mask}), {{}})"
+                for rows, mask in ((70, [True, True, True]), (3, [False, False, True]))
+            ],
+        ),
     ],
-    ids=["sorted indices", "several windows"],
+    ids=["sorted indices", "several windows", "marked rows", "kept sums"],
 )
 def test_paths_for_large_cases_in_the_interpreter(tmp_path, folder, op, change, args):
     copy = shutil.copytree(LIBRARY / folder, tmp_path / "k" / folder) / f"{folder}_implementation_triton.py"
-    copy.write_text(f"{copy.read_text()}\n{change}\n")
+    copy.write_text(f"{copy.read_text()}\nimport sys\n{change}\n")
     trace = write_trace(tmp_path / "model.txt", op, *args)
-    assert len(passes(tmp_path, trace, "--kernels", copy, "--device", "cpu", env=INTERPRETER)) == 2
+    assert len(passes(tmp_path, trace, "--kernels", copy, "--device", "cpu", "--no-edge", env=INTERPRETER)) == 2
 
 
 @pytest.mark.gpu
 def test_triton_kernels_on_the_gpu(tmp_path):
     sources = [DATA / "layouts.txt", DATA / "large_layouts.txt"]
-    kernels = passes(tmp_path, *sources, "--device", "cuda", "--workers", "4")
+    kernels = passes(tmp_path, *sources, "--device", "cuda", "--other-dtypes")
     assert len(kernels) == len(load_cases(*sources))
     assert not [name for name in kernels if name.endswith("_torch")]
 

@@ -6,6 +6,7 @@ The names in `__all__`, here and in `opgauge.wgsl`, are the whole public API. Se
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from opgauge.cases import Filters, read_sources
 from opgauge.model.case import Case
@@ -14,7 +15,10 @@ from opgauge.model.result import Result
 from opgauge.runs.execute import DEFAULT_OUT, DEFAULT_TIMEOUT_S, Options, execute
 from opgauge.store import read_results
 
-__all__ = ["Case", "OpgaugeError", "Result", "load_cases", "load_results", "run"]
+if TYPE_CHECKING:
+    from opgauge.deploy.session import Session
+
+__all__ = ["Case", "OpgaugeError", "Result", "disable", "enable", "load_cases", "load_results", "run"]
 
 
 def load_cases(
@@ -83,3 +87,26 @@ def run(
 def load_results(run: str | os.PathLike[str], *, superseded: bool = False) -> list[Result]:
     """The results in a run folder, even while the run goes on."""
     return read_results(Path(run), superseded=superseded)
+
+
+def enable(
+    kernels: str | os.PathLike[str] = "library",
+    *,
+    run: str | os.PathLike[str] | None = None,
+    device: str | None = None,
+    ops: str | Sequence[str] = (),
+) -> "Session":
+    """Puts kernels into PyTorch's dispatcher, until `disable` or the end of a `with` block. This imports torch.
+
+    With a `run`, only kernels that passed there are installed, and each gets only the calls that it won.
+    """
+    from opgauge.deploy.session import open_session
+
+    return open_session(kernels, run, device, ops.split(",") if isinstance(ops, str) else ops)
+
+
+def disable() -> None:
+    """Takes out whatever `enable` put in."""
+    from opgauge.deploy.session import close_session
+
+    close_session()

@@ -14,6 +14,10 @@ from opgauge.model.job import Kernel
 
 @cache
 def load_kernel(kernel: Kernel) -> Callable[..., Any]:
+    return import_kernel(kernel)
+
+
+def import_kernel(kernel: Kernel) -> Callable[..., Any]:
     """Runs the very bytes that the result is keyed on, even if the file has been edited since."""
     assert kernel.path is not None
     path = Path(kernel.path)

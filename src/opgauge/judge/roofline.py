@@ -59,7 +59,7 @@ def demand_of(reference: Reference) -> Demand:
     outputs = [each for i in judged if (each := reference.baseline.outputs[i]).layout is torch.strided]
     fresh = [each for each in outputs if not any(shares_memory(each, storage) for storage in call.storages)]
     changed = () if operator.changes_only_metadata else reference.changing
-    if not fresh and not changed:
+    if not any(each.numel() for each in (*fresh, *(call.tensors[position] for position in changed))):
         return Demand()
     cost = operator.cost(operator.bind(call.positional, call.keyword), reference.baseline.outputs)
 

@@ -39,6 +39,10 @@ class Switches:
     def __init__(self) -> None:
         self._changed: dict[int, Any] = {}
 
+    @property
+    def has_changes(self) -> bool:
+        return bool(self._changed)
+
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Its own settings hold inside, and the stock ones again after."""

@@ -36,7 +36,8 @@ def in_vectors(walk: Walk, itemsize: int) -> tuple[Walk, int]:
 def index_type(*tensors: torch.Tensor) -> Any:
     """32-bit offsets where they suffice: 64-bit division is many times slower."""
     for tensor in tensors:
-        if max(tensor.untyped_storage().nbytes() // tensor.element_size(), tensor.numel()) > _NARROW_LIMIT:
+        span = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+        if max(span, tensor.numel()) > _NARROW_LIMIT:
             return tl.int64
     return tl.int32
 

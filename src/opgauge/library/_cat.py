@@ -5,27 +5,28 @@ from functools import reduce
 
 import torch
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+from opgauge.library._images import CHANNELS_LAST
 
 
-def plan_cat(tensors: Sequence[torch.Tensor], dim: int) -> tuple[torch.Tensor, int, list[tuple[int, torch.Tensor]]]:
-    """The empty output, `dim` counted from the front, and each input that has elements with where it starts."""
+def plan_cat(tensors: Sequence[torch.Tensor], dim: int) -> tuple[torch.Tensor, int, list[tuple[int, int]]]:
+    """The empty output, `dim` counted from the front, and where each input with elements starts, with its position."""
     dtype = reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
     # ATen lets an empty vector stand among tensors of any shape.
-    joined = [tensor for tensor in tensors if tensor.shape != (0,)] or [tensors[0]]
+    positions = [position for position, tensor in enumerate(tensors) if tensor.shape != (0,)] or [0]
+    joined = [tensors[position] for position in positions]
     shape = list(joined[0].shape)
     dim = range(len(shape))[dim]
     pieces, end = [], 0
-    for tensor in joined:
+    for position, tensor in zip(positions, joined, strict=True):
         shape[dim] = tensor.shape[dim]
         if list(tensor.shape) != shape:
             raise ValueError(f"sizes must match except in dimension {dim}: {joined[0].shape} and {tensor.shape}")
         if tensor.numel():
-            pieces.append((end, tensor))
+            pieces.append((end, position))
         end += shape[dim]
     shape[dim] = end
-    channels_last = len(shape) in _CHANNELS_LAST and all(map(_has_channels_last, joined))
-    memory_format = _CHANNELS_LAST[len(shape)] if channels_last else torch.contiguous_format
+    channels_last = len(shape) in CHANNELS_LAST and all(map(_has_channels_last, joined))
+    memory_format = CHANNELS_LAST[len(shape)] if channels_last else torch.contiguous_format
     return torch.empty(shape, dtype=dtype, device=joined[0].device, memory_format=memory_format), dim, pieces
 
 

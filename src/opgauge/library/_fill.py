@@ -8,14 +8,17 @@ import triton
 import triton.language as tl
 
 from opgauge.library._addressing import as_words, index_type
+from opgauge.library._launch import Launch, per_layout
 from opgauge.library._new import allocate
 from opgauge.library._sizes import ceil_div
 
 BLOCK_BYTES = 4096
+# The last block stores element by element, which takes long if it is the only one.
+FEW_BYTES = 2**18
 
 
-@triton.jit(do_not_specialize=["count", "word"])
-def _fill(out: tl.tensor, count: tl.tensor, word: tl.int64, BLOCK: tl.constexpr, INDEX: tl.constexpr) -> None:
+@triton.jit(do_not_specialize=["word", "count"])
+def _fill(out: tl.tensor, word: tl.int64, count: tl.tensor, BLOCK: tl.constexpr, INDEX: tl.constexpr) -> None:
     start = tl.program_id(0).to(INDEX) * BLOCK
     index = start + tl.arange(0, BLOCK)
     value = word.to(out.dtype.element_ty)
@@ -31,8 +34,17 @@ def new_filled(like: torch.Tensor, size: Sequence[int], value: complex, options:
     if out.device != like.device:
         raise NotImplementedError("the output is on another device than the input")
     if out.numel():
-        # PyTorch rounds the value, so the bits are the ones that ATen would write.
-        word = int(as_words(torch.scalar_tensor(value, dtype=out.dtype)))
-        block = BLOCK_BYTES // out.element_size()
-        _fill[(ceil_div(out.numel(), block),)](as_words(out), out.numel(), word, block, index_type(out))
+        # -0.0 equals 0, but is another word.
+        launch, word = _plan(out, value, repr(value))
+        launch(out, word)
     return out
+
+
+@per_layout
+def _plan(out: torch.Tensor, value: complex, spelling: str) -> tuple[Launch, int]:
+    # PyTorch rounds the value, so the bits are the ones that ATen would write.
+    word = int(as_words(torch.scalar_tensor(value, dtype=out.dtype, device="cpu")))
+    block = BLOCK_BYTES // out.element_size()
+    if out.nbytes <= FEW_BYTES:
+        block //= 4
+    return Launch(_fill, ceil_div(out.numel(), block), out.numel(), block, index_type(out), moves_words=1), word

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import torch
 
 from opgauge.model.errors import OpgaugeError, missing_extra
-from opgauge.runtimes.cpu import Cpu
+from opgauge.runtimes.cpu import Cpu, processor_name
 from opgauge.runtimes.cuda import Cuda
 from opgauge.runtimes.runtime import Runtime
 
@@ -21,3 +21,8 @@ def open_runtime(device: str | None, *, warm_cache: bool = False) -> Runtime:
 
         return WebGpu()
     return Cuda(warm_cache=warm_cache) if device == "cuda" else Cpu()
+
+
+def hardware_name(device: str) -> str:
+    """As results name it, for "cpu" or "cuda", without preparing this process for timing."""
+    return torch.cuda.get_device_name() if device == "cuda" else processor_name()

@@ -36,7 +36,7 @@ class Cpu(Runtime):
             "threads": str(torch.get_num_threads()),
             "matmul_precision": torch.get_float32_matmul_precision(),
         }
-        return Environment(device=self.name, hardware=_processor(), timer="wall clock, warm cache", details=details)
+        return Environment(device=self.name, hardware=processor_name(), timer="wall clock, warm cache", details=details)
 
     def stopwatch(self) -> Stopwatch:
         return WallClock()
@@ -56,7 +56,7 @@ class WallClock(Stopwatch):
         return Reading(max(time.perf_counter_ns() - start, 1) / 1e9, lambda: outputs)
 
 
-def _processor() -> str:
+def processor_name() -> str:
     info = Path("/proc/cpuinfo")
     named = re.search(r"^model name\s*: (.+)", info.read_text(), re.MULTILINE) if info.exists() else None
     return named[1] if named else platform.machine()

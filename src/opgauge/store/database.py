@@ -48,6 +48,12 @@ def read_results(folder: Path, *, superseded: bool = False, samples: bool = True
         return [result if samples else without_samples(result) for result in results if not result.moot]
 
 
+def read_results_by_digest(folder: Path) -> list[tuple[str, Result]]:
+    """Every result that the folder holds, even a superseded one, with its kernel's digest and without samples."""
+    with _rows(folder, "SELECT kernel_digest, record, environment FROM results ORDER BY rowid") as rows:
+        return [(digest, without_samples(_result(*row))) for digest, *row in rows]
+
+
 def read_cases(folder: Path) -> list[Case]:
     """Every case that was asked for, even those that had no kernel."""
     with _rows(folder, "SELECT record FROM cases") as rows:

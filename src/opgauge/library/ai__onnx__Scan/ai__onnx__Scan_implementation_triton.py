@@ -2,11 +2,10 @@
 
 Each block sums a tile, posts the sum, and adds up what the blocks before it posted, all in one wide
 read and in a fixed order. The last block of each window posts its running total instead, so no block
-looks back further than one window. Like CUB's scan, it relies on blocks starting in order.
+looks back further than one window.
 """
 
 import math
-import threading
 from typing import NamedTuple
 
 import torch
@@ -14,9 +13,11 @@ import triton
 import triton.language as tl
 
 from opgauge.library._addressing import index_type
+from opgauge.library._board import claim_board, collect, post, prefetch
+from opgauge.library._floats import require_float32_sums
+from opgauge.library._launch import Launch, per_layout
 from opgauge.library._sizes import ceil_div, power_of_two
 
-LAST_TAG = 2**31 - 1
 # About one for each multiprocessor of a large GPU.
 BLOCKS = 128
 
@@ -28,50 +29,6 @@ class _Plan(NamedTuple):
     groups: int
     run: int
     warps: int
-
-
-class _Board:
-    """Where blocks post their sums, each in one 64-bit word with the tag of its launch.
-
-    So a reader needs no fence, and a launch need not wait for another that clears the board.
-    """
-
-    def __init__(self, words: int, device: torch.device) -> None:
-        self.words = torch.zeros(words, dtype=torch.int64, device=device)
-        self.tag = 0
-
-
-# Launches on one stream take turns, so they can share a board.
-_boards: dict[tuple[torch.device, int], _Board] = {}
-_boards_lock = threading.Lock()
-
-
-def _claim_board(words: int, device: torch.device) -> tuple[torch.Tensor, int]:
-    # A graph replays one tag for ever, so it has to clear a board of its own.
-    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
-        return _Board(words, device).words, 1
-    key = (device, torch.cuda.current_stream(device).cuda_stream)
-    with _boards_lock:
-        board = _boards.get(key)
-        if board is None or board.words.numel() < words or board.tag == LAST_TAG:
-            board = _boards[key] = _Board(power_of_two(words), device)
-        board.tag += 1
-        return board.words, board.tag
-
-
-@triton.jit
-def _post(slots: tl.tensor, sums: tl.tensor, tag: tl.tensor) -> None:
-    bits = sums.to(tl.uint32, bitcast=True).to(tl.int64)
-    tl.store(slots, (tag.to(tl.int64) << 32) | bits, cache_modifier=".cg")
-
-
-@triton.jit
-def _collect(slots: tl.tensor, wanted: tl.tensor, tag: tl.tensor) -> tl.tensor:
-    blank = tag.to(tl.int64) << 32
-    words = tl.load(slots, mask=wanted, other=blank, volatile=True)
-    while tl.max(((words >> 32) != tag).to(tl.int32)) != 0:
-        words = tl.load(slots, mask=wanted, other=blank, volatile=True)
-    return tl.sum(words.to(tl.int32).to(tl.float32, bitcast=True), 0, keep_dims=True)
 
 
 @triton.jit
@@ -97,6 +54,10 @@ def _scan(
     # Added to a row of pointers, this gives it the tile's layout, which spares a pass through shared memory.
     each_group = tl.zeros_like(group)
 
+    if WINDOW > 0:
+        slots = board + strip * chunks * COLUMNS + column
+        prefetch(slots + chunk * COLUMNS)
+
     first = (first_step == 0) & in_row
     running = tl.load(state + lane * state_stride + each_group, mask=first, other=0.0).to(tl.float32)
     prefixes = ()
@@ -107,18 +68,17 @@ def _scan(
         prefixes = prefixes + (running,)  # type: ignore[assignment]  # noqa: RUF005
 
     if WINDOW > 0:
-        slots = board + strip * chunks * COLUMNS + column
         total = tl.sum(running, 0, keep_dims=True)
         closes_window = chunk % WINDOW == WINDOW - 1
         if not closes_window:
-            _post(slots + chunk * COLUMNS, total, tag)
+            post(slots + chunk * COLUMNS, total, tag)
     # Done between posting and collecting, while the other blocks' sums are on their way.
     _, before = tl.associative_scan((running, tl.zeros_like(running)), 0, _join)
     if WINDOW > 0:
         earlier = chunk - chunk % WINDOW - 1 + tl.arange(0, WINDOW)[:, None]
-        carry = _collect(slots + earlier * COLUMNS, (earlier >= 0) & (earlier < chunk), tag)
+        carry = tl.sum(collect(slots + earlier * COLUMNS, (earlier >= 0) & (earlier < chunk), tag), 0, keep_dims=True)
         if closes_window:
-            _post(slots + chunk * COLUMNS, carry + total, tag)
+            post(slots + chunk * COLUMNS, carry + total, tag)
         before += carry
 
     for i in tl.static_range(RUN):
@@ -146,27 +106,30 @@ def _plan(steps: int, lanes: int) -> _Plan:
     return _Plan(columns, threads * vector // columns, tile // (threads * vector), threads // 32)
 
 
+@per_layout
+def _launch(state: torch.Tensor, source: torch.Tensor, reverse: bool) -> tuple[Launch, int]:
+    """With the words of the board that it needs."""
+    steps, lanes = source.shape
+    plan = _plan(steps, lanes)
+    strips, chunks = ceil_div(lanes, plan.columns), ceil_div(steps, plan.groups * plan.run)
+    threads = 32 * plan.warps
+    window = max(min(power_of_two(chunks), 16 * threads // plan.columns), threads // plan.columns, 2) * (chunks > 1)
+    launch = Launch(
+        _scan, strips * chunks, steps, state.stride(0), lanes, *source.stride(), reverse, plan.columns, plan.groups,
+        plan.run, window, index_type(state, source), warps=plan.warps,
+    )  # fmt: skip
+    return launch, strips * chunks * plan.columns if window else 0
+
+
 def ai__onnx__Scan_kernel_impl(
     initial_state: torch.Tensor, scan_input: torch.Tensor, reverse: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    if scan_input.dtype not in (torch.float16, torch.bfloat16, torch.float32):
-        raise NotImplementedError(f"sums are kept in float32, which cannot hold {scan_input.dtype}")
-    steps, lanes = scan_input.shape[0], math.prod(scan_input.shape[1:])
+    require_float32_sums(scan_input)
     out = torch.empty_like(scan_input, memory_format=torch.contiguous_format)
     if out.numel() == 0:
         return initial_state.clone(), out
-    final = torch.empty(scan_input.shape[1:], dtype=out.dtype, device=out.device)
-    state, source = initial_state.reshape(lanes), scan_input.reshape(steps, lanes)
-    plan = _plan(steps, lanes)
-    strips, chunks = ceil_div(lanes, plan.columns), ceil_div(steps, plan.groups * plan.run)
-    board, tag, window = None, 0, 0
-    if chunks > 1:
-        board, tag = _claim_board(strips * chunks * plan.columns, out.device)
-        # At least a word a thread: two threads that polled one word could disagree on whether it is there.
-        threads = 32 * plan.warps
-        window = max(min(power_of_two(chunks), 16 * threads // plan.columns), threads // plan.columns, 2)
-    _scan[(strips * chunks,)](
-        final, out, state, source, board, tag, steps, state.stride(0), lanes, *source.stride(),
-        bool(reverse), plan.columns, plan.groups, plan.run, window, index_type(out, source), num_warps=plan.warps,
-    )  # fmt: skip
+    final = out.new_empty(out.shape[1:])
+    state, source = initial_state.reshape(final.numel()), scan_input.reshape(len(out), -1)
+    launch, words = _launch(state, source, bool(reverse))
+    launch(final, out, state, source, *claim_board(words, out.device))
     return final, out

@@ -9,6 +9,6 @@ from opgauge.library._cat import plan_cat
 
 def cat_kernel_impl(tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
     out, dim, pieces = plan_cat(tensors, dim)
-    for start, tensor in pieces:
-        out.narrow(dim, start, tensor.shape[dim]).copy_(tensor)
+    for start, position in pieces:
+        out.narrow(dim, start, tensors[position].shape[dim]).copy_(tensors[position])
     return out

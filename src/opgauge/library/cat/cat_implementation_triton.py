@@ -6,15 +6,17 @@ Any other input gets a tiled copy of its own, which transposes in shared memory.
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from opgauge.library._addressing import as_words, index_type, offset_of, vector_width, vectors_at
+from opgauge.library._addressing import index_type, offset_of, vector_width, vectors_at
 from opgauge.library._cat import plan_cat
+from opgauge.library._launch import Launch, per_layout
 from opgauge.library._sizes import ceil_div, merge_dims, power_of_two
 
 # Every block chooses among all the inputs of its launch, so that choice has to stay short.
@@ -27,7 +29,7 @@ TILE_SIDE = 64
 class _Runs(NamedTuple):
     """An input as rows of `width` contiguous elements, `stride` apart, bound for `column` of the output's rows."""
 
-    source: torch.Tensor
+    position: int
     width: int
     stride: int
     column: int
@@ -85,25 +87,49 @@ def _copy_tiles(
     tl.store(out, tl.load(source, mask=inside), mask=inside)
 
 
+class _Plan(NamedTuple):
+    """Inputs are named by their position. A tiled copy has the offset in the output where it starts."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    runs: list[tuple[Launch, list[int]]]
+    tiles: list[tuple[Launch, int, int]]
+
+
 def cat_kernel_impl(tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
-    out, dim, pieces = plan_cat(tensors, dim)
+    dtype = reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
+    sources = [tensor if tensor.dtype is dtype else tensor.to(dtype) for tensor in tensors]
+    plan = _plan(dim, *sources)
+    out = sources[0].new_empty_strided(plan.shape, plan.strides)
+    for launch, positions in plan.runs:
+        launch(out, tuple([sources[position] for position in positions]))
+    for launch, position, start in plan.tiles:
+        launch(out.as_strided((1,), (1,), start), sources[position])
+    return out
+
+
+@per_layout
+def _plan(dim: int, *sources: torch.Tensor) -> _Plan:
+    out, dim, pieces = plan_cat(sources, dim)
+    plan = _Plan(out.shape, out.stride(), [], [])
     if not pieces:
-        return out
-    words = as_words(out)
+        return plan
     order = sorted(range(out.dim()), key=out.stride, reverse=True)
     out_width = out.shape[dim] * out.stride(dim)
     rows = out.numel() // out_width
     runs = []
-    for start, tensor in pieces:
-        source, width = as_words(tensor.to(out.dtype)), tensor.numel() // rows
+    for start, position in pieces:
+        source, column = sources[position], start * out.stride(dim)
+        width = source.numel() // rows
         stride = _row_stride(source, order, width)
         if stride is None:
-            _launch_tiles(words.narrow(dim, start, source.shape[dim]), source, order)
+            plan.tiles.append((_tiles(out.narrow(dim, start, source.shape[dim]), source, order), position, column))
         else:
-            runs.append(_Runs(source, width, stride, start * out.stride(dim)))
+            runs.append(_Runs(position, width, stride, column))
+    index = index_type(out, *sources)
     for first in range(0, len(runs), INPUTS_PER_LAUNCH):
-        _launch_runs(words, runs[first : first + INPUTS_PER_LAUNCH], rows, out_width)
-    return out
+        plan.runs.append(_runs(runs[first : first + INPUTS_PER_LAUNCH], out.element_size(), rows, out_width, index))
+    return plan
 
 
 def _row_stride(source: torch.Tensor, order: list[int], width: int) -> int | None:
@@ -119,19 +145,20 @@ def _row_stride(source: torch.Tensor, order: list[int], width: int) -> int | Non
     return None
 
 
-def _launch_runs(out: torch.Tensor, runs: list[_Runs], rows: int, out_width: int) -> None:
-    sources, *extents = zip(*runs, strict=True)
-    vector = vector_width(out.element_size(), [out_width, *(value for values in extents for value in values)])
-    block = VECTORS_PER_BLOCK * min(16 // out.element_size() // vector, 2)
+def _runs(runs: list[_Runs], itemsize: int, rows: int, out_width: int, index: Any) -> tuple[Launch, list[int]]:
+    positions, *extents = zip(*runs, strict=True)
+    vector = vector_width(itemsize, [out_width, *(value for values in extents for value in values)])
+    block = VECTORS_PER_BLOCK * min(16 // itemsize // vector, 2)
     *first_blocks, blocks = accumulate((ceil_div(rows * run.width // vector, block) for run in runs), initial=0)
-    _copy_runs[(blocks,)](
-        out, sources, _unspecialised(first_blocks),
+    launch = Launch(
+        _copy_runs, blocks, _unspecialised(first_blocks),
         *(_unspecialised([value // vector for value in values]) for values in extents),
-        rows, out_width // vector, vector, block, index_type(out, *sources), num_warps=WARPS,
+        rows, out_width // vector, vector, block, index, warps=WARPS, moves_words=2,
     )  # fmt: skip
+    return launch, list(positions)
 
 
-def _launch_tiles(out: torch.Tensor, source: torch.Tensor, order: list[int]) -> None:
+def _tiles(out: torch.Tensor, source: torch.Tensor, order: list[int]) -> Launch:
     """A tile spans the output's fastest dimension and the input's, so both sides are coalesced."""
     walk = merge_dims(*([each[dim] for dim in order] for each in (out.shape, out.stride(), source.stride())))
     *outer, across = zip(walk.sizes, *walk.strides, strict=True)
@@ -140,7 +167,7 @@ def _launch_tiles(out: torch.Tensor, source: torch.Tensor, order: list[int]) -> 
     tile_height = min(power_of_two(down[0]), TILE_SIDE**2 // min(power_of_two(across[0]), TILE_SIDE))
     tile_width = min(power_of_two(across[0]), TILE_SIDE**2 // tile_height)
     tiles = ceil_div(across[0], tile_width) * ceil_div(down[0], tile_height) * math.prod(sizes)
-    _copy_tiles[(tiles,)](
-        out, source, sizes, out_strides, source_strides, *down, *across,
-        tile_height, tile_width, index_type(out, source)
+    return Launch(
+        _copy_tiles, tiles, sizes, out_strides, source_strides, *down, *across,
+        tile_height, tile_width, index_type(out, source), moves_words=2,
     )  # fmt: skip

@@ -4,7 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from opgauge.library._addressing import as_words, in_vectors, index_type, offset_of, vectors_at
+from opgauge.library._addressing import in_vectors, index_type, offset_of, vectors_at
+from opgauge.library._launch import Launch, per_layout
 from opgauge.library._sizes import Walk, ceil_div, merge_dims
 
 VECTORS_PER_BLOCK = 256
@@ -27,6 +28,17 @@ def _embedding(
     tl.store(vectors_at(out, index, VECTOR), values, mask=inside[:, None])
 
 
+@per_layout
+def _plan(out: torch.Tensor, weight: torch.Tensor, indices: torch.Tensor) -> Launch:
+    table, vector = in_vectors(Walk(tuple(weight.shape), (weight.stride(),)), weight.element_size())
+    lookup = merge_dims(indices.shape, indices.stride())
+    count = out.numel() // vector
+    return Launch(
+        _embedding, ceil_div(count, VECTORS_PER_BLOCK), count, *table.sizes, *table.strides[0], lookup.sizes,
+        *lookup.strides, vector, VECTORS_PER_BLOCK, index_type(out, weight, indices), warps=WARPS, moves_words=2,
+    )  # fmt: skip
+
+
 def embedding_kernel_impl(
     weight: torch.Tensor,
     indices: torch.Tensor,
@@ -34,15 +46,8 @@ def embedding_kernel_impl(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> torch.Tensor:
-    rows, columns = weight.shape
-    out = torch.empty((*indices.shape, columns), dtype=weight.dtype, device=weight.device)
-    if out.numel() == 0:
-        return out
-    table, vector = in_vectors(Walk((rows, columns), (weight.stride(),)), weight.element_size())
-    lookup = merge_dims(indices.shape, indices.stride())
-    count = out.numel() // vector
-    _embedding[(ceil_div(count, VECTORS_PER_BLOCK),)](
-        as_words(out), as_words(weight), indices, count, *table.sizes, *table.strides[0], lookup.sizes, *lookup.strides,
-        vector, VECTORS_PER_BLOCK, index_type(out, weight, indices), num_warps=WARPS,
-    )  # fmt: skip
+    _, columns = weight.shape
+    out = weight.new_empty((*indices.shape, columns))
+    if out.numel():
+        _plan(out, weight, indices)(out, weight, indices)
     return out

@@ -1,148 +1,44 @@
-"""Reads the gradient once and writes the table once, in one launch.
-
-Each block owns some rows of the table, and searches the indices, which stay in cache, for those rows.
-So there are no atomics, sums are kept in float32 and in a fixed order, and nothing is zeroed twice over.
-Searching is quadratic, so many indices are sorted first, and each block then reads only its own.
-"""
-
-from typing import NamedTuple
+"""Reads the gradient once and writes the table once. Sums are kept in float32 and added in a fixed order."""
 
 import torch
-import triton
-import triton.language as tl
+from torch import Tensor
 
-from opgauge.library._addressing import index_type
-from opgauge.library._sizes import ceil_div, power_of_two
+from opgauge.library._embedding_lanes import Scatter, plan_lanes
+from opgauge.library._embedding_rows import plan_marks, plan_search
+from opgauge.library._launch import per_layout
 
-# Past this many comparisons, sorting first is quicker.
-SEARCH_LIMIT = 2**25
-ZEROED_ELEMENTS = 4096
-
-
-class _Plan(NamedTuple):
-    """A block owns `rows` x `columns` of the table. It looks at `lanes` x `depth` indices at a time,
-    and fetches one matching gradient row for each lane at a time."""
-
-    rows: int
-    columns: int
-    lanes: int
-    depth: int
-    warps: int
+# From this many indices for each row, or in all, a row's own search has too many to go through one by one.
+MANY_HITS = 64
+MANY_INDICES = 2**14
+# Up to this many rows, and comparisons in all, every row can afford a search.
+FEW_ROWS = 2**13
+FEW_COMPARISONS = 10**7
+# With few indices and this much to write, searching hides behind the writes, and marking would cost a launch.
+FEW_INDICES = 2**10
+LARGE_TABLE_BYTES = 2**24
 
 
-@triton.jit
-def _load_indices(indices: tl.tensor, position: tl.tensor, end: tl.tensor, NONE: tl.constexpr) -> tl.tensor:
-    return tl.load(indices + position, mask=position < end, other=NONE).to(tl.int32)
-
-
-@triton.jit(do_not_specialize=["count", "table_rows", "padding", "rows"])
-def _embedding_backward(
-    out: tl.tensor, grad: tl.tensor, indices: tl.tensor, order: tl.tensor, bounds: tl.tensor, count: tl.tensor,
-    table_rows: tl.tensor, width: tl.tensor, grad_down: tl.tensor, grad_across: tl.tensor, padding: tl.tensor,
-    rows: tl.tensor, COLUMNS: tl.constexpr, LANES: tl.constexpr, DEPTH: tl.constexpr, ZEROED_ROWS: tl.constexpr,
-    MEAN: tl.constexpr, SUM: tl.constexpr, INDEX: tl.constexpr,
-) -> None:  # fmt: skip
-    NONE: tl.constexpr = 2**31 - 1
-    column_blocks = tl.cdiv(width, COLUMNS)
-    block = tl.program_id(0) // column_blocks
-    column = (tl.program_id(0) % column_blocks * COLUMNS + tl.arange(0, COLUMNS)).to(INDEX)
-    in_row = column < width
-    row = block * rows
-    end_row = tl.minimum(row + rows, table_rows)
-    if order is None:
-        begin, end = 0, count
-    else:
-        begin, end = tl.load(bounds + block), tl.load(bounds + block + 1)
-    places = tl.arange(0, LANES)[:, None] * DEPTH + tl.arange(0, DEPTH)[None, :]
-
-    if ZEROED_ROWS > 0:
-        # Most of a large table is never named: zero all of it, then visit only the rows that are.
-        for first in range(row, end_row, ZEROED_ROWS):
-            zeroed = first + tl.arange(0, ZEROED_ROWS)
-            pointers = out + zeroed.to(INDEX)[:, None] * width + column[None, :]
-            tl.store(pointers, 0.0, mask=(zeroed < end_row)[:, None] & in_row[None, :])
-        first_named = end_row
-        for start in range(begin, end, LANES * DEPTH):
-            named = _load_indices(indices, start + places, end, NONE)
-            first_named = tl.minimum(first_named, tl.min(tl.where(named >= row, named, NONE)))
-        row = first_named
-        tl.debug_barrier()
-
-    while row < end_row:
-        sums = tl.zeros((LANES, COLUMNS), SUM)
-        hits = tl.zeros((LANES,), tl.int32)
-        next_row = end_row
-        for start in range(begin, end, LANES * DEPTH):
-            named = _load_indices(indices, start + places, end, NONE)
-            if ZEROED_ROWS > 0:
-                next_row = tl.minimum(next_row, tl.min(tl.where(named > row, named, NONE)))
-            waiting = tl.where((named == row) & (row != padding), start + places, NONE)
-            position = tl.min(waiting, 1)
-            more = True
-            while more:
-                found = position != NONE
-                source = position if order is None else tl.load(order + position, mask=found, other=0)
-                pointers = grad + source.to(INDEX)[:, None] * grad_down + column[None, :] * grad_across
-                values = tl.load(pointers, mask=found[:, None] & in_row[None, :], other=0.0)
-                if DEPTH == 1:
-                    more = False
-                else:
-                    waiting = tl.where(waiting == position[:, None], NONE, waiting)
-                    position = tl.min(waiting, 1)
-                    more = tl.min(position) != NONE
-                sums += values.to(SUM)
-                hits += found.to(tl.int32)
-        total = tl.sum(sums, 0)
-        if MEAN:
-            total /= tl.maximum(tl.sum(hits), 1).to(SUM)
-        tl.store(out + row.to(INDEX) * width + column, total.to(out.dtype.element_ty), mask=in_row)
-        row = next_row
-
-
-def _plan(count: int, table_rows: int, width: int, is_sorted: bool) -> _Plan:
-    hits_per_row = count / table_rows
-    if hits_per_row >= 64 and not is_sorted:
-        # Few rows: narrow strips give the parallelism, and every index is a lane.
-        lanes = min(power_of_two(count), 2048)
-        return _Plan(1, min(power_of_two(width), 8 if lanes <= 512 else 16), lanes, 1, 8 if lanes <= 1024 else 16)
-    columns = min(power_of_two(width), 1024)
-    # The block with the most named rows ends last, so few are named in each.
-    rows = min(max(table_rows // count // 2, 2), 128) if hits_per_row < 0.5 else 1
-    if is_sorted:
-        return _Plan(rows, columns, 8, 1, 4)
-    # Real text repeats some tokens hundreds of times; four lanes keep those rows from holding up the rest.
-    depth = min(power_of_two(ceil_div(count, 4)), 1024)
-    # Every block reads all the indices, so a large table needs taller blocks.
-    rows = max(rows, table_rows * count // SEARCH_LIMIT) if rows > 1 else rows
-    return _Plan(rows, min(columns, 256), 4, depth, 1) if count <= 512 else _Plan(rows, columns, 4, depth, 4)
+@per_layout
+def _plan(out: Tensor, grad: Tensor, mean: bool) -> Scatter:
+    table_rows, count = len(out), len(grad)
+    if mean or out.dtype is torch.float64 or count >= MANY_HITS * table_rows or count > MANY_INDICES:
+        return plan_lanes(out, grad, mean)
+    if table_rows <= FEW_ROWS and table_rows * count <= FEW_COMPARISONS:
+        return plan_search(out, grad)
+    if count <= FEW_INDICES and out.nbytes >= LARGE_TABLE_BYTES:
+        return plan_lanes(out, grad, mean)
+    return plan_marks(out, grad)
 
 
 def embedding_dense_backward_kernel_impl(
-    grad_output: torch.Tensor,
-    indices: torch.Tensor,
-    num_weights: int,
-    padding_idx: int,
-    scale_grad_by_freq: bool,
-) -> torch.Tensor:
+    grad_output: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
+) -> Tensor:
     count, width = indices.numel(), grad_output.shape[-1]
     if not grad_output.is_floating_point() or max(count, num_weights) >= 2**30:
         raise NotImplementedError("needs real floating-point gradients, and under 2^30 indices and rows")
-    out = torch.empty((num_weights, width), dtype=grad_output.dtype, device=grad_output.device)
+    out = grad_output.new_empty((num_weights, width))
     if out.numel() == 0 or count == 0:
         return out.zero_()
-    grad, indices = grad_output.reshape(count, width), indices.contiguous().view(count)
-    is_sorted = count * min(count, num_weights) > SEARCH_LIMIT
-    plan = _plan(count, num_weights, width, is_sorted)
-    blocks = ceil_div(num_weights, plan.rows)
-    order = bounds = None
-    if is_sorted:
-        indices, order = indices.sort(stable=True)
-        first_rows = torch.arange(0, (blocks + 1) * plan.rows, plan.rows, dtype=indices.dtype, device=out.device)
-        bounds = torch.searchsorted(indices, first_rows, out_int32=True)
-    zeroed_rows = min(max(ZEROED_ELEMENTS // plan.columns, 1), power_of_two(plan.rows)) if plan.rows > 1 else 0
-    _embedding_backward[(blocks * ceil_div(width, plan.columns),)](
-        out, grad, indices, order, bounds, count, num_weights, width, *grad.stride(), padding_idx, plan.rows,
-        plan.columns, plan.lanes, plan.depth, zeroed_rows, bool(scale_grad_by_freq),
-        tl.float64 if out.dtype is torch.float64 else tl.float32, index_type(out, grad), num_warps=plan.warps,
-    )  # fmt: skip
+    grad, padding = grad_output.reshape(count, width), padding_idx if 0 <= padding_idx < num_weights else -1
+    _plan(out, grad, bool(scale_grad_by_freq))(out, grad, indices.contiguous(), padding)
     return out

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from opgauge.library._addressing import in_vectors, index_type, offset_of, vectors_at
+from opgauge.library._launch import Launch, per_layout
 from opgauge.library._sizes import ceil_div, merge_dims
 
 VECTORS_PER_BLOCK = 256
@@ -25,23 +26,29 @@ def _threshold_backward(
     tl.store(vectors_at(out, index, VECTOR), tl.where(blocked, tl.zeros_like(grads), grads), mask=inside)
 
 
-def threshold_backward_kernel_impl(grad_output: torch.Tensor, self: torch.Tensor, threshold: float) -> torch.Tensor:
-    dtype = torch.result_type(grad_output, self)
-    if not dtype.is_floating_point:
-        raise NotImplementedError(f"{dtype} is not a real floating-point type")
-    grad, source = torch.broadcast_tensors(grad_output, self)
-    out = torch.empty_like(source, dtype=dtype)
-    if out.numel() == 0:
-        return out
+@per_layout
+def _plan(out: torch.Tensor, grad: torch.Tensor, source: torch.Tensor) -> Launch:
+    if not out.is_floating_point():
+        raise NotImplementedError(f"{out.dtype} is not a real floating-point type")
     # In the order of the output's memory, so that its writes are contiguous.
     order = sorted(range(out.dim()), key=out.stride, reverse=True)
     extents = ([each[dim] for dim in order] for each in (out.shape, grad.stride(), source.stride()))
     walk, vector = in_vectors(merge_dims(*extents), out.element_size())
     count = out.numel() // vector
     block = VECTORS_PER_BLOCK * (16 // out.element_size()) // vector
-    compared = tl.float64 if dtype is torch.float64 else tl.float32
-    _threshold_backward[(ceil_div(count, block),)](
-        out, grad, source, float(threshold), count, walk.sizes, *walk.strides,
-        vector, block, index_type(out, grad, source), compared, num_warps=WARPS,
+    compared = tl.float64 if out.dtype is torch.float64 else tl.float32
+    return Launch(
+        _threshold_backward, ceil_div(count, block), count, walk.sizes, *walk.strides,
+        vector, block, index_type(out, grad, source), compared, warps=WARPS,
     )  # fmt: skip
+
+
+def threshold_backward_kernel_impl(grad_output: torch.Tensor, self: torch.Tensor, threshold: float) -> torch.Tensor:
+    dtype = self.dtype if self.dtype is grad_output.dtype else torch.result_type(grad_output, self)
+    grad, source = (
+        (grad_output, self) if grad_output.shape == self.shape else torch.broadcast_tensors(grad_output, self)
+    )
+    out = torch.empty_like(source, dtype=dtype)
+    if out.numel():
+        _plan(out, grad, source)(out, grad, source, float(threshold))
     return out

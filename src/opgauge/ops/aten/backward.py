@@ -73,6 +73,14 @@ RULES = {
         "save_invstd",
         running_var=Positive(),
     ),
+    # Its last output is cuDNN's own buffer.
+    "cudnn_batch_norm": Rule(values=lambda _: {"running_var": Positive()}, meaningful_outputs=3),
+    "cudnn_batch_norm_backward": _saved(
+        lambda a: aten.cudnn_batch_norm(a.input, a.weight, a.weight, None, None, True, 0.1, a.epsilon),
+        "save_mean",
+        "save_var",
+        "reserveSpace",
+    ),
     "native_layer_norm_backward": _saved(
         lambda a: aten.native_layer_norm(a.input, a.normalized_shape, a.weight, a.bias, 1e-5), "mean", "rstd"
     ),

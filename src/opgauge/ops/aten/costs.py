@@ -119,8 +119,10 @@ COSTS: dict[str, CostModel] = {
             "addcmul addcdiv dot mv norm linalg_vector_norm lerp sigmoid_backward tanh_backward mse_loss": 2,
             "sigmoid silu hardswish hardsigmoid elu var var_mean std _log_softmax_backward_data": 4,
             "_softmax _log_softmax _softmax_backward_data": 5,
-            "gelu silu_backward native_batch_norm native_layer_norm native_group_norm upsample_bilinear2d": 8,
-            "gelu_backward native_batch_norm_backward native_group_norm_backward grid_sampler_2d": 12,
+            "gelu silu_backward upsample_bilinear2d": 8,
+            "native_batch_norm cudnn_batch_norm native_layer_norm native_group_norm": 8,
+            "gelu_backward grid_sampler_2d": 12,
+            "native_batch_norm_backward cudnn_batch_norm_backward native_group_norm_backward": 12,
         }
     ),
     "native_layer_norm_backward": _unread("bias", flops_each=12),

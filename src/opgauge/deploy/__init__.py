@@ -1,0 +1,1 @@
+"""Puts kernels into PyTorch's dispatcher. Importing this package does not import torch; its modules do."""

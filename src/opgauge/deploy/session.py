@@ -1,0 +1,181 @@
+"""Installs kernels, and takes them out again."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from opgauge.deploy.evidence import Evidence
+from opgauge.deploy.router import Installed, Router
+from opgauge.deploy.signature import Signature, signature_of
+from opgauge.judge.loading import import_kernel
+from opgauge.judge.switches import Switches
+from opgauge.model.argument_text import parse_arguments
+from opgauge.model.errors import OpgaugeError
+from opgauge.model.job import Kernel
+from opgauge.runs.kernels import PEERS, KernelSet
+from opgauge.runtimes import hardware_name
+
+
+class Route(NamedTuple):
+    """`calls` calls of `op` went to `kernel`, which is "aten" for the `reason` given."""
+
+    op: str
+    kernel: str
+    reason: str
+    calls: int
+
+
+class Session:
+    """Kernels that are in the dispatcher until `close`."""
+
+    def __init__(
+        self,
+        kernels: str | os.PathLike[str],
+        run: str | os.PathLike[str] | None,
+        device: str | None,
+        ops: Sequence[str],
+    ) -> None:
+        if kernels in PEERS:
+            raise OpgaugeError(f"{kernels} is a peer to compare with, and cannot be enabled")
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        if device not in ("cpu", "cuda") or (device == "cuda" and not torch.cuda.is_available()):
+            raise OpgaugeError(f"kernels can be enabled on cpu, or on cuda where PyTorch sees one; not on {device}")
+        self._evidence = None if run is None else Evidence(Path(run), device, hardware_name(device))
+        self._key = device.upper()
+        self._routers: dict[str, Router] = {}
+        self._library: torch.library.Library | None = None
+        self._added_paths: list[str] = []
+        # By operator and kernel, why each that was found is not installed.
+        self.left_out: dict[tuple[str, str], str] = {}
+
+        functions, found = _aten_functions(), KernelSet(kernels)
+        assigned = {
+            op: usable
+            for op, each in found.assign(functions).items()
+            if (usable := [kernel for kernel in each if found.runs_on(kernel, device)])
+            and (not ops or any(part.lower() in op.lower() for part in ops))
+        }
+        if not assigned:
+            raise OpgaugeError(f"nothing to enable: {kernels} has no {device} kernel for such an ATen operator")
+        try:
+            for op, candidates in assigned.items():
+                self._prepare(op, functions[op](), candidates)
+            self._install(functions)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def is_open(self) -> bool:
+        return self._library is not None
+
+    @property
+    def routes(self) -> list[Route]:
+        """Where the calls went so far. An operator with no kernel installed is not watched."""
+        return [
+            Route(op, kernel, reason, calls)
+            for op, router in sorted(self._routers.items())
+            for (kernel, reason), calls in router.counts.most_common()
+        ]
+
+    def close(self) -> None:
+        if self._library is not None:
+            self._library._destroy()
+            self._library = None
+        sys.path[:] = [each for each in sys.path if each not in self._added_paths]
+        self._added_paths = []
+
+    def _prepare(self, op: str, function: Any, candidates: list[Kernel]) -> None:
+        usable = []
+        for kernel in candidates:
+            if objection := self._objection(op, function, kernel):
+                self.left_out[op, kernel.name] = objection
+            else:
+                usable.append(kernel)
+        if not usable:
+            return
+        if self._evidence is None:
+            if len(usable) > 1:
+                names = ", ".join(kernel.name for kernel in usable)
+                raise OpgaugeError(f"{op} has several kernels ({names}): give a run to choose by, or one file")
+            self._routers[op] = Router(function, self._key, self._load(usable[0]))
+            return
+        best: dict[Signature, tuple[float, Installed]] = {}
+        for kernel in usable:
+            installed = self._load(kernel)
+            for args, cost_s in self._evidence.wins(op, kernel).items():
+                arguments = parse_arguments(args)
+                signature = signature_of(function, arguments.positional, arguments.keyword)
+                if signature not in best or cost_s < best[signature][0]:
+                    best[signature] = cost_s, installed
+        self._routers[op] = Router(function, self._key, {signature: each for signature, (_, each) in best.items()})
+
+    def _objection(self, op: str, function: Any, kernel: Kernel) -> str | None:
+        has_kernel = function.has_kernel_for_dispatch_key
+        keys = torch._C.DispatchKey
+        if has_kernel(keys.CompositeImplicitAutograd) and not has_kernel(getattr(keys, self._key)):
+            return "PyTorch differentiates this operator through its parts, so a kernel would lose its gradient"
+        return self._evidence.objection(op, kernel) if self._evidence else None
+
+    def _load(self, kernel: Kernel) -> Installed:
+        switches, before = Switches(), list(sys.path)
+        try:
+            with switches.applied():
+                function = import_kernel(kernel)
+        except Exception as error:
+            raise OpgaugeError(f"{kernel.path}: it does not import: {type(error).__name__}: {error}") from error
+        finally:
+            self._added_paths += [each for each in sys.path if each not in before]
+        # As when it was judged, what it set holds for its own calls only.
+        return Installed(kernel.name, switches.applied()(function) if switches.has_changes else function)
+
+    def _install(self, functions: dict[str, Callable[[], Any]]) -> None:
+        self._library = torch.library.Library("aten", "IMPL")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for op, router in self._routers.items():
+                self._library.impl(functions[op](), router, self._key, with_keyset=True)
+
+
+_latest: Session | None = None
+
+
+def open_session(
+    kernels: str | os.PathLike[str], run: str | os.PathLike[str] | None, device: str | None, ops: Sequence[str]
+) -> Session:
+    global _latest
+    if _latest is not None and _latest.is_open:
+        raise OpgaugeError("kernels are enabled already; call opgauge.disable() first")
+    _latest = Session(kernels, run, device, [part.strip() for part in ops if part.strip()])
+    return _latest
+
+
+def close_session() -> None:
+    if _latest is not None:
+        _latest.close()
+
+
+def _aten_functions() -> dict[str, Callable[[], Any]]:
+    """By the name that cases give them, without those that write to an `out` argument."""
+
+    def finder(packet: str, overload: str) -> Callable[[], Any]:
+        return lambda: getattr(getattr(torch.ops.aten, packet), overload)
+
+    names = (each.partition("::") for each in torch._C._dispatch_get_all_op_names())
+    parts = (name.partition(".") for namespace, _, name in names if namespace == "aten")
+    return {
+        f"aten.{packet}.{overload or 'default'}": finder(packet, overload or "default")
+        for packet, _, overload in parts
+        if not overload.endswith("out")
+    }

@@ -1,0 +1,27 @@
+"""The dtypes that the normalising and reducing kernels work in."""
+
+import torch
+from torch import Tensor
+
+_WORKED_IN_FLOAT32 = frozenset({torch.float16, torch.bfloat16, torch.float32})
+
+
+def require_float32_sums(*tensors: Tensor | None) -> None:
+    for tensor in tensors:
+        if tensor is not None and tensor.dtype not in _WORKED_IN_FLOAT32:
+            raise NotImplementedError(f"sums are kept in float32, which cannot hold {tensor.dtype}")
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def statistics_dtype(source: Tensor, *parameters: Tensor | None) -> torch.dtype:
+    """ATen saves a mean in at least float32 on a GPU, and in the parameters' dtype on a CPU."""
+    if source.is_cuda:
+        return torch.promote_types(source.dtype, torch.float32)
+    return next((each for each in parameters if each is not None), source).dtype
+
+
+def dense(vector: Tensor | None) -> Tensor | None:
+    return None if vector is None else vector.contiguous()

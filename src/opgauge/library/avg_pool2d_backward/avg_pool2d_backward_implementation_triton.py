@@ -1,0 +1,140 @@
+"""One pass: reads the gradient and writes the input's, with no atomics.
+
+Each thread owns a patch of the result, and loads each window that touches it once. A patch spans whole strides,
+so which windows cover which of its elements is known when it is compiled.
+"""
+
+import math
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from opgauge.library._addressing import VECTOR_BYTES, index_type
+from opgauge.library._floats import require_float32_sums
+from opgauge.library._hints import all_hinted, extent, hinted
+from opgauge.library._images import empty_image
+from opgauge.library._launch import Launch, per_layout
+from opgauge.library._pooling import Axis, Pooling, pooling_of
+from opgauge.library._sizes import ceil_div
+
+THREADS = 128
+# Patches are taller where they are narrow or share windows with their neighbours.
+PATCH_HEIGHT, SHARING_HEIGHT, NARROW_HEIGHT = 4, 8, 12
+WIDEST_PATCH = 4
+# The loads of a patch are written out one by one.
+MOST_WINDOWS = 256
+
+
+@triton.jit
+def _share(window: tl.tensor, size: tl.tensor, AXIS: tl.constexpr, COUNTS_PADDING: tl.constexpr) -> tl.tensor:
+    """One over the number of elements that a window averages along this axis."""
+    start = window * AXIS[1] - AXIS[2]
+    if COUNTS_PADDING:
+        count = tl.minimum(start + AXIS[0], size + AXIS[2]) - start
+    else:
+        count = tl.minimum(start + AXIS[0], size) - tl.maximum(start, 0)
+    return 1.0 / tl.maximum(count, 1).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["patches"])
+def _avg_pool_backward(
+    out: tl.tensor, grad: tl.tensor, patches: tl.tensor, scale: tl.tensor, sizes: tl.tuple, windows: tl.tuple,
+    out_strides: tl.tuple, grad_strides: tl.tuple, DOWN: tl.constexpr, ACROSS: tl.constexpr, HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr, VARIES: tl.constexpr, COUNTS_PADDING: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+    THREADS: tl.constexpr, INDEX: tl.constexpr,
+) -> None:  # fmt: skip
+    """`DOWN` and `ACROSS` hold a window's size, stride and padding, and a patch's first and last window."""
+    channels, height, width = extent(sizes[0]), extent(sizes[1]), extent(sizes[2])
+    patch = (tl.program_id(0).to(INDEX) * THREADS + tl.arange(0, THREADS))[:, None]
+    is_patch = patch < patches
+    if CHANNELS_LAST:
+        channel, patch = patch % channels, patch // channels
+    left, patch = patch % (width // WIDTH) * WIDTH, patch // (width // WIDTH)
+    down, image = patch % tl.cdiv(height, HEIGHT), patch // tl.cdiv(height, HEIGHT)
+    if not CHANNELS_LAST:
+        channel, image = image % channels, image // channels
+    grad += image * extent(grad_strides[0]) + channel * extent(grad_strides[1])
+    element = tl.arange(0, WIDTH)[None, :]
+    phase = ACROSS[2] % ACROSS[1] if WIDTH % ACROSS[1] == 0 else (left + ACROSS[2]) % ACROSS[1]
+
+    TOP: tl.constexpr = DOWN[3]
+    BOTTOM: tl.constexpr = DOWN[4]
+    FIRST: tl.constexpr = ACROSS[3]
+    LAST: tl.constexpr = ACROSS[4]
+    rows = ()
+    for i in tl.static_range(TOP, BOTTOM + 1):
+        row = down * (HEIGHT // DOWN[1]) + (DOWN[2] // DOWN[1] + i)
+        is_row = is_patch & (row >= 0) & (row < extent(windows[0]))
+        sums = tl.zeros((THREADS, WIDTH), tl.float32)
+        for j in tl.static_range(FIRST, LAST + 1):
+            column = (left + ACROSS[2]) // ACROSS[1] + j
+            pointers = grad + row * extent(grad_strides[2]) + column * extent(grad_strides[3])
+            value = tl.load(pointers, mask=is_row & (column >= 0) & (column < extent(windows[1])), other=0.0)
+            value = value.to(tl.float32)
+            if VARIES:
+                value *= _share(column, width, ACROSS, COUNTS_PADDING)
+            within = phase + element - j * ACROSS[1]
+            sums = tl.where((within >= 0) & (within < ACROSS[0]), sums + value, sums)
+        rows = rows + (sums * (_share(row, height, DOWN, COUNTS_PADDING) if VARIES else scale),)  # type: ignore[assignment]  # noqa: RUF005
+
+    out += image * extent(out_strides[0]) + channel * extent(out_strides[1]) + (left + element) * extent(out_strides[3])
+    for h in tl.static_range(HEIGHT):
+        total = tl.zeros((THREADS, WIDTH), tl.float32)
+        for i in tl.static_range(TOP, BOTTOM + 1):
+            if DOWN[2] % DOWN[1] + h >= i * DOWN[1] and DOWN[2] % DOWN[1] + h - i * DOWN[1] < DOWN[0]:
+                total += rows[i - TOP]
+        tl.store(
+            out + (down * HEIGHT + h) * extent(out_strides[2]), total, mask=is_patch & (down * HEIGHT + h < height)
+        )
+
+
+def _with_windows(axis: Axis, patch: int) -> tuple[int, ...]:
+    """Adds the first and last window that touch a patch, counted from the last that starts by its first element."""
+    phases = [axis.padding % axis.stride] if patch % axis.stride == 0 else [0, axis.stride - 1]
+    first, last = -((axis.window - 1 - phases[0]) // axis.stride), (phases[-1] + patch - 1) // axis.stride
+    return axis.window, axis.stride, axis.padding, min(first, last), last
+
+
+@per_layout
+def _plan(out: Tensor, grad: Tensor, pooling: Pooling) -> Launch:
+    require_float32_sums(grad)
+    images, channels, height, width = out.shape
+    channels_last = out.stride(3) != 1 and width > 1
+    patch_width = 1 if channels_last else math.gcd(width, VECTOR_BYTES // out.element_size(), WIDEST_PATCH)
+    least_height = NARROW_HEIGHT if patch_width == 1 else SHARING_HEIGHT if pooling.down.stride == 1 else PATCH_HEIGHT
+    patch_height = pooling.down.stride * ceil_div(min(least_height, height), pooling.down.stride)
+    down, across = _with_windows(pooling.down, patch_height), _with_windows(pooling.across, patch_width)
+    if max((down[4] - down[3] + 1) * (across[4] - across[3] + 1), patch_height) > MOST_WINDOWS:
+        raise NotImplementedError("too many windows cover an element")
+    patches = images * channels * ceil_div(height, patch_height) * (width // patch_width)
+    varies = pooling.divisor is None and not (pooling.down.is_even and pooling.across.is_even)
+    if not channels_last and grad.stride(0) == channels * grad.stride(1):
+        # Every plane then counts as an image, which spares each thread a division.
+        out, grad, channels = out.flatten(0, 1)[:, None], grad.flatten(0, 1)[:, None], 1
+    sizes = (*all_hinted((channels, height)), hinted(width, patch_width))
+    return Launch(
+        _avg_pool_backward, ceil_div(patches, THREADS), patches,
+        1 / (pooling.divisor or pooling.down.window * pooling.across.window), sizes, all_hinted(grad.shape[2:]),
+        all_hinted(out.stride(), patch_width), all_hinted(grad.stride()), down, across, patch_height, patch_width,
+        varies, pooling.down.counts_padding, channels_last, THREADS, index_type(out, grad), warps=THREADS // 32,
+    )  # fmt: skip
+
+
+def avg_pool2d_backward_kernel_impl(
+    grad_output: Tensor,
+    self: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> Tensor:
+    pooling = pooling_of(grad_output, self, kernel_size, stride, padding, count_include_pad, divisor_override)
+    out = empty_image(self)
+    if out.numel():
+        batched = (out, grad_output) if out.dim() == 4 else (out[None], grad_output[None])
+        _plan(*batched, pooling)(out, grad_output)
+    return out

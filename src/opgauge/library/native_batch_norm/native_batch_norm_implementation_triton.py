@@ -1,0 +1,14 @@
+"""Reads the input once and writes the output once."""
+
+from torch import Tensor
+
+from opgauge.library._batch_norm import batch_norm
+
+
+def native_batch_norm_kernel_impl(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, running_mean: Tensor | None,
+    running_var: Tensor | None, training: bool, momentum: float, eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    # Outside training, ATen returns the statistics on a GPU only.
+    saves = training or input.is_cuda
+    return batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps, saves=saves)

@@ -1,0 +1,250 @@
+"""Reads the gradient and the input from memory once, and writes the input's gradient once.
+
+The weight's and the bias's gradients sum over all rows. While the tensors fit in the L2, other blocks make those sums
+from strips of columns, at the same time. Past that, each block keeps sums for the rows that it visits, and a small
+second launch adds them up.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from opgauge.library._addressing import VECTOR_BYTES
+from opgauge.library._board import WORDS_PER_THREAD, claim_board, collect, post, prefetch
+from opgauge.library._floats import dense, require_float32_sums
+from opgauge.library._hints import extent
+from opgauge.library._launch import Launch, cache_bytes, multiprocessors, per_layout
+from opgauge.library._rows import Rows, as_rows, offsets, place_of, plan_rows, row_starts
+from opgauge.library._sizes import ceil_div, power_of_two
+
+# Elements in a tile of rows: beside the strips, and when blocks keep sums.
+TILE, KEEPING_TILE = 4096, 2048
+WARPS_EACH = 16
+STAGES = 3
+# Up to this many rows, narrow strips are done sooner than several blocks can agree on a wide one.
+FEW_ROWS = 1024
+STRIP_WIDTH, NARROW_STRIP_WIDTH = 32, 16
+UNROLL = 4
+# The share of the L2 that the two tensors may fill and still be found there by the blocks that come second.
+CACHED_SHARE = 0.6
+
+
+@triton.jit
+def _load_tile(
+    inputs: tl.tuple, shape: tl.tuple, views: tl.tuple, plane: tl.tensor, row: tl.tensor, column: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """The gradient, the input, and its rows' mean and one over their deviation; all 0 outside the tensor."""
+    is_row = row < extent(shape[1])
+    inside, number = is_row & (column < extent(shape[2])), row_starts(views[3], shape, plane, row)
+    g = tl.load(inputs[0] + offsets(views[1], shape, plane, row, column), mask=inside, other=0.0)
+    x = tl.load(inputs[1] + offsets(views[2], shape, plane, row, column), mask=inside, other=0.0)
+    mean, rstd = (
+        tl.load(inputs[2] + number, mask=is_row, other=0.0),
+        tl.load(inputs[3] + number, mask=is_row, other=0.0),
+    )
+    return g, x, mean, rstd
+
+
+@triton.jit
+def _normalised(tile: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    return tile[0].to(tl.float32), (tile[1].to(tl.float32) - tile[2].to(tl.float32)) * tile[3].to(tl.float32)
+
+
+@triton.jit
+def _store_both(targets: tl.tuple, at: tl.tensor, inside: tl.tensor, products: tl.tensor, grads: tl.tensor) -> None:
+    if targets[0] is not None:
+        tl.store(targets[0] + at, products, mask=inside)
+    if targets[1] is not None:
+        tl.store(targets[1] + at, grads, mask=inside)
+
+
+@triton.jit
+def _sum_strip(
+    block: tl.tensor, sums: tl.tuple, inputs: tl.tuple, board: tl.tensor, tag: tl.tensor, splits: tl.tensor,
+    tiles: tl.tensor, shape: tl.tuple, views: tl.tuple, STRIP: tl.constexpr, INDEX: tl.constexpr,
+) -> None:  # fmt: skip
+    """`STRIP` holds a tile's height and width, how many are loaded together, and the board's window."""
+    HEIGHT: tl.constexpr = STRIP[0]
+    WIDTH: tl.constexpr = STRIP[1]
+    UNROLL: tl.constexpr = STRIP[2]
+    WINDOW: tl.constexpr = STRIP[3]
+    strips, share = tl.cdiv(extent(shape[2]), WIDTH), tl.cdiv(tiles, splits)
+    strip, split, lane = block % strips, block // strips, tl.arange(0, WIDTH)
+    column, end = (strip * WIDTH + lane).to(INDEX), tl.minimum((split + 1) * share, tiles)
+    if WINDOW > 0:
+        slots = board + (strip * splits * WIDTH + lane[:, None]) * 2 + tl.arange(0, 2)[None, :]
+        prefetch(slots + split * 2 * WIDTH)
+    products, grads = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
+    for first in range(split * share, end, UNROLL):
+        loaded = ()
+        for i in tl.static_range(UNROLL):
+            plane, row = place_of(tl.cast(first + i, INDEX), shape, HEIGHT)
+            row += tl.where(first + i < end, 0, extent(shape[1]))
+            loaded = loaded + (_load_tile(inputs, shape, views, plane, row, column[None, :]),)  # type: ignore[assignment]  # noqa: RUF005
+        for i in tl.static_range(UNROLL):
+            g, normal = _normalised(loaded[i])
+            products += g * normal
+            grads += g
+    both = tl.sum(tl.join(products, grads), 0)
+    if WINDOW > 0:
+        if split < splits - 1:
+            post(slots + split * 2 * WIDTH, both, tag)
+        else:
+            earlier = tl.arange(0, WINDOW)[:, None, None]
+            both += tl.sum(collect(slots[None, :, :] + earlier * 2 * WIDTH, earlier < split, tag), 0)
+    if split == splits - 1:
+        for_weight, for_bias = tl.split(both)
+        _store_both(sums, column, column < extent(shape[2]), for_weight, for_bias)
+
+
+@triton.jit
+def _scale(weight: tl.tensor, shape: tl.tuple, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Loaded as a tile, so that it has the tiles' layout."""
+    column = tl.arange(0, WIDTH)[None, :] + tl.zeros((HEIGHT, 1), tl.int32)
+    return 1.0 if weight is None else tl.load(weight + column, mask=column < extent(shape[2]), other=0.0)
+
+
+@triton.jit
+def _one_tile(
+    tile: tl.tensor, out: tl.tensor, inputs: tl.tuple, scale: tl.tensor, shape: tl.tuple, views: tl.tuple,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, INDEX: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Writes the input's gradient, and gives the terms of the two sums."""
+    plane, row = place_of(tl.cast(tile, INDEX), shape, HEIGHT)
+    column, length = tl.arange(0, WIDTH)[None, :].to(INDEX), extent(shape[2])
+    loaded = _load_tile(inputs, shape, views, plane, row, column)
+    g, normal = _normalised(loaded)
+    scaled = g * scale
+    slope, level = tl.sum(scaled * normal, 1, keep_dims=True) / length, tl.sum(scaled, 1, keep_dims=True) / length
+    result = (scaled - level - normal * slope) * loaded[3].to(tl.float32)
+    inside = (row < extent(shape[1])) & (column < length)
+    tl.store(out + offsets(views[0], shape, plane, row, column), result, mask=inside)
+    return g * normal, g
+
+
+@triton.jit(do_not_specialize=["tag", "strip_blocks", "splits", "strip_tiles"])
+def _strips_and_rows(
+    out: tl.tensor, sums: tl.tuple, inputs: tl.tuple, weight: tl.tensor, board: tl.tensor, tag: tl.tensor,
+    strip_blocks: tl.tensor, splits: tl.tensor, strip_tiles: tl.tensor, shape: tl.tuple, views: tl.tuple,
+    STRIP: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, INDEX: tl.constexpr,
+) -> None:  # fmt: skip
+    if tl.program_id(0) < strip_blocks:
+        _sum_strip(tl.program_id(0), sums, inputs, board, tag, splits, strip_tiles, shape, views, STRIP, INDEX)
+    else:
+        scale = _scale(weight, shape, HEIGHT, WIDTH)
+        _one_tile(tl.program_id(0) - strip_blocks, out, inputs, scale, shape, views, HEIGHT, WIDTH, INDEX)
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def _rows_keeping_sums(
+    out: tl.tensor, sums: tl.tuple, inputs: tl.tuple, weight: tl.tensor, tiles: tl.tensor, shape: tl.tuple,
+    views: tl.tuple, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STAGES: tl.constexpr, INDEX: tl.constexpr,
+) -> None:  # fmt: skip
+    scale = _scale(weight, shape, HEIGHT, WIDTH)
+    products, grads = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
+        product, g = _one_tile(tile, out, inputs, scale, shape, views, HEIGHT, WIDTH, INDEX)
+        products += product
+        grads += g
+    column, length = tl.arange(0, WIDTH), extent(shape[2])
+    _store_both(sums, tl.program_id(0) * length + column, column < length, tl.sum(products, 0), tl.sum(grads, 0))
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def _add_blocks(
+    products: tl.tensor, grads: tl.tensor, sums: tl.tuple, blocks: tl.tensor, length: tl.tuple, HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column = tl.arange(0, HEIGHT)[:, None], tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    in_row = column < extent(length)
+    at, inside = row * extent(length) + column[None, :], (row < blocks) & in_row[None, :]
+    first, second = tl.load(products + at, mask=inside, other=0.0), tl.load(grads + at, mask=inside, other=0.0)
+    _store_both(sums, column, in_row, tl.sum(first, 0), tl.sum(second, 0))
+
+
+class _Plan(NamedTuple):
+    main: Launch
+    words: int = 0
+    # The second launch, and the shape of the sums that it adds.
+    add: Launch | None = None
+    kept: tuple[int, int] = (0, 0)
+
+
+def _keeping(rows: Rows, source: Tensor) -> _Plan:
+    most = multiprocessors(source.device) * max(WARPS_EACH // rows.warps, 1)
+    blocks, length = ceil_div(rows.tiles, ceil_div(rows.tiles, most)), source.shape[-1]
+    height, stages = power_of_two(blocks), STAGES if rows.width <= TILE else 1
+    main = Launch(
+        _rows_keeping_sums, blocks, rows.tiles, rows.shape, rows.views, rows.height, rows.width, stages, rows.index,
+        warps=rows.warps,
+    )  # fmt: skip
+    add = Launch(
+        _add_blocks, ceil_div(length, 8), blocks, rows.shape[2], height, 8, warps=min(max(height // 64, 1), 16)
+    )
+    return _Plan(main, add=add, kept=(blocks, length))
+
+
+def _beside(rows: Rows, source: Tensor, has_sums: bool) -> _Plan:
+    warps, each_plane = max(rows.warps, 4), rows.total // rows.planes
+    width = min(rows.width, NARROW_STRIP_WIDTH if rows.is_transposed or rows.total <= FEW_ROWS else STRIP_WIDTH)
+    height = min(32 * warps * VECTOR_BYTES // source.element_size() // width, power_of_two(each_plane))
+    strips, tiles = ceil_div(source.shape[-1], width), rows.planes * ceil_div(each_plane, height)
+    most = min(WARPS_EACH * multiprocessors(source.device) // warps // strips, WORDS_PER_THREAD * 32 * warps // width)
+    splits = ceil_div(tiles, UNROLL * ceil_div(tiles, UNROLL * max(most, 1))) if tiles > 2 * UNROLL else 1
+    window = max(power_of_two(splits), 16 * warps // width) if splits > 1 else 0
+    blocks = strips * splits * has_sums
+    main = Launch(
+        _strips_and_rows, blocks + rows.tiles, blocks, splits, tiles, rows.shape, rows.views,
+        (height, width, min(UNROLL, tiles), window), rows.height, rows.width, rows.index, warps=warps,
+    )  # fmt: skip
+    return _Plan(main, words=2 * strips * splits * width if window else 0)
+
+
+@per_layout
+def _plan(out: Tensor, grad: Tensor, source: Tensor, has_sums: bool) -> _Plan:
+    tensors, length = [out, grad, source], source.shape[-1]
+    rows = plan_rows(-1, tensors, tile=TILE, per_thread=32)
+    if rows.is_transposed:
+        return _beside(rows, source, has_sums)
+    if has_sums and 2 * source.nbytes > CACHED_SHARE * cache_bytes(source.device):
+        return _keeping(plan_rows(-1, tensors, tile=KEEPING_TILE, per_thread=16), source)
+    if length <= 4 * STRIP_WIDTH or rows.total <= FEW_ROWS:
+        # There are few strip blocks, so each needs more threads.
+        rows = plan_rows(-1, tensors, tile=TILE, per_thread=16)
+    return _beside(rows, source, has_sums)
+
+
+def native_layer_norm_backward_kernel_impl(
+    grad_out: Tensor,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    output_mask: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    require_float32_sums(grad_out, input, weight, bias)
+    grad, source = as_rows(grad_out, normalized_shape), as_rows(input, normalized_shape, weight, bias)
+    if grad.shape != source.shape or not mean.numel() == rstd.numel() == source.shape[:-1].numel():
+        raise NotImplementedError("the gradient or the statistics do not match the input")
+    out = torch.empty_like(input, memory_format=torch.contiguous_format)
+    sums = tuple(
+        torch.empty_like(like, memory_format=torch.contiguous_format) if wanted and like is not None else None
+        for like, wanted in ((weight, output_mask[1]), (bias, output_mask[2]))
+    )
+    if out.numel() == 0:
+        return out if output_mask[0] else None, *(None if each is None else each.zero_() for each in sums)
+    plan = _plan(as_rows(out, normalized_shape), grad, source, sums[0] is not None or sums[1] is not None)
+    inputs, weight = (grad, source, mean.contiguous(), rstd.contiguous()), dense(weight)
+    if plan.add is None:
+        plan.main(out, sums, inputs, weight, *claim_board(plan.words, out.device))
+    else:
+        kept = input.new_empty(plan.kept, dtype=torch.float32), input.new_empty(plan.kept, dtype=torch.float32)
+        plan.main(out, kept, inputs, weight)
+        plan.add(*kept, sums)
+    return out if output_mask[0] else None, *sums
