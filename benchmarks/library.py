@@ -6,6 +6,7 @@ The library was tuned on cases whose id is even, so the traces' cases here are t
 takes seconds for each case, so it gets COMPILED of each operator, drawn at random.
 """
 
+import os
 import random
 import sys
 from collections import Counter, defaultdict
@@ -22,6 +23,7 @@ TRACED = [
     *("native_batch_norm", "native_batch_norm_backward", "native_layer_norm", "native_layer_norm_backward"),
     *("sum", "_softmax_backward_data", "avg_pool2d_backward"),
 ]
+CUDNN_CASES = 200
 
 
 def name_of(op: str) -> str:
@@ -76,9 +78,8 @@ def main(traces: str, out: Path, compiled_each: int) -> None:
     held_out = [case for case in opgauge.load_cases(traces) if int(case.id, 16) % 2 and name_of(case.op) in TRACED]
     held_out = [case for case in held_out if case.op != "aten.sum.default"]
     out.mkdir(parents=True, exist_ok=True)
-    (out / "cudnn.txt").write_text(
-        "".join(f"Operator: {op}\ncnt: 1, {args}\n" for op, args in filter(None, map(as_cudnn, held_out)))
-    )
+    cudnn = random.Random(0).sample(list(filter(None, map(as_cudnn, held_out))), CUDNN_CASES)
+    (out / "cudnn.txt").write_text("".join(f"Operator: {op}\ncnt: 1, {args}\n" for op, args in cudnn))
     cases = [*opgauge.load_cases("starter", out / "cudnn.txt"), *held_out]
     own = by_operator(opgauge.run(cases, device="cuda", other_dtypes=True, out=out / "library"))
     print_table(own)
@@ -88,7 +89,8 @@ def main(traces: str, out: Path, compiled_each: int) -> None:
         for name in TRACED
         for case in random.Random(0).sample([each for each in held_out if name_of(each.op) == name], compiled_each)
     ]
-    peers = by_operator(opgauge.run(drawn, kernels="compile", device="cuda", edge=False, out=out / "compile"))
+    options = {"kernels": "compile", "device": "cuda", "edge": False, "workers": os.cpu_count()}
+    peers = by_operator(opgauge.run(drawn, out=out / "compile", **options))
     print("| Operator | Cases | Library over the floor | torch.compile over the floor | Its host time, us |")
     for name, results in peers.items():
         ids = {result.case_id for result in results}
@@ -99,4 +101,4 @@ def main(traces: str, out: Path, compiled_each: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]) if len(sys.argv) > 3 else 20)
+    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]) if len(sys.argv) > 3 else 12)

@@ -14,10 +14,17 @@ ON_A_GPU_ONLY = re.compile("wgsl|cudnn")
 INTERPRETER = {"TRITON_INTERPRET": "1"}
 
 
+def is_clean(row):
+    """Outside training, ATen's batch norm on a GPU gives a channels-last image a contiguous gradient. Ours keeps it."""
+    keeps_layout = row["op"] == "aten.native_batch_norm_backward.default" and list(row["warnings"]) == ["strides"]
+    return row["status"] == "passed" and (row["edge"] or not row["warnings"] or keeps_layout)
+
+
 def passes(folder, *arguments, env=None):
     done = opgauge("run", *arguments, "--no-timing", "--out", folder / "run", env=env)
     rows = json_rows("results", folder / "run")
-    assert [row for row in rows if row["status"] != "passed" or (row["warnings"] and not row["edge"])] == []
+    trouble = [f"{row['kernel']} {row['edge']} {row['args']}: {row['message']}" for row in rows if not is_clean(row)]
+    assert not trouble, "\n".join(trouble)
     assert done.returncode == 0, done.stderr
     return [row["kernel"] for row in rows if row["edge"] is None]
 

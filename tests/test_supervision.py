@@ -168,7 +168,7 @@ def test_jobs_that_wait_to_be_timed_outlive_anothers_harm(tmp_path, harm, status
     assert all(result.timing for result in results if not result.failed)
 
 
-def test_a_job_that_lacked_memory_among_others_is_tried_alone(tmp_path):
+def test_a_job_that_lacked_memory_among_others_is_tried_again_at_the_end(tmp_path):
     tried = tmp_path / "tried"
     body = f"""
         if len(x) == 2 and not os.path.exists({str(tried)!r}):

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import time
 
@@ -78,6 +79,34 @@ def test_a_peer_is_timed_on_restored_inputs_too(monkeypatch):
 def test_each_timed_call_gets_values_that_it_has_not_seen():
     body = "assert x[0].item() not in seen or len(seen) > 8\nseen.append(x[0].item())\nreturn x.clamp_min(0)"
     assert judge(*RELU, "x", body, prelude="seen = []", timing=True).status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("op", "args", "parameters", "body"),
+    [
+        (*RELU, "x", "return x.clamp_min(0)"),
+        (*RELU, "x", "return x"),
+        (
+            "aten._softmax_backward_data.default",
+            "((T([4, 9], f32), T([4, 9], f32), 1, f32), {})",
+            "g, y, *_",
+            "return [y * (g - (g * y).sum(1, True))]",
+        ),
+    ],
+)
+def test_no_tensor_waits_for_the_garbage_collector(op, args, parameters, body):
+    """It is off while timing, and one call's tensors may be gigabytes."""
+    judge(op, args, parameters, body, timing=True)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        judge(op, args, parameters, body, timing=True)
+        gc.collect()
+        kept = [each for each in gc.garbage if isinstance(each, torch.Tensor)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert kept == []
 
 
 def test_only_a_pass_can_hold_a_time():

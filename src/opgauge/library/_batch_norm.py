@@ -117,8 +117,8 @@ def _backward(
 def _check(images: Sequence[Tensor], vectors: Sequence[Tensor | None]) -> None:
     require_float32_sums(*images, *vectors)
     shape = images[0].shape
-    if len(shape) < 2 or shape.numel() == 0 or any(image.shape != shape for image in images):
-        raise NotImplementedError("needs images of one shape, with elements and channels")
+    if len(shape) < 2 or any(image.shape != shape for image in images):
+        raise NotImplementedError("needs images of one shape, with channels")
     if any(vector is not None and vector.shape != shape[1:2] for vector in vectors):
         raise NotImplementedError("needs one value for each channel in every vector")
 
@@ -143,6 +143,8 @@ def batch_norm(
     _check([source], [weight, bias, running_mean, running_var])
     if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
         raise NotImplementedError("a running statistic is missing")
+    if source.numel() == 0:
+        raise NotImplementedError("an empty batch has no statistics")
     out, running = empty_image(source), (dense(running_mean), dense(running_var))
     dtype = statistics_dtype(source, weight, bias, running_mean)
     mean = source.new_empty(source.shape[1] if saves else 0, dtype=dtype)
@@ -167,7 +169,9 @@ def batch_norm_backward(
     out, dtype = empty_image(source), (source if weight is None else weight).dtype
     for_weight = source.new_empty(source.shape[1], dtype=dtype) if wanted[1] else None
     for_bias = source.new_empty(source.shape[1], dtype=dtype) if wanted[2] else None
-    _plan_backward(out, grad, source, training)(
-        out, [grad, source], dense(weight), dense(mean), dense(spread), for_weight, for_bias, float(eps)
-    )
+    if out.numel():
+        vectors = (dense(weight), dense(mean), dense(spread), for_weight, for_bias)
+        _plan_backward(out, grad, source, training)(out, [grad, source], *vectors, float(eps))
+    else:
+        for_weight, for_bias = (None if each is None else each.zero_() for each in (for_weight, for_bias))
     return out if wanted[0] else None, for_weight, for_bias

@@ -113,11 +113,8 @@ class Arguments(Struct, frozen=True):
 
     def map(self, change: Callable[[Any], Any]) -> "Arguments":
         """With `change` applied to every value that is not a list, in order."""
-
-        def changed(value: Any) -> Any:
-            return [changed(item) for item in value] if type(value) is list else change(value)
-
-        return Arguments(changed(self.positional), {name: changed(value) for name, value in self.keyword.items()})
+        keyword = self.keyword.items()
+        return Arguments(_changed(self.positional, change), {name: _changed(value, change) for name, value in keyword})
 
     def __str__(self) -> str:
         """The canonical text. Case ids are hashes of it, so it can never change."""
@@ -141,6 +138,11 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
         strides.append(step)
         step *= max(size, 1)
     return tuple(reversed(strides))
+
+
+def _changed(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Not a closure: one that calls itself is a cycle, and would keep `change`'s tensors until a collection."""
+    return [_changed(item, change) for item in value] if type(value) is list else change(value)
 
 
 def _tensors_in(values: list[Any]) -> Iterator[TensorSpec]:

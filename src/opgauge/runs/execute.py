@@ -95,7 +95,7 @@ def execute(
         resumed, failed = sum(not each.moot for each in results.values()), sum(each.failed for each in results.values())
         progress(len(results), len(jobs), failed)
         described = environment.described()
-        for job, outcome, args in pool.judge([job for key, job in jobs.items() if key not in results]):
+        for job, outcome, args, _ in pool.judge([job for key, job in jobs.items() if key not in results]):
             key, command = job.key(environment), _command(job, environment, kernels, options)
             result = Result(
                 **msgspec.structs.asdict(outcome),

@@ -55,7 +55,20 @@ class Pool:
         return ready.environment
 
     def judge(self, jobs: Sequence[Job]) -> Iterator[Judged]:
-        """After `environment`. A worker gets its next job only once the caller has taken its last outcomes."""
+        """After `environment`. Jobs that ran short of memory are tried again at the end, on an empty device."""
+        crowded = []
+        for judged in self._side_by_side(jobs):
+            if judged.crowded:
+                crowded.append(judged.job)
+            else:
+                yield judged
+        for supervisor in self._supervisors if crowded else ():
+            supervisor.retire()
+        for job in crowded:
+            yield from self._supervisors[0].judge(job) + self._supervisors[0].finish()
+
+    def _side_by_side(self, jobs: Sequence[Job]) -> Iterator[Judged]:
+        """A worker gets its next job only once the caller has taken its last outcomes."""
         backlog = Backlog(jobs)
         running: dict[Future[list[Judged]], tuple[Supervisor, Job | None]] = {}
 

@@ -22,8 +22,6 @@ class Setup(Struct, frozen=True, kw_only=True):
 
 class Judge(Struct, frozen=True, tag=True):
     job: Job
-    # Whether it must have the device to itself throughout.
-    alone: bool
     may_defer: bool
 
 

@@ -38,6 +38,8 @@ class Judged(NamedTuple):
     outcome: Outcome
     # The arguments that were judged, which for an edge case only the worker can work out.
     args: str
+    # It ran short of memory while other workers held some, so this outcome is not final.
+    crowded: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class Supervisor:
         judged = []
         if self._kernel not in (None, job.kernel):
             judged = self.finish()
-            self._retire()
+            self.retire()
         judged += self._judge(job, may_defer=True)
         return judged + (self.finish() if self._is_due or self._lost else [])
 
@@ -92,10 +94,10 @@ class Supervisor:
             job, self._reference_s = self._deferred.popleft()
             attempt = self._attempt(TimeNext())
             assert attempt.outcome is not None
-            if attempt.crowded or (attempt.spoiled and attempt.outcome.status == "skipped"):
+            if attempt.spoiled and attempt.outcome.status == "skipped" and not attempt.crowded:
                 self._lost.append(job)
             else:
-                judged.append(Judged(job, attempt.outcome, job.case.args))
+                judged.append(Judged(job, attempt.outcome, job.case.args, attempt.crowded))
         return judged
 
     def _judge(self, job: Job, *, may_defer: bool) -> list[Judged]:
@@ -104,11 +106,11 @@ class Supervisor:
         if len(failed_imports) >= IMPORT_ATTEMPTS:
             return [Judged(job, failed_imports[-1], self._args)]
         was_used = self._kernel is not None
-        attempt = self._attempt(Judge(job, False, may_defer))
+        attempt = self._attempt(Judge(job, may_defer))
         is_skipped = attempt.outcome is not None and attempt.outcome.status == "skipped"
-        if attempt.crowded or (was_used and attempt.spoiled and is_skipped):
-            # Other workers may have had the memory that it needed, or an earlier job leaked or overwrote it.
-            attempt = self._attempt(Judge(job, attempt.crowded, False))
+        if was_used and attempt.spoiled and is_skipped and not attempt.crowded:
+            # An earlier job may have leaked or overwritten what this one needed.
+            attempt = self._attempt(Judge(job, False))
         if attempt.phase is not Phase.IMPORT:
             failed_imports.clear()
         if attempt.outcome is None:
@@ -118,7 +120,8 @@ class Supervisor:
             failed_imports.append(attempt.outcome)
         # A baseline that dies or hangs on an edge case has not passed it.
         is_moot = job.edge is not None and attempt.spoiled and attempt.phase is Phase.REFERENCE
-        return [Judged(job, structs.replace(attempt.outcome, moot=True) if is_moot else attempt.outcome, self._args)]
+        outcome = structs.replace(attempt.outcome, moot=True) if is_moot else attempt.outcome
+        return [Judged(job, outcome, self._args, attempt.crowded)]
 
     def interrupt(self) -> None:
         self._process.interrupt()
@@ -142,8 +145,8 @@ class Supervisor:
         self._ready = report
         return report
 
-    def _retire(self) -> None:
-        """Ending a worker is work for the device too."""
+    def retire(self) -> None:
+        """Ends its worker, which is work for the device too."""
         if self._process.is_running:
             with closing(DeviceLock(self._setup.lock)) as lock:
                 lock.share()

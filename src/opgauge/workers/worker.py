@@ -68,7 +68,7 @@ class _Worker:
 
     def judge(self, order: Judge) -> Deferred | Finished:
         job = order.job
-        alone = order.alone or job.edge in HUGE_EDGES or job.case.nbytes * JUDGING_FACTOR > self._share
+        alone = job.edge in HUGE_EDGES or job.case.nbytes * JUDGING_FACTOR > self._share
         self._phases.alone = alone
         trial = Trial(job, self._runtime, self._phases.enter, self._announce_arguments)
         outcome = trial.check()
@@ -77,9 +77,7 @@ class _Worker:
         self._tidy(trial)
         self._phases.leave()
         if outcome is not None:
-            return Finished(
-                outcome, trial.spoiled, trial.lacked_memory and self._has_company and not alone, self._is_due()
-            )
+            return Finished(outcome, trial.spoiled, trial.lacked_memory and self._has_company, self._is_due())
         if not self._deferred:
             self._deadline = time.monotonic() + LONGEST_DEFERRAL_S
         self._deferred.append(trial)
