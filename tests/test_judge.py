@@ -10,6 +10,8 @@ from opgauge.judge import compare
 from opgauge.judge.bound import Bound
 from opgauge.judge.compare import Target
 from opgauge.judge.leniency import excusing_error
+from opgauge.model.arguments import Arguments
+from opgauge.ops import find_operator
 from opgauge.ops.onnx.scan import scan
 from opgauge.runtimes.cpu import WallClock
 from opgauge.runtimes.runtime import Reading
@@ -142,3 +144,10 @@ def test_a_baseline_at_the_bound_excuses_only_if_some_run_of_it_misses():
     assert excusing_error(off_by(9), target, map(off_by, [7, 6, 9])) is not None
     assert excusing_error(off_by(30), target, map(off_by, [9, 10, 16])) is not None
     assert excusing_error(off_by(30), target, map(off_by, [9, 10, 11])) is None
+
+
+def test_the_oracle_does_not_repeat_atens_misreading_of_a_channels_last_pooling():
+    op = "aten.avg_pool2d_backward.default"
+    adapt = find_operator(op, Arguments([], {}), "cpu").rule.oracle
+    image = torch.ones(1, 4, 3, 3).contiguous(memory_format=torch.channels_last)
+    assert adapt(lambda *images: [each.is_contiguous() for each in images])(image, image) == [True, True]

@@ -15,7 +15,7 @@ INTERPRETER = {"TRITON_INTERPRET": "1"}
 
 
 def is_clean(row):
-    """Outside training, ATen's batch norm on a GPU gives a channels-last image a contiguous gradient. Ours keeps it."""
+    """Outside training, ATen's batch norm on a GPU gives a channels-last image a contiguous gradient. Ours does not."""
     keeps_layout = row["op"] == "aten.native_batch_norm_backward.default" and list(row["warnings"]) == ["strides"]
     return row["status"] == "passed" and (row["edge"] or not row["warnings"] or keeps_layout)
 

@@ -8,7 +8,7 @@ from opgauge.ops.domains import Between, Domain, Nonzero, Positive, Signed, Tied
 from opgauge.ops.rule import Accuracy, Named, Rule
 
 _SUMS = """
-    _adaptive_avg_pool2d _adaptive_avg_pool2d_backward addmm addmv avg_pool2d avg_pool2d_backward baddbmm bmm col2im
+    _adaptive_avg_pool2d _adaptive_avg_pool2d_backward addmm addmv avg_pool2d baddbmm bmm col2im
     convolution_backward cumsum dot im2col_backward mean mm mv reflection_pad2d_backward sum unfold_backward
     upsample_nearest2d_backward
 """

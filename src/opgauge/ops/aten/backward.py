@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from opgauge.ops.domains import Between, Derived, Domain, Positive, Signed
-from opgauge.ops.rule import Named, Rule
+from opgauge.ops.rule import Accuracy, Named, Rule
 
 aten = torch.ops.aten
 
@@ -29,6 +29,11 @@ def _softmax_backward(forward: Callable[..., torch.Tensor]) -> Rule:
 
 def _without_half_to_float(softmax: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     return lambda x, dim, half_to_float: softmax(x, dim, False)
+
+
+def _on_contiguous_images(backward: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """On CUDA, ATen 2.11 forgets the padding of a channels-last image, in float64 too (pytorch/pytorch#188344)."""
+    return lambda grad, image, *rest, **options: backward(grad.contiguous(), image.contiguous(), *rest, **options)
 
 
 def _rnn_forward(a: Named) -> Any:
@@ -64,6 +69,7 @@ RULES = {
     **dict.fromkeys(["_softmax", "_log_softmax"], Rule(oracle=_without_half_to_float)),
     "_softmax_backward_data": _softmax_backward(aten._softmax),
     "_log_softmax_backward_data": _softmax_backward(aten._log_softmax),
+    "avg_pool2d_backward": Rule(accuracy=Accuracy.SUM, oracle=_on_contiguous_images),
     "sigmoid_backward": Rule(values=lambda _: {"output": Between(0, 1, planted=(0, 1))}),
     "tanh_backward": Rule(values=lambda _: {"output": Between(-1, 1, planted=(-1, 1))}),
     "native_batch_norm": Rule(values=lambda _: {"running_var": Positive()}),
