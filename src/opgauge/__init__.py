@@ -17,8 +17,9 @@ from opgauge.store import read_results
 
 if TYPE_CHECKING:
     from opgauge.deploy.session import Session
+    from opgauge.tracing.recording import Recording
 
-__all__ = ["Case", "OpgaugeError", "Result", "disable", "enable", "load_cases", "load_results", "run"]
+__all__ = ["Case", "OpgaugeError", "Result", "disable", "enable", "load_cases", "load_results", "run", "trace"]
 
 
 def load_cases(
@@ -110,3 +111,10 @@ def disable() -> None:
     from opgauge.deploy.session import close_session
 
     close_session()
+
+
+def trace(model: str = "model") -> "Recording":
+    """A context manager that records the ATen calls made inside it, as cases of this `model`. This imports torch."""
+    from opgauge.tracing.recording import Recording
+
+    return Recording(model)

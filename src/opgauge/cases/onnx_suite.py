@@ -53,30 +53,39 @@ def node_tests() -> list[Any]:
 
 
 def node_test_row(test: Any) -> Row:
-    from onnx import defs
-
     (node,), graph = test.model.graph.node, test.model.graph
     if node.domain:
         raise NotACase("another domain")
-    attributes = {attribute.name: _attribute(attribute) for attribute in node.attribute}
+    if any(attribute.HasField("g") for attribute in node.attribute):
+        raise NotACase("a subgraph")
     if any(port.type.WhichOneof("value") != "tensor_type" for port in (*graph.input, *graph.output)):
         raise NotACase("sequences or optionals")
     inputs, outputs = (
         {port.name: _array(value) for port, value in zip(ports, values, strict=True)}
         for ports, values in zip((graph.input, graph.output), test.data_sets[0], strict=True)
     )
-    tensors = [_tensor(inputs[name]) if name else None for name in node.input]
-    attributes[OPSET] = defs.get_schema(node.op_type, test.model.opset_import[0].version).since_version
-    count = max(position + 1 for position, name in enumerate(node.output) if name)
-    if count > 1:
-        attributes[OUTPUT_COUNT] = count
+    tensors = [spelled_out(inputs[name]) if name else None for name in node.input]
     expected = tuple(
         Expected(position, outputs[name].shape, " ".join(map(repr, _values(outputs[name]))), test.atol, test.rtol)
         for position, name in enumerate(node.output)
         if name and all(tensor is None or tensor.values is not None for tensor in tensors)
     )
-    arguments = Arguments(tensors, attributes)
+    arguments = node_arguments(node, tensors, test.model.opset_import[0].version)
     return Row(test.name, f"ai.onnx.{node.op_type}", str(arguments), benchmark=Benchmark(test.name, expected=expected))
+
+
+def node_arguments(node: Any, tensors: list[TensorSpec | None], opset: int) -> Arguments:
+    from onnx import defs
+
+    attributes = {attribute.name: _attribute(attribute) for attribute in node.attribute}
+    try:
+        attributes[OPSET] = defs.get_schema(node.op_type, opset).since_version
+    except defs.SchemaError:
+        raise NotACase("an unknown operator") from None
+    count = max(position + 1 for position, name in enumerate(node.output) if name)
+    if count > 1:
+        attributes[OUTPUT_COUNT] = count
+    return Arguments(list(tensors), attributes)
 
 
 def _attribute(attribute: Any) -> Any:
@@ -87,7 +96,7 @@ def _attribute(attribute: Any) -> Any:
         case AttributeProto.GRAPH:
             raise NotACase("a subgraph")
         case AttributeProto.TENSOR:
-            return _tensor(_array(value))
+            return spelled_out(_array(value))
         case AttributeProto.STRING:
             return value.decode()
         case AttributeProto.STRINGS:
@@ -105,7 +114,7 @@ def _array(value: Any) -> Any:
     return array
 
 
-def _tensor(array: Any) -> TensorSpec:
+def spelled_out(array: Any) -> TensorSpec:
     dtype = DTYPES[array.dtype.name]
     is_drawn = dtype.is_float and array.size > MAX_SPELLED_OUT
     return tensor_spec(list(array.shape), dtype, values=None if is_drawn else _values(array))

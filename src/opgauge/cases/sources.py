@@ -2,14 +2,19 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from opgauge.cases import hub
+from opgauge.cases.json_tables import is_json_table, read_json_table
 from opgauge.cases.kernel_json import is_kernel_json, read_kernel_json
 from opgauge.cases.onnx_suite import read_onnx_suite
 from opgauge.cases.pages import read_page
 from opgauge.cases.parquet import read_parquet
+from opgauge.cases.records import field_of
 from opgauge.cases.rows import CaseCollector, Row
+from opgauge.cases.tables import find_header, read_table
 from opgauge.cases.traces import is_trace, read_trace
 from opgauge.model.case import Case
 from opgauge.model.errors import CaseFileError, OpgaugeError
@@ -21,7 +26,9 @@ Source = str | os.PathLike[str]
 SUITES = {name: Path(__file__).parent / "suites" / name for name in ("starter", "opinfo")}
 # Has no file: the installed onnx package makes it.
 ONNX_SUITE = "onnx"
-CASE_SUFFIXES = (".txt", ".json", ".parquet")
+# A folder often has notes and results of these kinds too, so there only those that hold a case table count.
+TABLE_SUFFIXES = (".csv", ".tsv", ".md", ".jsonl")
+CASE_SUFFIXES = (".txt", ".json", ".parquet", *TABLE_SUFFIXES)
 # The whole public corpus is 2.6 MB as text.
 MAX_FILE_BYTES = 256 * 2**20
 
@@ -47,6 +54,9 @@ def read_sources(sources: Sequence[Source], *, synthetic: bool = False) -> list[
 
 def _files(source: Source) -> Iterator[tuple[Path, str]]:
     """Each file, with the source that names it in a command run from any folder."""
+    if isinstance(source, str) and source.startswith(hub.PREFIX):
+        yield from ((file, source) for file in hub.hub_files(source))
+        return
     suite = source if isinstance(source, str) and source in SUITES else None
     path = SUITES[suite] if suite else Path(source)
     try:
@@ -66,7 +76,17 @@ def _case_files_under(folder: Path) -> Iterator[Path]:
         hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
         is_notes = path.stem.upper().startswith(("README", "LICENSE", "NOTICE"))
         if path.suffix.lower() in CASE_SUFFIXES and path.is_file() and not hidden and not is_notes:
-            yield path
+            if path.suffix.lower() not in TABLE_SUFFIXES or _may_be_a_case_table(path):
+                yield path
+            else:
+                log.warning("%s: left out, since it has no columns for an operator and arguments", path)
+
+
+def _may_be_a_case_table(path: Path) -> bool:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        # Without its NULs a UTF-16 table is recognised too, and then gets its message.
+        start = file.read(2**20).replace("\0", "")
+    return is_json_table(start) if path.suffix.lower() == ".jsonl" else find_header(start) is not None
 
 
 def _collect(path: Path, origin: str, collector: CaseCollector, synthetic: bool) -> None:
@@ -78,7 +98,9 @@ def _collect(path: Path, origin: str, collector: CaseCollector, synthetic: bool)
         else:
             collector.add(row, origin)
     if not rows:
-        raise CaseFileError("no cases: expected a trace, a viewer page, bench.json, test.json or Parquet")
+        raise CaseFileError(
+            "no cases: expected a trace, a viewer page, bench.json, or a table with the columns op and args"
+        )
     if left_out:
         log.warning("%s: left out %d synthetic rows; --synthetic includes them", path, left_out)
 
@@ -93,8 +115,20 @@ def _rows(path: Path) -> Iterable[Row]:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise CaseFileError("not UTF-8 text: save it as UTF-8", place=f"line {line}") from None
+    suffix, header = path.suffix.lower(), find_header(text)
+    # A viewer page may have a header too, but never counts, and its rows stand amid other text.
+    if (
+        header
+        and (suffix in (".csv", ".tsv", ".md") or header.separator in ",;" or "count" in map(field_of, header.columns))
+        and suffix not in (".json", ".jsonl")
+    ):
+        return read_table(text, header)
     if is_trace(text):
         return read_trace(text, path)
+    if suffix == ".jsonl" or is_json_table(text):
+        return read_json_table(text)
+    if suffix == ".csv" and not re.search(r"[|\t]", text):
+        raise CaseFileError("no header with the columns `op` (or `operator`) and `args`")
     if is_kernel_json(text) or path.suffix.lower() == ".json":
         return read_kernel_json(text, path)
     return read_page(text)

@@ -8,11 +8,14 @@ from typing import Any
 
 import click
 
+from opgauge.cases.writing import write_case_file
+from opgauge.cli.explore import report_command, sql_command, trace_command
 from opgauge.cli.options import format_option, non_negative, with_cases
 from opgauge.model.case import Case
 from opgauge.model.errors import OpgaugeError
+from opgauge.report.census import census
 from opgauge.report.comparison import CPU_THRESHOLD, USUAL_THRESHOLD, compare
-from opgauge.report.rows import write_cases, write_changes, write_results, write_scores
+from opgauge.report.rows import write_answer, write_cases, write_changes, write_results, write_scores
 from opgauge.report.scores import GROUPINGS, Scorer
 from opgauge.report.summary import comparison_notes, summary_text
 from opgauge.report.text import inert
@@ -52,6 +55,10 @@ def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_InertFormatter())
     logging.basicConfig(handlers=[handler])
+
+
+for _command in (trace_command, sql_command, report_command):
+    main.add_command(_command)
 
 
 @main.command("run")
@@ -95,10 +102,20 @@ def run_command(cases: list[Case], no_timing: bool, no_edge: bool, edge: str | N
 @main.command("cases")
 @click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
 @format_option
+@click.option("--by", type=click.Choice(GROUPINGS, case_sensitive=False), help="Add the cases up.")
+@click.option("--out", type=click.Path(path_type=Path), metavar="FILE", help="Write them in the format of its suffix.")
 @with_cases
-def cases_command(cases: list[Case], seed: int, format: str) -> None:
+def cases_command(cases: list[Case], seed: int, format: str, by: str | None, out: Path | None) -> None:
     """List the distinct cases of case files, folders of them, or the suites `starter`, `opinfo` and `onnx`."""
-    write_cases(cases, format, sys.stdout)
+    if by and out:
+        raise click.UsageError("--out writes cases, and --by a summary: give one")
+    if out:
+        write_case_file(cases, out)
+    elif by:
+        rows = census(cases, by)
+        write_answer(list(rows[0]) if rows else [by], [list(row.values()) for row in rows], format, sys.stdout)
+    else:
+        write_cases(cases, format, sys.stdout)
     if not cases:
         click.echo("opgauge: no case is left after the filters", err=True)
 

@@ -1,12 +1,13 @@
 """Cases, results, scores and changes as rows: a table, JSON Lines or CSV."""
 
 import csv
-import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
 import msgspec
 
+from opgauge.cases.writing import spreadsheet_cell
 from opgauge.model.case import Case
 from opgauge.model.result import Result
 from opgauge.report.comparison import Change
@@ -15,20 +16,19 @@ from opgauge.report.text import duration, filled_table, interval, percent, ratio
 
 FORMATS = ("table", "jsonl", "csv")
 
-_CASE_FIELDS = ("id", "op", "args", "models", "count", "nbytes", "name", "preset", "primary")
+_CASE_FIELDS = ("id", "op", "args", "models", "count", "nbytes", "name", "preset", "primary", "calls")
 _TIMING_FIELDS = ("kernel_s", "baseline_s", "floor_s", "speedup", "verdict", "gb_per_s", "over_floor")
 _MORE_TIMING_FIELDS = (
     *("speedup_low", "speedup_high", "kernel_host_s", "baseline_host_s", "compile_s", "launches_nothing"),
     *("nbytes", "flops", "tflop_per_s", "memory_s", "compute_s", "bound"),
 )
-_RESULT_FIELDS = (
+RESULT_FIELDS = (
     *("case_id", "op", "args", "kernel", "edge", "status", "check", "message"),
     *_TIMING_FIELDS,
     *("worst", "warnings", "reproduce", "seed", "device", "hardware"),
     *_MORE_TIMING_FIELDS,
     "environment",
 )
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def write_cases(cases: Sequence[Case], format: str, out: TextIO) -> None:
@@ -38,20 +38,40 @@ def write_cases(cases: Sequence[Case], format: str, out: TextIO) -> None:
     else:
         _write_records(
             _CASE_FIELDS,
-            ({name: getattr(case, name) for name in _CASE_FIELDS} for case in cases),
+            ({name: getattr(case, name) for name in _CASE_FIELDS} | {"calls": dict(case.calls)} for case in cases),
             format,
             out,
         )
 
 
 def write_results(results: Sequence[Result], format: str, out: TextIO, *, samples: bool = False) -> None:
-    records = (_result_record(result, samples) for result in results)
+    records = (result_record(result, samples) for result in results)
     if format == "table":
         header = ("case", "op", "kernel", "edge", "status", "time", "host", "speedup", "interval", "verdict")
         rows = [(*header, "GB/s", "over floor", "bound", "message"), *map(_result_cells, records)]
         _write_table(rows, {5, 6, 7, 8, 10, 11}, out)
     else:
-        _write_records((*_RESULT_FIELDS, *(["samples"] if samples else [])), records, format, out)
+        _write_records((*RESULT_FIELDS, *(["samples"] if samples else [])), records, format, out)
+
+
+def write_answer(columns: Sequence[str], rows: Sequence[Sequence[Any]], format: str, out: TextIO) -> None:
+    """Any table, such as a query's."""
+    if format == "table":
+        right = {at for at in range(len(columns)) if any(isinstance(row[at], int | float) for row in rows)}
+        _write_table([tuple(columns), *(tuple(map(_plain_cell, row)) for row in rows)], right, out)
+        return
+    # A record cannot have one name twice.
+    names = [name if name not in columns[:at] else f"{name}_{at}" for at, name in enumerate(columns)]
+    _write_records(names, (dict(zip(names, map(_finite, row), strict=True)) for row in rows), format, out)
+
+
+def _plain_cell(value: Any) -> str:
+    return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity or NaN."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def write_scores(scores: Sequence[Score], grouping: str, p: float, format: str, out: TextIO) -> None:
@@ -105,10 +125,10 @@ def write_changes(changes: Sequence[Change], format: str, out: TextIO) -> None:
     out.writelines(f"{line}\n" for line in filled_table([header, *rows], left=(*header[:5], "by")))
 
 
-def _result_record(result: Result, samples: bool) -> dict[str, Any]:
+def result_record(result: Result, samples: bool = False) -> dict[str, Any]:
     record = {
         name: getattr(result, name) if hasattr(result, name) else getattr(result.timing, name, None)
-        for name in (*_RESULT_FIELDS, *(["samples"] if samples else []))
+        for name in (*RESULT_FIELDS, *(["samples"] if samples else []))
     }
     record["worst"] = msgspec.to_builtins(result.worst)
     if result.failed:
@@ -151,15 +171,8 @@ def _write_table(rows: list[tuple[str, ...]], right: set[int], out: TextIO) -> N
 
 def _write_records(fields: Sequence[str], records: Iterable[dict[str, Any]], format: str, out: TextIO) -> None:
     if format == "jsonl":
-        out.writelines(f"{msgspec.json.encode(record).decode()}\n" for record in records)
+        out.writelines(f"{msgspec.json.encode(record, enc_hook=str).decode()}\n" for record in records)
     else:
         writer = csv.writer(out)
-        writer.writerow(fields)
-        writer.writerows([_csv_cell(value) for value in record.values()] for record in records)
-
-
-def _csv_cell(value: Any) -> Any:
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False) if value else ""
-    # A spreadsheet would run it.
-    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+        writer.writerow(map(spreadsheet_cell, fields))
+        writer.writerows([spreadsheet_cell(value) for value in record.values()] for record in records)

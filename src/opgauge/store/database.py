@@ -1,6 +1,7 @@
 """A run's SQLite file: one writer, any number of readers, one commit for each result."""
 
 import fcntl
+import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -38,6 +39,10 @@ COMMIT;
 _decode_result = msgspec.json.Decoder(Result).decode
 _decode_case = msgspec.json.Decoder(Case).decode
 _NO_SAMPLES: dict[str, list[float]] = {}
+
+
+def is_run(folder: Path) -> bool:
+    return os.path.isfile(folder / FILE_NAME)  # noqa: PTH113
 
 
 def read_results(folder: Path, *, superseded: bool = False, samples: bool = True) -> list[Result]:

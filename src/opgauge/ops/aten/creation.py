@@ -3,9 +3,8 @@
 from opgauge.ops.rule import Accuracy, Rule
 
 RULES = {
-    "new_empty": Rule(accuracy=Accuracy.METADATA),
-    "empty_like": Rule(accuracy=Accuracy.METADATA),
-    "new_empty_strided": Rule(accuracy=Accuracy.METADATA, names_strides=True),
+    **dict.fromkeys(["empty", "empty_like", "new_empty"], Rule(accuracy=Accuracy.METADATA)),
+    **dict.fromkeys(["empty_strided", "new_empty_strided"], Rule(accuracy=Accuracy.METADATA, names_strides=True)),
     **dict.fromkeys(
         ["new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like", "fill", "zero", "copy"],
         Rule(accuracy=Accuracy.EXACT),

@@ -1,0 +1,59 @@
+"""Data sets on the Hugging Face Hub: `hf://datasets/OWNER/NAME[@REVISION][/FILE]`."""
+
+import logging
+import re
+from pathlib import Path
+
+from opgauge.model.errors import OpgaugeError
+
+log = logging.getLogger(__name__)
+
+PREFIX = "hf://"
+CORPUS = "GPUMODE/backendbench_tests"
+# The revision that BackendBench itself uses.
+CORPUS_REVISION = "ca7b1361b162d1499cb22ea4ad589dae506ead5d"
+MAIN_FILE, MAPPING_FILE = "backend_bench_problems.parquet", "operator_input_models_mapping.parquet"
+
+_ADDRESS = re.compile(r"hf://datasets/(?P<repository>[\w.-]+/[\w.-]+)(@(?P<revision>[^/]+))?(/(?P<file>.*))?")
+
+
+def hub_files(source: str) -> list[Path]:
+    """Downloaded, or from huggingface_hub's cache. A pinned file that is cached needs no network."""
+    address = _ADDRESS.fullmatch(source)
+    if address is None:
+        raise OpgaugeError(f"{source}: expected hf://datasets/OWNER/NAME, such as hf://datasets/{CORPUS}")
+    repository = address["repository"]
+    revision = address["revision"] or (CORPUS_REVISION if repository.lower() == CORPUS.lower() else "main")
+    main = _download(source, repository, address["file"] or MAIN_FILE, revision)
+    if main is None:
+        raise OpgaugeError(f"{source}: it has no {address['file'] or MAIN_FILE}; name a case file after a slash")
+    if address["file"]:
+        return [main]
+    mapping = _download(source, repository, MAPPING_FILE, revision)
+    if mapping is None and not address["revision"] and revision != "main":
+        # The pin is the main file's, and the mapping may have been added later.
+        mapping = _download(source, repository, MAPPING_FILE, "main")
+    if mapping is None:
+        log.warning("%s: it has no %s, so its cases have no models", source, MAPPING_FILE)
+    return [main, *filter(None, [mapping])]
+
+
+def _download(source: str, repository: str, file: str, revision: str) -> Path | None:
+    """None if the data set has no such file."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    if re.fullmatch(r"[0-9a-f]{40}", revision):
+        cached = try_to_load_from_cache(repository, file, revision=revision, repo_type="dataset")
+        if cached is not None:
+            return Path(cached) if isinstance(cached, str) else None
+    try:
+        return Path(hf_hub_download(repository, file, revision=revision, repo_type="dataset"))
+    except errors.LocalEntryNotFoundError:
+        raise OpgaugeError(
+            f"{source}: the Hub cannot be reached, and {file} is not in the cache. "
+            "Connect once, or download the data set's files and give their folder"
+        ) from None
+    except errors.EntryNotFoundError:
+        return None
+    except (errors.HfHubHTTPError, OSError, ValueError) as error:
+        raise OpgaugeError(f"{source}: cannot fetch {file}: {str(error).strip()}") from None

@@ -1,0 +1,149 @@
+"""Runs a transformers or timm model on fake tensors, which have shapes but no memory and need no weights."""
+
+import importlib
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from opgauge.model.errors import OpgaugeError
+from opgauge.tracing.recording import Recording
+
+log = logging.getLogger(__name__)
+
+# Runs the model, and gives what to differentiate.
+Step = Callable[[], torch.Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """`mode` is train, infer or decode. `length` is in tokens; in decode, those that are already cached."""
+
+    mode: str
+    batch: int
+    length: int
+    dtype: str
+
+
+def record_model(library: str, name: str, workload: Workload, label: str) -> Recording:
+    try:
+        module = importlib.import_module(library)
+    except (ImportError, RuntimeError) as error:
+        raise OpgaugeError(f"tracing a {library} model needs {library}, which does not import: {error}") from None
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu":
+        log.warning(
+            "no CUDA device, so these are a CPU's operators: attention is the CPU's fused kernel or its parts, "
+            "batch norm is not cuDNN's, dropout is not fused, and some strides differ"
+        )
+    dtype, recording = getattr(torch, workload.dtype), Recording(label)
+    try:
+        prepare = (_transformers if library == "transformers" else _timm)(module, name, workload, dtype)
+        with FakeTensorMode(allow_non_fake_inputs=True), nullcontext() if workload.mode == "train" else torch.no_grad():
+            step = prepare(device)
+            with recording:
+                loss = step()
+                if workload.mode == "train":
+                    loss.backward()
+    except OpgaugeError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).strip()[:600]}"
+        raise OpgaugeError(
+            f"{name}: cannot trace it on fake tensors ({cause}); a script can trace it on real ones"
+        ) from error
+    return recording
+
+
+def _faked(model: torch.nn.Module, device: str, workload: Workload) -> torch.nn.Module:
+    """Built on the meta device, where initialising costs nothing. Tied weights stay tied."""
+    made: dict[int, torch.Tensor] = {}
+    originals = [*model.parameters(), *model.buffers()]
+    for tensor in originals:
+        fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+        made[id(tensor)] = (
+            torch.nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else fake
+        )
+    for part in model.modules():
+        tables: tuple[dict[str, Any], ...] = (part._parameters, part._buffers)
+        for table in tables:
+            table.update({name: made[id(tensor)] for name, tensor in table.items() if tensor is not None})
+    return model.train(workload.mode == "train")
+
+
+def _timm(timm: Any, name: str, workload: Workload, dtype: torch.dtype) -> Callable[[str], Step]:
+    if workload.mode == "decode":
+        raise OpgaugeError("only a causal language model can decode")
+    with torch.device("meta"):
+        model = timm.create_model(name, pretrained=False).to(dtype)
+
+    def prepare(device: str) -> Step:
+        faked = _faked(model, device, workload)
+        images = torch.empty(workload.batch, *model.pretrained_cfg["input_size"], dtype=dtype, device=device)
+        labels = torch.empty(workload.batch, dtype=torch.int64, device=device)
+        return lambda: (
+            torch.nn.functional.cross_entropy(faked(images), labels) if workload.mode == "train" else faked(images)
+        )
+
+    return prepare
+
+
+def _transformers(transformers: Any, name: str, workload: Workload, dtype: torch.dtype) -> Callable[[str], Step]:
+    is_type = name in transformers.CONFIG_MAPPING and not Path(name).exists()
+    config = (
+        transformers.AutoConfig.for_model(name)
+        if is_type
+        else transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    )
+    # Encoders such as BERT have a causal variant too, which is not what their name means.
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not (
+        config.is_encoder_decoder or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    )
+    if workload.mode == "decode" and not is_causal:
+        raise OpgaugeError("only a causal language model can decode")
+    with torch.device("meta"):
+        kind = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
+        model = kind.from_config(config, dtype=dtype, trust_remote_code=False)
+
+    def prepare(device: str) -> Step:
+        faked = _faked(model, device, workload)
+
+        def tokens(length: int) -> torch.Tensor:
+            return torch.empty(workload.batch, length, dtype=torch.int64, device=device)
+
+        main = model.main_input_name
+        inputs = {
+            main: tokens(workload.length)
+            if main == "input_ids"
+            else torch.empty(workload.batch, *_signal_shape(config, main), dtype=dtype, device=device)
+        }
+        if config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = tokens(
+                min(workload.length, getattr(config, "max_target_positions", workload.length))
+            )
+        if not is_causal:
+            return lambda: (
+                faked(**inputs)[0].float().square().mean() if workload.mode == "train" else faked(**inputs)[0]
+            )
+        if workload.mode == "train":
+            return lambda: faked(**inputs, labels=inputs[main], use_cache=False).loss
+        if workload.mode == "infer":
+            return lambda: faked(**inputs, use_cache=True).logits
+        cache, latest = faked(**inputs, use_cache=True).past_key_values, tokens(1)
+        return lambda: faked(input_ids=latest, past_key_values=cache, use_cache=True).logits
+
+    return prepare
+
+
+def _signal_shape(config: Any, main_input: str) -> tuple[int, ...]:
+    if main_input == "pixel_values":
+        size = getattr(config, "image_size", 224)
+        return config.num_channels, *((size, size) if isinstance(size, int) else size)
+    if main_input == "input_features":
+        return config.num_mel_bins, 2 * config.max_source_positions
+    raise OpgaugeError(f"its input is `{main_input}`, which only a script can make up")

@@ -1,0 +1,94 @@
+"""What is recorded can be judged."""
+
+import json
+
+import numpy
+import onnx
+import onnx.parser
+import pytest
+import torch
+from support import judge_case, opgauge
+
+import opgauge as api
+from opgauge.model.job import Kernel
+from opgauge.tracing.models import Workload, record_model
+
+SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+CONFIGS = {
+    "llama": SMALL | {"vocab_size": 50, "num_key_value_heads": 2},
+    "bert": SMALL | {"vocab_size": 50},
+    "vit": SMALL | {"image_size": 32},
+}
+
+
+def not_passed(cases, device="cpu"):
+    outcomes = ((case, judge_case(case, Kernel(name="aten"), device=device)) for case in cases)
+    return [f"{case.op} {case.args[:200]}: {each.message[:200]}" for case, each in outcomes if each.status != "passed"]
+
+
+def test_a_block_records_strides_counts_and_the_backward_pass(tmp_path, caplog):
+    x = torch.ones(3, 4, requires_grad=True)
+    with api.trace("net") as recording:
+        (x.T.relu() + x.T.relu() + torch.ones(3)).sum().backward()
+        x.detach().to_sparse().abs()
+    x.tanh()
+    recording.save(tmp_path / "net.csv")
+    cases = {case.op: case for case in api.load_cases(tmp_path / "net.csv")}
+    relu = cases["aten.relu.default"]
+    assert (relu.args, relu.calls) == ("((T([4, 3], f32, stride=(1, 4)),), {})", (("net", 2),))
+    assert "'device': 'cuda'" in cases["aten.ones.default"].args
+    assert "aten.threshold_backward.default" in cases
+    assert "aten.tanh.default" not in cases
+    assert "aten.abs.default (1)" in caplog.text
+
+
+def test_a_script_is_recorded_and_a_failure_spares_the_last_recording(tmp_path):
+    (tmp_path / "net.py").write_text(
+        "import sys, torch\nprint('hi')\ntorch.ones(int(sys.argv[1])).tanh()\n1 / int(sys.argv[1])"
+    )
+    assert opgauge("trace", "net.py", "--", "5", cwd=tmp_path).stdout == ""
+    assert opgauge("trace", "net.py", "--", "0", cwd=tmp_path).returncode == 2
+    for name, size in (("net.jsonl", 5), ("net-partial.jsonl", 0)):
+        assert api.load_cases(tmp_path / name, ops="tanh")[0].args == f"((T([{size}], f32),), {{}})"
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"), [("llama", "train"), ("llama", "infer"), ("llama", "decode"), ("bert", "train"), ("vit", "train")]
+)
+def test_a_model_on_fake_tensors_gives_cases_that_aten_passes(tmp_path, kind, mode):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, **CONFIGS[kind]}))
+    workload = Workload(mode=mode, batch=2, length=8, dtype="bfloat16")
+    cases = record_model("transformers", str(tmp_path), workload, kind).cases
+    assert any("backward" in case.op for case in cases) == (mode == "train")
+    assert any("[2, 1, 32], bf16" in case.args for case in cases) == (mode == "decode" or kind == "vit")
+    trouble = not_passed(cases, "cuda" if torch.cuda.is_available() else "cpu")
+    assert not trouble, "\n".join(trouble)
+
+
+def test_an_onnx_file_with_open_sizes_and_a_computed_shape(tmp_path):
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 18]>
+        net (float[batch, steps, 6] x) => (float[batch, ?] y) <int64[1] rest = {-1}> {
+            projected = MatMul(x, weight)
+            first = Shape<end = 1>(projected)
+            shape = Concat<axis = 0>(first, rest)
+            flat = Reshape(projected, shape)
+            some = NonZero(flat)
+            unknown = Abs(some)
+            y = Softmax(flat)
+        }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(numpy.ones((6, 5), "float32"), "weight"))
+    onnx.save(model, tmp_path / "net.onnx")
+    done = opgauge("trace", "net.onnx", "--batch", "2", "--length", "3", cwd=tmp_path)
+    assert "left out 1 Abs for an unknown shape" in done.stderr
+    cases = api.load_cases(tmp_path / "net.jsonl")
+    assert [case.op[8:] for case in cases] == ["MatMul", "Reshape", "NonZero", "Softmax"]
+    assert "T([2], i64, values=[2, -1])" in cases[1].args
+    assert cases[3].args.startswith("((T([2, 15], f32),)")
+    assert not_passed(cases) == []
+
+
+@pytest.mark.parametrize("arguments", [["absent.py"], ["timm:"], ["transformers:bert", "--out", "a.xlsx"]])
+def test_bad_usage_is_refused_before_anything_runs(tmp_path, arguments):
+    done = opgauge("trace", *arguments, cwd=tmp_path)
+    assert (done.returncode, "Traceback" in done.stderr) == (2, False)
