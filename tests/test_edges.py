@@ -111,3 +111,22 @@ def test_32_bit_offsets_are_caught_on_a_huge_case():
         outcome = judge(*subject, body, prelude="from corpus import triton_kernels", device="cuda", edge="huge")
         assert outcome.status == status, outcome.message
     assert judge(*subject, "return x.clamp_min(0)", device="cuda", edge="far_offsets").status == "passed"
+
+
+def test_an_onnx_operator_gets_no_other_layout_even_by_name():
+    scan = ("ai.onnx.Scan", "((T([4], f32), T([6, 4], f32)), {})")
+    assert (judge(*scan, edge="transposed").moot, judge(*scan, edge="zeros").status) == (True, "passed")
+
+
+def test_an_edge_case_of_literal_values_says_why_there_is_none(tmp_path):
+    trace = write_trace(tmp_path / "m.txt", "aten.relu.default", "((T([1], f32, values=[2.0]),), {})")
+    done = opgauge("run", trace, "--kernels", "aten", "--edge", "zeros", "--out", tmp_path / "run")
+    assert (done.returncode, "tensors are drawn" in done.stderr) == (2, True)
+
+
+def test_edge_cases_that_did_not_count_are_not_counted_as_resumed(tmp_path):
+    trace = write_trace(tmp_path / "m.txt", "aten.relu.default", "((T([9], f32),), {})")
+    for _ in range(2):
+        done = opgauge("run", trace, "--kernels", "aten", "--device", "cpu", "--no-timing", "--out", tmp_path / "run")
+    assert "more did not apply" in done.stdout
+    assert f"Resumed: {len(json_rows('results', tmp_path / 'run'))} results" in done.stdout

@@ -52,3 +52,10 @@ def test_every_implementation_is_found_and_one_can_be_chosen(tmp_path):
 def test_a_directory_without_kernels_says_what_it_expects(tmp_path):
     with pytest.raises(OpgaugeError, match=r"relu/relu_implementation_v1\.py"):
         KernelSet(tmp_path)
+
+
+def test_a_kernel_directory_named_compile_is_not_the_peer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert KernelSet("compile").assign(["aten.relu.default"])["aten.relu.default"][0].name == "compile"
+    write_kernel(tmp_path / "compile", "return x")
+    assert KernelSet("compile").assign(["aten.relu.default"])["aten.relu.default"][0].name == "relu_implementation_v1"

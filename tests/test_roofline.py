@@ -86,6 +86,8 @@ def test_matrix_flops_match_pytorchs_counter(op, args):
         ("aten.sum.default", "T([10, 10], f32)", 100),
         ("aten._softmax.default", "T([10, 10], f32), 1, False", 500),
         ("aten.clone.default", "T([10, 10], f32)", 0),
+        ("aten._grouped_mm.default", "T([9, 8], f32), T([3, 8, 4], f32), T([3], i32)", 2 * 9 * 8 * 4),
+        ("aten._grouped_mm.default", "T([4, 16], f32), T([16, 8], f32), T([3], i32)", 2 * 4 * 16 * 8),
         ("aten.add.Tensor", "T([10], i64), T([10], i64)", 0),
         (
             "aten.convolution_backward.default",

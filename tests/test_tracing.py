@@ -16,6 +16,7 @@ from opgauge.tracing.models import Workload, record_model
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 CONFIGS = {
     "llama": SMALL | {"vocab_size": 50, "num_key_value_heads": 2},
+    "mixtral": SMALL | {"vocab_size": 50, "num_key_value_heads": 2, "num_local_experts": 4},
     "bert": SMALL | {"vocab_size": 50},
     "vit": SMALL | {"image_size": 32},
 }
@@ -53,7 +54,8 @@ def test_a_script_is_recorded_and_a_failure_spares_the_last_recording(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "mode"), [("llama", "train"), ("llama", "infer"), ("llama", "decode"), ("bert", "train"), ("vit", "train")]
+    ("kind", "mode"),
+    [("mixtral", "train"), ("llama", "infer"), ("llama", "decode"), ("bert", "train"), ("vit", "train")],
 )
 def test_a_model_on_fake_tensors_gives_cases_that_aten_passes(tmp_path, kind, mode):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, **CONFIGS[kind]}))

@@ -22,6 +22,9 @@ class KernelSet:
     """A built-in peer, the library, a kernel directory, one operator's folder, or one file."""
 
     def __init__(self, choice: str | os.PathLike[str]) -> None:
+        if choice == "compile" and any(Path("compile").glob(f"*/*{_IMPLEMENTATION}*")):
+            # A kernel directory could have this name before the peer did.
+            choice = Path("compile")
         self._choice = choice
         self._by_folder: dict[str, list[Kernel]] = {}
         if choice not in PEERS:

@@ -35,6 +35,18 @@ def _product(left: str) -> CostModel:
     return cost
 
 
+def _grouped_product(a: Named, outputs: list[Tensor]) -> Cost:
+    """Two matrices are cut along the terms, so that each group's product has only its part of them."""
+    if a.self.dim() == a.mat2.dim() == 2:
+        return Cost(matrix_flops=2 * a.self.numel() * a.mat2.shape[1])
+    flops = 2 * outputs[0].numel() * a.self.shape[-1]
+    if a.offs is None:
+        return Cost(matrix_flops=flops)
+    # An expert that gets nothing is not read.
+    stacked, used = "mat2" if a.mat2.dim() == 3 else "self", int(a.offs.unique().count_nonzero())
+    return Cost(matrix_flops=flops, read={stacked: used * getattr(a, stacked).shape[1:].numel()})
+
+
 def _under_windows(source: Tensor, produced: Tensor, window: Sequence[int]) -> int:
     """A stride longer than the window steps over some of the input."""
     dims = len(window)
@@ -130,6 +142,7 @@ COSTS: dict[str, CostModel] = {
     "bernoulli": lambda a, _: Cost(read={"self": 0} if hasattr(a, "p") else {}),
     "_sparse_coo_tensor_with_dims_and_tensors": _unread("indices", "values"),
     **dict.fromkeys(["mm", "bmm", "_int_mm", "_scaled_mm"], _product("self")),
+    "_grouped_mm": _grouped_product,
     "addmm": _product("mat1"),
     "baddbmm": _product("batch1"),
     "convolution": _convolution,
