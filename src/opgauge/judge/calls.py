@@ -28,7 +28,15 @@ Doing = Callable[[Phase], AbstractContextManager[Callable[[], None]]]
 class Examiner:
     """Its methods raise Wrong. `called` is the operator that the kernel handed its work to, if it did."""
 
-    def __init__(self, kernel: Callable[..., Any], operator: Operator, runtime: Runtime, doing: Doing) -> None:
+    def __init__(
+        self,
+        kernel: Callable[..., Any],
+        operator: Operator,
+        runtime: Runtime,
+        doing: Doing,
+        own_threads: Callable[[], list[threading.Thread]],
+    ) -> None:
+        self._own_threads = own_threads
         self.warnings: dict[str, str] = {}
         self.called: str | None = None
         # The host's time in each watched call.
@@ -81,7 +89,7 @@ class Examiner:
                 returned = self._run(call)
                 self.call_times.append(time.perf_counter() - began)
             effects = Effects.of(call, returned)
-            threads = [each for each in threading.enumerate() if each is not threading.current_thread()]
+            threads = self._own_threads()
             results = [each for each in (*effects.outputs, *call.storages) if _is_dense(each)]
             at_return = [each.clone() for each in results] if side_work or threads else results
             for thread in threads:

@@ -1,5 +1,6 @@
 """Judges one job, phase by phase."""
 
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from opgauge.judge.subject import TooLarge, reference_for
 from opgauge.judge.switches import switches_of
 from opgauge.judge.tampering import Seal
 from opgauge.model.errors import Moot, Unjudgeable
-from opgauge.model.job import Job, Phase
+from opgauge.model.job import Job, Kernel, Phase
 from opgauge.model.result import Outcome, Timing
 from opgauge.runtimes.runtime import POISON_BYTES, Runtime
 
@@ -82,6 +83,11 @@ class Trial:
         return outcome
 
     def _check(self) -> Outcome | None:
+        older = _threads_before(self._job.kernel)
+
+        def own_threads() -> list[threading.Thread]:
+            return [] if self._is_peer else [each for each in threading.enumerate() if each not in older]
+
         if not self._is_peer:
             with self._doing(Phase.IMPORT):
                 began = time.perf_counter()
@@ -93,7 +99,7 @@ class Trial:
                 kernel = reference.operator.peer(self._job.kernel.name)
         if self._job.edge is not None:
             self._judging(args)
-        examiner = Examiner(kernel, reference.operator, self._runtime, self._doing)
+        examiner = Examiner(kernel, reference.operator, self._runtime, self._doing, own_threads)
         if self._job.is_called_once:
             examiner.first_call(reference)
         else:
@@ -171,6 +177,12 @@ class Trial:
         return Outcome(
             status="error", message=f"{'out of memory' if out_of_memory else 'failed'} while {phase}: {cause}"
         )
+
+
+@cache
+def _threads_before(kernel: Kernel) -> frozenset[threading.Thread]:
+    """Those that were there before its import are not its own, and each call need not wait for them."""
+    return frozenset(threading.enumerate())
 
 
 def _is_out_of_memory(error: BaseException | None) -> bool:
