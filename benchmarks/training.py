@@ -13,18 +13,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
 import torchvision
 import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import opgauge
-from opgauge.model.arguments import DTYPES, Arguments, Constant, TensorSpec
-from opgauge.runs.kernels import KernelSet
 
-LIBRARY = KernelSet("library")
 Losses = Iterator[torch.Tensor]
 
 
@@ -65,29 +60,6 @@ def gpt2() -> Losses:
     return steps_of(model, loss_of, torch.bfloat16, 1e-4)
 
 
-class Recorder(TorchDispatchMode):
-    """Notes the calls that the library has a kernel for."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: Counter[tuple[str, str]] = Counter()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def described(value: Any) -> Any:
-            if isinstance(value, torch.Tensor):
-                return TensorSpec(tuple(value.shape), described(value.dtype), value.stride())
-            name = str(value).removeprefix("torch.")
-            if isinstance(value, torch.layout | torch.memory_format):
-                return Constant(name)
-            return (
-                DTYPES[name] if isinstance(value, torch.dtype) else name if isinstance(value, torch.device) else value
-            )
-
-        if LIBRARY.assign([str(func)]):
-            self.calls[str(func), str(Arguments(list(args), kwargs or {}).map(described))] += 1
-        return func(*args, **kwargs or {})
-
-
 def train(make: Callable[[], Losses], steps: int) -> tuple[list[float], float]:
     """The losses, and the median time of a step. Steps are not waited for, so the host can run ahead."""
     torch.manual_seed(0)
@@ -114,10 +86,9 @@ def main(out: Path, steps: int) -> None:
     out.mkdir(parents=True, exist_ok=True)
     for make in (resnet, gpt2):
         losses = make()
-        with Recorder() as recorder:
+        with opgauge.trace(make.__name__) as recording:
             next(losses)
-        lines = (f"Operator: {op}\ncnt: {count}, {args}\n" for (op, args), count in recorder.calls.items())
-        (out / f"{make.__name__}.txt").write_text("".join(lines))
+        recording.save(out / f"{make.__name__}.txt")
     del losses
     torch.cuda.empty_cache()
     began = time.perf_counter()
