@@ -14,7 +14,7 @@ from opgauge.cases.pages import read_page
 from opgauge.cases.parquet import read_parquet
 from opgauge.cases.records import field_of
 from opgauge.cases.rows import CaseCollector, Row
-from opgauge.cases.tables import find_header, read_table
+from opgauge.cases.tables import Header, find_header, read_table
 from opgauge.cases.traces import is_trace, read_trace
 from opgauge.model.case import Case
 from opgauge.model.errors import CaseFileError, OpgaugeError
@@ -115,13 +115,9 @@ def _rows(path: Path) -> Iterable[Row]:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise CaseFileError("not UTF-8 text: save it as UTF-8", place=f"line {line}") from None
-    suffix, header = path.suffix.lower(), find_header(text)
-    # A viewer page may have a header too, but never counts, and its rows stand amid other text.
-    if (
-        header
-        and (suffix in (".csv", ".tsv", ".md") or header.separator in ",;" or "count" in map(field_of, header.columns))
-        and suffix not in (".json", ".jsonl")
-    ):
+    suffix = path.suffix.lower()
+    header = None if suffix in (".json", ".jsonl") else find_header(text)
+    if header and (suffix in TABLE_SUFFIXES or not _may_head_a_page(header)):
         return read_table(text, header)
     if is_trace(text):
         return read_trace(text, path)
@@ -129,6 +125,11 @@ def _rows(path: Path) -> Iterable[Row]:
         return read_json_table(text)
     if suffix == ".csv" and not re.search(r"[|\t]", text):
         raise CaseFileError("no header with the columns `op` (or `operator`) and `args`")
-    if is_kernel_json(text) or path.suffix.lower() == ".json":
+    if is_kernel_json(text) or suffix == ".json":
         return read_kernel_json(text, path)
     return read_page(text)
+
+
+def _may_head_a_page(header: Header) -> bool:
+    """A viewer page has a header too, but no counts, and its rows stand amid other text."""
+    return header.separator in "|\t" and "count" not in map(field_of, header.columns)

@@ -17,6 +17,7 @@ class Evidence:
 
     def __init__(self, run: Path, device: str, hardware: str) -> None:
         self._results: dict[tuple[str, str, str], list[Result]] = defaultdict(list)
+        self._is_cpu = device == "cpu"
         found = set()
         for digest, result in read_results_by_digest(run):
             found.add(f"{result.hardware} ({result.device})")
@@ -39,8 +40,7 @@ class Evidence:
     def wins(self, op: str, kernel: Kernel) -> dict[str, float]:
         """The arguments of the cases that it won, each with what a call then costs."""
         timed = [(each.args, each.timing) for each in self._results[op, kernel.name, kernel.digest] if each.timing]
-        is_cpu = any(each.device == "cpu" for each in self._results[op, kernel.name, kernel.digest])
-        return {args: cost for args, timing in timed if (cost := _winning_cost(timing, is_cpu)) is not None}
+        return {args: cost for args, timing in timed if (cost := _winning_cost(timing, self._is_cpu)) is not None}
 
 
 def _winning_cost(timing: Timing, is_cpu: bool) -> float | None:

@@ -3,7 +3,8 @@
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -53,10 +54,10 @@ class Session:
         # By operator and kernel, why each that was found is not installed.
         self.left_out: dict[tuple[str, str], str] = {}
 
-        functions, found = _aten_functions(), KernelSet(kernels)
+        found = KernelSet(kernels)
         assigned = {
             op: usable
-            for op, each in found.assign(functions).items()
+            for op, each in found.assign(_aten_names()).items()
             if (usable := [kernel for kernel in each if found.runs_on(kernel, device)])
             and (not ops or any(part.lower() in op.lower() for part in ops))
         }
@@ -64,8 +65,8 @@ class Session:
             raise OpgaugeError(f"nothing to enable: {kernels} has no {device} kernel for such an ATen operator")
         try:
             for op, candidates in assigned.items():
-                self._prepare(op, functions[op](), candidates)
-            self._install(functions)
+                self._prepare(op, candidates)
+            self._install()
         except BaseException:
             self.close()
             raise
@@ -96,8 +97,8 @@ class Session:
         sys.path[:] = [each for each in sys.path if each not in self._added_paths]
         self._added_paths = []
 
-    def _prepare(self, op: str, function: Any, candidates: list[Kernel]) -> None:
-        usable = []
+    def _prepare(self, op: str, candidates: list[Kernel]) -> None:
+        function, usable = _function(op), []
         for kernel in candidates:
             if objection := self._objection(op, function, kernel):
                 self.left_out[op, kernel.name] = objection
@@ -140,12 +141,12 @@ class Session:
         # As when it was judged, what it set holds for its own calls only.
         return Installed(kernel.name, switches.applied()(function) if switches.has_changes else function)
 
-    def _install(self, functions: dict[str, Callable[[], Any]]) -> None:
+    def _install(self) -> None:
         self._library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for op, router in self._routers.items():
-                self._library.impl(functions[op](), router, self._key, with_keyset=True)
+                self._library.impl(_function(op), router, self._key, with_keyset=True)
 
 
 _latest: Session | None = None
@@ -166,16 +167,12 @@ def close_session() -> None:
         _latest.close()
 
 
-def _aten_functions() -> dict[str, Callable[[], Any]]:
-    """By the name that cases give them, without those that write to an `out` argument."""
-
-    def finder(packet: str, overload: str) -> Callable[[], Any]:
-        return lambda: getattr(getattr(torch.ops.aten, packet), overload)
-
+def _aten_names() -> list[str]:
+    """As cases give them, without those that write to an `out` argument."""
     names = (each.partition("::") for each in torch._C._dispatch_get_all_op_names())
     parts = (name.partition(".") for namespace, _, name in names if namespace == "aten")
-    return {
-        f"aten.{packet}.{overload or 'default'}": finder(packet, overload or "default")
-        for packet, _, overload in parts
-        if not overload.endswith("out")
-    }
+    return [f"aten.{packet}.{overload or 'default'}" for packet, _, overload in parts if not overload.endswith("out")]
+
+
+def _function(op: str) -> Any:
+    return attrgetter(op)(torch.ops)

@@ -14,6 +14,10 @@ from opgauge.model.result import Result, Timing
 USUAL_THRESHOLD = 5.0
 CPU_THRESHOLD = 25.0
 
+# A part of the environment: its name, and its value before and after.
+Difference = tuple[str, str, str]
+Slowdowns = dict[Literal["time", "speedup"], stats.Estimate]
+
 
 class Change(Struct, frozen=True, kw_only=True):
     """`ratio` is how many times longer the kernel takes now, and `by` what that is read from."""
@@ -42,23 +46,28 @@ class Comparison:
     only_after: list[Result]
     # Jobs that passed in both runs, but whose times cannot be compared.
     untimed: int
-    # What differs between the environments: its name, and its value before and after.
-    differences: list[tuple[str, str, str]]
+    differences: list[Difference]
 
 
 def compare(before: Sequence[Result], after: Sequence[Result], threshold: float | None) -> Comparison:
     pairs = list(_pairs(before, after))
     paired = {id(result) for pair in pairs for result in pair}
-    changes = [change for old, new in pairs if (change := _change(old, new, threshold))]
+    changes, untimed = [], 0
+    differences: dict[Difference, None] = {}
+    for old, new in pairs:
+        differing = _differences(old, new)
+        differences |= dict.fromkeys(differing)
+        slowdowns = _slowdowns(old, new, {name for name, _, _ in differing})
+        untimed += old.edge is None and old.status == new.status == "passed" and not slowdowns
+        if change := _change(old, new, slowdowns, threshold):
+            changes.append(change)
     return Comparison(
         changes=sorted(changes, key=_gravest_first),
         shared=len(pairs),
         only_before=[result for result in before if id(result) not in paired],
         only_after=[result for result in after if id(result) not in paired],
-        untimed=sum(
-            old.edge is None and old.status == new.status == "passed" and not _slowdowns(old, new) for old, new in pairs
-        ),
-        differences=list(dict.fromkeys(each for old, new in pairs for each in _differences(old, new))),
+        untimed=untimed,
+        differences=list(differences),
     )
 
 
@@ -75,11 +84,10 @@ def _pairs(before: Sequence[Result], after: Sequence[Result]) -> Iterator[tuple[
             yield from ((result, new[name]) for name, result in old.items() if name in new)
 
 
-def _change(old: Result, new: Result, threshold: float | None) -> Change | None:
+def _change(old: Result, new: Result, slowdowns: Slowdowns, threshold: float | None) -> Change | None:
     by: Literal["status", "time", "speedup"]
     if old.status == new.status == "passed":
         margin = 1 + (_usual_threshold(old, new) if threshold is None else threshold) / 100
-        slowdowns = _slowdowns(old, new)
         is_worse = all(each.low > margin for each in slowdowns.values())
         if not slowdowns or not (is_worse or all(each.high < 1 / margin for each in slowdowns.values())):
             return None
@@ -116,12 +124,11 @@ def _usual_threshold(old: Result, new: Result) -> float:
     return CPU_THRESHOLD if "cpu" in (old.device, new.device) else USUAL_THRESHOLD
 
 
-def _slowdowns(old: Result, new: Result) -> dict[Literal["time", "speedup"], stats.Estimate]:
+def _slowdowns(old: Result, new: Result, differing: set[str]) -> Slowdowns:
     """By each yardstick that holds between the two. A change is real only if all of them show it."""
     if old.timing is None or new.timing is None:
         return {}
-    differing = {name for name, _, _ in _differences(old, new)}
-    slowdowns: dict[Literal["time", "speedup"], stats.Estimate] = {}
+    slowdowns: Slowdowns = {}
     if not differing & {"device", "hardware", "timer"}:
         slowdowns["time"] = _quotient(*(stats.median(each.samples["kernel"]) for each in (new.timing, old.timing)))
     # With other versions, the baseline may have changed too, and is no yardstick unless nothing else is.
@@ -138,7 +145,7 @@ def _quotient(top: stats.Estimate, bottom: stats.Estimate) -> stats.Estimate:
     return stats.Estimate(top.value / bottom.value, top.low / bottom.high, top.high / bottom.low)
 
 
-def _differences(old: Result, new: Result) -> list[tuple[str, str, str]]:
+def _differences(old: Result, new: Result) -> list[Difference]:
     """A detail that only one of them records is not known to differ."""
     was, now = ({"device": each.device, "hardware": each.hardware, **each.environment} for each in (old, new))
     return [(name, value, now[name]) for name, value in was.items() if now.get(name, value) != value]
