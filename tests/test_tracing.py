@@ -7,6 +7,7 @@ import onnx
 import onnx.parser
 import pytest
 import torch
+import transformers
 from support import judge_case, opgauge
 
 import opgauge as api
@@ -65,6 +66,23 @@ def test_a_model_on_fake_tensors_gives_cases_that_aten_passes(tmp_path, kind, mo
     assert any("[2, 1, 32], bf16" in case.args for case in cases) == (mode == "decode" or kind == "vit")
     trouble = not_passed(cases, "cuda" if torch.cuda.is_available() else "cpu")
     assert not trouble, "\n".join(trouble)
+
+
+@pytest.mark.parametrize("mode", ["train", "infer"])
+def test_fake_tensors_reach_the_attention_that_real_ones_do(tmp_path, device, mode):
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("the fake tensors would be the GPU's")
+    config = transformers.LlamaConfig(**CONFIGS["llama"] | {"hidden_size": 256})
+    config.save_pretrained(tmp_path)
+    faked = record_model("transformers", str(tmp_path), Workload(mode=mode, batch=2, length=64, dtype="bfloat16"), "")
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(device)
+    tokens = torch.ones(2, 64, dtype=torch.int64, device=device)
+    with api.trace() as real, torch.set_grad_enabled(mode == "train"):
+        model(tokens, labels=tokens, use_cache=False).loss.backward() if mode == "train" else model(tokens)
+    found, expected = (
+        [(case.op, case.args, case.count) for case in each.cases if "attention" in case.op] for each in (faked, real)
+    )
+    assert found == expected != []
 
 
 def test_an_onnx_file_with_open_sizes_and_a_computed_shape(tmp_path):

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 Source = str | os.PathLike[str]
 
-SUITES = {name: Path(__file__).parent / "suites" / name for name in ("starter", "opinfo")}
+SUITES = {name: Path(__file__).parent / "suites" / name for name in ("starter", "modern", "opinfo")}
 # Has no file: the installed onnx package makes it.
 ONNX_SUITE = "onnx"
 # A folder often has notes and results of these kinds too, so there only those that hold a case table count.

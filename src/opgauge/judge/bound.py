@@ -26,6 +26,8 @@ class Bound:
     magnitude: torch.Tensor | None
     # How far each element moves for a relative change in the inputs, where those are large or off centre.
     sensitivity: torch.Tensor | None = None
+    # How far the typical size of each element's row is above `typical`, where rows differ.
+    row_excess: torch.Tensor | None = None
 
     @property
     def signal(self) -> float:
@@ -45,6 +47,8 @@ class Bound:
         # rounding * (size + typical) + summing * (magnitude + root * size) + least, in few passes over memory.
         allowance = size.mul_(rounding + summing * root).add_(rounding * self.typical + least)
         allowance.add_(magnitude, alpha=summing)
+        if self.row_excess is not None:
+            allowance.add_(self.row_excess[block], alpha=rounding)
         # A sum of nothing is exactly zero.
         return allowance if self.magnitude is None else allowance.masked_fill_(self.magnitude[block] == 0, 0)
 
@@ -56,6 +60,11 @@ def typical_size(expected: torch.Tensor) -> float:
     sizes = expected.cpu().abs().flatten()
     sizes = sizes[sizes.isfinite() & (sizes > 0)]
     return float(sizes.median()) if sizes.numel() else 0.0
+
+
+def row_excess(expected: torch.Tensor, typical: float) -> torch.Tensor:
+    medians = expected.abs().nan_to_num(0, 0).median(-1, keepdim=True).values
+    return (medians - typical).clamp_min(0).expand_as(expected)
 
 
 @cache

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from opgauge.judge.bound import Bound, typical_size
+from opgauge.judge.bound import Bound, row_excess, typical_size
 from opgauge.judge.compare import Target, same_bits
 from opgauge.judge.inputs import Call, Inputs, widen
 from opgauge.model.errors import Unjudgeable
@@ -119,7 +119,8 @@ def _reference(operator: Operator, inputs: Inputs) -> Reference:
             return Target(label, oracle, None)
         magnitude = None if magnitudes[at] is None else magnitudes[at].real.abs()
         typical = max(typical_size(oracle), typical_size(sensitivities[at]) if at in few & sensitivities.keys() else 0)
-        return Target(label, oracle, Bound(like.dtype, typical, terms, magnitude, sensitivities.get(at)))
+        excess = row_excess(oracle, typical) if rule.rows_differ_in_size and oracle.numel() else None
+        return Target(label, oracle, Bound(like.dtype, typical, terms, magnitude, sensitivities.get(at), excess))
 
     count = len(baseline.outputs)
     outputs = {i: target(output_label(i, count), i) for i in reference.defined_outputs if wide[i] is not None}

@@ -26,6 +26,8 @@ class Rule:
     values: Callable[[Named], Mapping[str, Domain]] = lambda _: {}
     # The most terms behind one output element, where the shapes alone would suggest too few.
     terms: Callable[[Named], int] | None = None
+    # Whether each row of an output has a size of its own, as when it is an average over its own number of terms.
+    rows_differ_in_size: bool = False
     names_strides: bool = False
     # False where unusual strides must not even be tried: ONNX has none, and some baselines read out of bounds.
     takes_any_strides: bool = True

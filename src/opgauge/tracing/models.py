@@ -3,10 +3,10 @@
 import importlib
 import logging
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -35,21 +35,9 @@ def record_model(library: str, name: str, workload: Workload, label: str) -> Rec
         module = importlib.import_module(library)
     except (ImportError, RuntimeError) as error:
         raise OpgaugeError(f"tracing a {library} model needs {library}, which does not import: {error}") from None
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu":
-        log.warning(
-            "no CUDA device, so these are a CPU's operators: attention is the CPU's fused kernel or its parts, "
-            "batch norm is not cuDNN's, dropout is not fused, and some strides differ"
-        )
-    dtype, recording = getattr(torch, workload.dtype), Recording(label)
+    build = _transformers if library == "transformers" else _timm
     try:
-        prepare = (_transformers if library == "transformers" else _timm)(module, name, workload, dtype)
-        with FakeTensorMode(allow_non_fake_inputs=True), nullcontext() if workload.mode == "train" else torch.no_grad():
-            step = prepare(device)
-            with recording:
-                loss = step()
-                if workload.mode == "train":
-                    loss.backward()
+        return record_faked(build(module, name, workload, getattr(torch, workload.dtype)), workload, label)
     except OpgaugeError:
         raise
     except Exception as error:
@@ -57,10 +45,27 @@ def record_model(library: str, name: str, workload: Workload, label: str) -> Rec
         raise OpgaugeError(
             f"{name}: cannot trace it on fake tensors ({cause}); a script can trace it on real ones"
         ) from error
+
+
+def record_faked(prepare: Callable[[str], Step], workload: Workload, label: str) -> Recording:
+    """`prepare` is given the device, and whatever tensor it makes there is fake."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu":
+        log.warning(
+            "no CUDA device, so these are a CPU's operators: attention is the CPU's fused kernel or its parts, "
+            "batch norm is not cuDNN's, dropout is not fused, and some strides differ"
+        )
+    recording = Recording(label)
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.set_grad_enabled(workload.mode == "train"):
+        step = prepare(device)
+        with recording:
+            loss = step()
+            if workload.mode == "train":
+                loss.backward()
     return recording
 
 
-def _faked(model: torch.nn.Module, device: str, workload: Workload) -> torch.nn.Module:
+def with_fake_weights(model: torch.nn.Module, device: str, workload: Workload) -> torch.nn.Module:
     """Built on the meta device, where initialising costs nothing. Tied weights stay tied."""
     made: dict[int, torch.Tensor] = {}
     originals = [*model.parameters(), *model.buffers()]
@@ -83,7 +88,7 @@ def _timm(timm: Any, name: str, workload: Workload, dtype: torch.dtype) -> Calla
         model = timm.create_model(name, pretrained=False).to(dtype)
 
     def prepare(device: str) -> Step:
-        faked = _faked(model, device, workload)
+        faked = with_fake_weights(model, device, workload)
         images = torch.empty(workload.batch, *model.pretrained_cfg["input_size"], dtype=dtype, device=device)
         labels = torch.empty(workload.batch, dtype=torch.int64, device=device)
         return lambda: (
@@ -111,7 +116,7 @@ def _transformers(transformers: Any, name: str, workload: Workload, dtype: torch
         model = kind.from_config(config, dtype=dtype, trust_remote_code=False)
 
     def prepare(device: str) -> Step:
-        faked = _faked(model, device, workload)
+        faked = with_fake_weights(model, device, workload)
 
         def tokens(length: int) -> torch.Tensor:
             return torch.empty(workload.batch, length, dtype=torch.int64, device=device)
@@ -131,13 +136,18 @@ def _transformers(transformers: Any, name: str, workload: Workload, dtype: torch
                 faked(**inputs)[0].float().square().mean() if workload.mode == "train" else faked(**inputs)[0]
             )
         if workload.mode == "train":
-            return lambda: faked(**inputs, labels=inputs[main], use_cache=False).loss
+            return _unpacked(lambda: faked(**inputs, labels=inputs[main], use_cache=False).loss)
         if workload.mode == "infer":
             return lambda: faked(**inputs, use_cache=True).logits
         cache, latest = faked(**inputs, use_cache=True).past_key_values, tokens(1)
         return lambda: faked(input_ids=latest, past_key_values=cache, use_cache=True).logits
 
     return prepare
+
+
+def _unpacked(step: Step) -> Step:
+    """Fake positions could be of packed sequences, so transformers would build a mask where a real run has none."""
+    return mock.patch("transformers.masking_utils.find_packed_sequence_indices", lambda _: None)(step)
 
 
 def _signal_shape(config: Any, main_input: str) -> tuple[int, ...]:

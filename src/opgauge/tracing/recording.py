@@ -17,7 +17,9 @@ from opgauge.model.case import Case
 log = logging.getLogger(__name__)
 
 # Autograd's and the tracer's own bookkeeping, which no kernel could stand for.
-_BOOKKEEPING = frozenset({"aten::detach", "aten::alias", "aten::lift_fresh", "aten::record_stream", "aten::set_"})
+_BOOKKEEPING = frozenset(
+    f"aten::{name}" for name in ("detach", "alias", "lift_fresh", "record_stream", "set_", "promote_types")
+)
 # Until the recording ends it is not known whether the CPU is the model's device, or its host.
 _HOST = "torch.device('cpu')"
 

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from opgauge.model.arguments import Arguments, Dtype
 from opgauge.model.errors import Unjudgeable
-from opgauge.ops.aten import arithmetic, backward, creation, grouped, indexing, movement, selection
+from opgauge.ops.aten import arithmetic, attention, backward, creation, grouped, indexing, movement, selection
 from opgauge.ops.aten.costs import COSTS
 from opgauge.ops.aten.dropped import DROPPED
 from opgauge.ops.cost import plain_cost
@@ -18,7 +18,7 @@ from opgauge.ops.operator import TORCH_DEVICES, Function, Operator
 from opgauge.ops.rule import Rule
 
 # By name without overload or trailing underscore: `add` stands for `add_.Tensor` too.
-_FAMILIES = (arithmetic, backward, creation, grouped, indexing, movement, selection)
+_FAMILIES = (arithmetic, attention, backward, creation, grouped, indexing, movement, selection)
 _RULES: dict[str, Rule] = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}
 # Arbitrary integers in these would send even the baseline outside its tensors.
 _INDEX_PARAMETERS = frozenset({"index", "indices", "target", "offsets", "offset2bag"})

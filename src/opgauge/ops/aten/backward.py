@@ -31,6 +31,11 @@ def _without_half_to_float(softmax: Callable[..., torch.Tensor]) -> Callable[...
     return lambda x, dim, half_to_float: softmax(x, dim, False)
 
 
+def _with_float32_epsilon(norm: Callable[..., Any]) -> Callable[..., Any]:
+    """Without an epsilon it takes its accumulator's, and the oracle's is not the baseline's."""
+    return lambda x, shape, weight, eps: norm(x, shape, weight, torch.finfo(torch.float32).eps if eps is None else eps)
+
+
 def _on_contiguous_images(backward: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     """On CUDA, ATen 2.11 forgets the padding of a channels-last image, in float64 too (pytorch/pytorch#188344)."""
     return lambda grad, image, *rest, **options: backward(grad.contiguous(), image.contiguous(), *rest, **options)
@@ -89,6 +94,10 @@ RULES = {
     ),
     "native_layer_norm_backward": _saved(
         lambda a: aten.native_layer_norm(a.input, a.normalized_shape, a.weight, a.bias, 1e-5), "mean", "rstd"
+    ),
+    "_fused_rms_norm": Rule(oracle=_with_float32_epsilon),
+    "_fused_rms_norm_backward": _saved(
+        lambda a: aten._fused_rms_norm(a.input, a.normalized_shape, a.weight, 1e-6), "rstd"
     ),
     "native_group_norm_backward": _saved(
         lambda a: aten.native_group_norm(a.input.contiguous(), a.weight, None, a.N, a.C, a.HxW, a.group, 1e-5),

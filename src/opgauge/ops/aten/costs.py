@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from opgauge.ops.aten import attention
 from opgauge.ops.cost import Cost, CostModel, convolution_flops, distinct, fixed_costs
 from opgauge.ops.rule import Named
 
@@ -16,10 +17,6 @@ _SHAPE_ONLY_SELF = """
     new_empty new_empty_strided new_full new_ones new_zeros nll_loss_backward ones_like rand_like randn_like
     reflection_pad2d_backward uniform zero zeros_like
 """
-_ATTENTION = [
-    f"_scaled_dot_product_{kind}"
-    for kind in ("flash_attention", "efficient_attention", "cudnn_attention", "flash_attention_for_cpu")
-]
 
 
 def _unread(*names: str, flops_each: float | None = None) -> CostModel:
@@ -129,9 +126,9 @@ COSTS: dict[str, CostModel] = {
     **fixed_costs(
         {
             "addcmul addcdiv dot mv norm linalg_vector_norm lerp sigmoid_backward tanh_backward mse_loss": 2,
-            "sigmoid silu hardswish hardsigmoid elu var var_mean std _log_softmax_backward_data": 4,
+            "sigmoid silu hardswish hardsigmoid elu var var_mean std _log_softmax_backward_data _fused_rms_norm": 4,
             "_softmax _log_softmax _softmax_backward_data": 5,
-            "gelu silu_backward upsample_bilinear2d": 8,
+            "gelu silu_backward upsample_bilinear2d _fused_rms_norm_backward": 8,
             "native_batch_norm cudnn_batch_norm native_layer_norm native_group_norm": 8,
             "gelu_backward grid_sampler_2d": 12,
             "native_batch_norm_backward cudnn_batch_norm_backward native_group_norm_backward": 12,
@@ -149,8 +146,8 @@ COSTS: dict[str, CostModel] = {
     "convolution_backward": _convolution_backward,
     "_cudnn_rnn": _rnn(1),
     "_cudnn_rnn_backward": _rnn(2),
-    **dict.fromkeys(_ATTENTION, _attention(2)),
-    **{f"{name}_backward": _attention(5) for name in _ATTENTION},
+    **dict.fromkeys(attention.FORWARD, _attention(2)),
+    **{f"{name}_backward": _attention(5) for name in attention.FORWARD},
     "_fft_c2c": lambda a, _: Cost(flops_each=5 * math.log2(max(math.prod(a.self.shape[dim] for dim in a.dim), 1))),
     **dict.fromkeys(["avg_pool2d", "max_pool2d_with_indices"], _pooling),
     **dict.fromkeys(

@@ -1,0 +1,127 @@
+"""Fused attention, forward and backward. No GPU variant takes float64, so the oracle spells it out."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opgauge.model.errors import Unjudgeable
+from opgauge.ops.domains import Derived
+from opgauge.ops.rule import Named, Rule
+
+aten = torch.ops.aten
+
+# The oracle takes as many heads at a time as keep their scores under this many elements.
+MOST_SCORES = 2**26
+
+
+@dataclass(frozen=True)
+class _Variant:
+    # The backward operator's arguments, as the forward operator takes them.
+    forward_arguments: Callable[[Named], tuple[Any, ...]]
+    # With more keys than queries, whether the causal mask ends at the last key rather than starts at the first.
+    aligns_to_the_end: bool = False
+
+
+_VARIANTS = {
+    "flash_attention": _Variant(lambda a: (0.0, a.is_causal), aligns_to_the_end=True),
+    "flash_attention_for_cpu": _Variant(lambda a: (0.0, a.is_causal)),
+    "efficient_attention": _Variant(lambda a: (a.attn_bias, True, 0.0, a.is_causal)),
+    "cudnn_attention": _Variant(lambda a: (a.attn_bias, True, 0.0, a.is_causal)),
+}
+FORWARD = {f"_scaled_dot_product_{name}": variant for name, variant in _VARIANTS.items()}
+
+
+def _bias(a: Named) -> Tensor | None:
+    return getattr(a, "attn_bias", getattr(a, "attn_mask", None))
+
+
+def _scale(a: Named) -> float:
+    return 1 / math.sqrt(a.query.shape[-1]) if a.scale is None else float(a.scale)
+
+
+def _parts(a: Named, variant: _Variant) -> Iterator[tuple[tuple[int, slice], tuple[int, Tensor], Tensor]]:
+    """Where some heads' queries are, where their keys and values are, and their masked scores."""
+    (batch, heads, rows, _), keys, bias = a.query.shape, a.key.shape[2], _bias(a)
+    shared = torch.arange(heads, device=a.query.device) // max(heads // max(a.key.shape[1], 1), 1)
+    step = max(MOST_SCORES // max(rows * keys, 1), 1)
+    for item in range(batch):
+        for start in range(0, heads, step):
+            own, other = (item, slice(start, start + step)), (item, shared[start : start + step])
+            scores = (a.query[own] @ a.key[other].mT).mul_(_scale(a))
+            if bias is not None:
+                scores += bias.expand(batch, heads, rows, keys)[own]
+            if a.is_causal:
+                later = scores.new_ones(rows, keys, dtype=torch.bool)
+                scores.masked_fill_(later.triu_(1 + (keys - rows) * variant.aligns_to_the_end), -math.inf)
+            yield own, other, scores
+
+
+def _forward(variant: _Variant, a: Named) -> tuple[Tensor, Tensor]:
+    output, logsumexp = a.query.new_zeros(*a.query.shape[:3], a.value.shape[3]), a.query.new_zeros(a.query.shape[:3])
+    for own, other, scores in _parts(a, variant):
+        logsumexp[own] = scores.logsumexp(-1)
+        output[own] = aten._safe_softmax(scores, -1) @ a.value[other]
+    return output, logsumexp
+
+
+def _backward(variant: _Variant, a: Named) -> tuple[Tensor | None, ...]:
+    if a.dropout_p:
+        raise Unjudgeable("its dropout mask is known only to the kernel that drew it")
+    grad = a.grad_out if hasattr(a, "grad_out") else a.grad_out_
+    for_query, for_key, for_value = (each.new_zeros(each.shape) for each in (a.query, a.key, a.value))
+    wants_bias = a.attn_bias is not None and a.grad_input_mask[3] if hasattr(a, "grad_input_mask") else False
+    for_bias = a.query.new_zeros(*a.query.shape[:3], a.key.shape[2]) if wants_bias else None
+    for own, other, scores in _parts(a, variant):
+        weights = scores.sub_(_by_row(a, a.logsumexp)[own].unsqueeze(-1)).exp_()
+        for_scores = (grad[own] @ a.value[other].mT).sub_((grad[own] * a.out[own]).sum(-1, True)).mul_(weights)
+        for_query[own] = for_scores @ a.key[other] * _scale(a)
+        for_key[other[0]].index_add_(0, other[1], for_scores.mT @ a.query[own], alpha=_scale(a))
+        for_value[other[0]].index_add_(0, other[1], weights.mT @ grad[own])
+        if for_bias is not None:
+            for_bias[own] = for_scores
+    return for_query, for_key, for_value, *([for_bias] if hasattr(a, "grad_input_mask") else [])
+
+
+def _by_row(a: Named, logsumexp: Tensor) -> Tensor:
+    """One variant pads it, and another gives it a fourth dimension."""
+    return logsumexp.flatten(2)[..., : a.query.shape[2]]
+
+
+def _asked_for(a: Named, outputs: list[Any]) -> list[Any]:
+    output, logsumexp, *notes = outputs
+    return [output, _by_row(a, logsumexp) if getattr(a, "compute_log_sumexp", True) else None, *notes]
+
+
+def _saved(name: str, a: Named) -> dict[str, Tensor]:
+    mask = {"attn_mask": a.attn_mask} if hasattr(a, "attn_mask") else {}
+    outputs = getattr(aten, name)(a.query, a.key, a.value, *FORWARD[name].forward_arguments(a), scale=a.scale, **mask)
+    return {"out": outputs[0], "logsumexp": outputs[1]}
+
+
+def _by_name(oracle: Callable[[Named], Any], function: Any) -> Callable[..., Any]:
+    defaults = {each.name: each.default_value for each in function._schema.arguments}
+    return lambda *positional, **keyword: oracle(
+        SimpleNamespace(**defaults | dict(zip(defaults, positional, strict=False)) | keyword)
+    )
+
+
+def _rules(name: str) -> dict[str, Rule]:
+    # Under a causal mask the first rows average few values, and are far larger than the rest.
+    rule = partial(Rule, rows_differ_in_size=True, takes_any_strides=False)
+    return {
+        name: rule(oracle=partial(_by_name, partial(_forward, FORWARD[name])), canonical=_asked_for, meaningful_outputs=2),
+        f"{name}_backward": rule(
+            oracle=partial(_by_name, partial(_backward, FORWARD[name])),
+            values=lambda _: {"out": Derived(), "logsumexp": Derived()},
+            derive=partial(_saved, name),
+        ),
+    }
+
+
+RULES = {name: rule for forward in FORWARD for name, rule in _rules(forward).items()}
