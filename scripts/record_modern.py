@@ -67,7 +67,11 @@ OTHER_MODELS = {
         1,
     ),
     "swin-tiny": ({"model_type": "swin"}, 32, 1),
-    "convnext-base": ({"model_type": "convnext", "hidden_sizes": [128, 256, 512, 1024], "depths": [3, 3, 27, 3]}, 32, 1),
+    "convnext-base": (
+        {"model_type": "convnext", "hidden_sizes": [128, 256, 512, 1024], "depths": [3, 3, 27, 3]},
+        32,
+        1,
+    ),
     "convnext-v2-tiny": ({"model_type": "convnextv2"}, 32, 1),
     "whisper-large-v3": ({"model_type": "whisper", **WHISPER}, 4, 448),
 }

@@ -67,6 +67,12 @@ def test_a_small_mistake_in_attention_is_found(scores, status):
     assert (outcome.status, "accuracy" in outcome.warnings) == (status, False)
 
 
+def test_a_backward_pass_with_dropout_is_skipped_with_the_reason():
+    args = f"(({'T([1, 2, 8, 16], f32), ' * 5}T([1, 2, 8], f32), 0.1, False), {{}})"
+    outcome = judge("aten._scaled_dot_product_flash_attention_for_cpu_backward.default", args)
+    assert (outcome.status, "dropout mask" in outcome.message) == ("skipped", True)
+
+
 @gpu
 @pytest.mark.parametrize("eps", [None, 1e-6])
 def test_fused_rms_norm(eps):

@@ -18,7 +18,8 @@ SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "nu
 CONFIGS = {
     "llama": SMALL | {"vocab_size": 50, "num_key_value_heads": 2},
     "mixtral": SMALL | {"vocab_size": 50, "num_key_value_heads": 2, "num_local_experts": 4},
-    "bert": SMALL | {"vocab_size": 50},
+    "bert": SMALL | {"vocab_size": 50, "attention_probs_dropout_prob": 0.0},
+    "opt": SMALL | {"vocab_size": 50, "ffn_dim": 48, "word_embed_proj_dim": 32, "layerdrop": 0.5},
     "vit": SMALL | {"image_size": 32},
 }
 
@@ -56,7 +57,12 @@ def test_a_script_is_recorded_and_a_failure_spares_the_last_recording(tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "mode"),
-    [("mixtral", "train"), ("llama", "infer"), ("llama", "decode"), ("bert", "train"), ("vit", "train")],
+    [
+        ("mixtral", "train"),
+        ("llama", "infer"),
+        ("llama", "decode"),
+        *((each, "train") for each in ("bert", "opt", "vit")),
+    ],
 )
 def test_a_model_on_fake_tensors_gives_cases_that_aten_passes(tmp_path, kind, mode):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, **CONFIGS[kind]}))

@@ -136,18 +136,27 @@ def _transformers(transformers: Any, name: str, workload: Workload, dtype: torch
                 faked(**inputs)[0].float().square().mean() if workload.mode == "train" else faked(**inputs)[0]
             )
         if workload.mode == "train":
-            return _unpacked(lambda: faked(**inputs, labels=inputs[main], use_cache=False).loss)
+            return lambda: faked(**inputs, labels=inputs[main], use_cache=False).loss
         if workload.mode == "infer":
             return lambda: faked(**inputs, use_cache=True).logits
         cache, latest = faked(**inputs, use_cache=True).past_key_values, tokens(1)
         return lambda: faked(input_ids=latest, past_key_values=cache, use_cache=True).logits
 
-    return prepare
+    return lambda device: _as_on_real_tensors(prepare(device))
 
 
-def _unpacked(step: Step) -> Step:
-    """Fake positions could be of packed sequences, so transformers would build a mask where a real run has none."""
-    return mock.patch("transformers.masking_utils.find_packed_sequence_indices", lambda _: None)(step)
+def _as_on_real_tensors(step: Step) -> Step:
+    """Settles two things that transformers reads from values, which fake tensors lack.
+
+    Positions are not of packed sequences, which would need a mask; and LayerDrop's draw keeps every layer.
+    """
+    draw = torch.rand
+
+    def keeping_layers(*size: Any, **options: Any) -> torch.Tensor:
+        return torch.tensor(1.0) if size == ([],) else draw(*size, **options)
+
+    unpacked = mock.patch("transformers.masking_utils.find_packed_sequence_indices", lambda _: None)
+    return unpacked(mock.patch("torch.rand", keeping_layers)(step))
 
 
 def _signal_shape(config: Any, main_input: str) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opgauge.model.errors import Unjudgeable
-from opgauge.ops.domains import Derived
+from opgauge.ops.domains import Derived, Domain
 from opgauge.ops.rule import Named, Rule
 
 aten = torch.ops.aten
@@ -71,8 +71,6 @@ def _forward(variant: _Variant, a: Named) -> tuple[Tensor, Tensor]:
 
 
 def _backward(variant: _Variant, a: Named) -> tuple[Tensor | None, ...]:
-    if a.dropout_p:
-        raise Unjudgeable("its dropout mask is known only to the kernel that drew it")
     grad = a.grad_out if hasattr(a, "grad_out") else a.grad_out_
     for_query, for_key, for_value = (each.new_zeros(each.shape) for each in (a.query, a.key, a.value))
     wants_bias = a.attn_bias is not None and a.grad_input_mask[3] if hasattr(a, "grad_input_mask") else False
@@ -104,6 +102,14 @@ def _saved(name: str, a: Named) -> dict[str, Tensor]:
     return {"out": outputs[0], "logsumexp": outputs[1]}
 
 
+def _domains(a: Named) -> dict[str, Domain]:
+    if 0 in (*a.query.shape, *a.key.shape, *a.value.shape):
+        raise Unjudgeable("fused attention defines no outputs for an empty input")
+    if hasattr(a, "logsumexp") and a.dropout_p:
+        raise Unjudgeable("its dropout mask is known only to the kernel that drew it")
+    return {"out": Derived(), "logsumexp": Derived()}
+
+
 def _by_name(oracle: Callable[[Named], Any], function: Any) -> Callable[..., Any]:
     defaults = {each.name: each.default_value for each in function._schema.arguments}
     return lambda *positional, **keyword: oracle(
@@ -113,12 +119,13 @@ def _by_name(oracle: Callable[[Named], Any], function: Any) -> Callable[..., Any
 
 def _rules(name: str) -> dict[str, Rule]:
     # Under a causal mask the first rows average few values, and are far larger than the rest.
-    rule = partial(Rule, rows_differ_in_size=True, takes_any_strides=False)
+    rule = partial(Rule, values=_domains, rows_differ_in_size=True, takes_any_strides=False)
     return {
-        name: rule(oracle=partial(_by_name, partial(_forward, FORWARD[name])), canonical=_asked_for, meaningful_outputs=2),
+        name: rule(
+            oracle=partial(_by_name, partial(_forward, FORWARD[name])), canonical=_asked_for, meaningful_outputs=2
+        ),
         f"{name}_backward": rule(
             oracle=partial(_by_name, partial(_backward, FORWARD[name])),
-            values=lambda _: {"out": Derived(), "logsumexp": Derived()},
             derive=partial(_saved, name),
         ),
     }
