@@ -7,10 +7,8 @@ first go through WARM_UP other cases, and opgauge's time with that start is give
 """
 
 import sys
-import tempfile
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import torch
 from triton.testing import do_bench
@@ -20,21 +18,21 @@ from opgauge.judge.inputs import Inputs
 from opgauge.model.argument_text import parse_arguments
 from opgauge.model.job import Job, Kernel, Settings
 from opgauge.ops import find_operator
-from opgauge.workers.pool import Pool, usual_workers
-from opgauge.workers.protocol import Setup
+from opgauge.workers.crew import Terms
+from opgauge.workers.placement import placed
+from opgauge.workers.pool import Pool
 
 
 def with_opgauge(warm_up: list[opgauge.Case], sample: list[opgauge.Case]) -> tuple[float, float]:
     kernel, settings, times = Kernel(name="aten"), Settings(seed=0, timing=True), [time.perf_counter()]
-    with tempfile.TemporaryDirectory() as folder:
-        workers = usual_workers("cuda", len(sample))
-        setup = Setup(device="cuda", workers=workers, is_exact=False, warm_cache=False, lock=f"{folder}/device")
-        with Pool(Path(folder), setup, 120) as pool:
-            pool.environment()
-            for cases in (warm_up, sample):
-                judged = list(pool.judge([Job(case=case, kernel=kernel, settings=settings) for case in cases]))
-                times.append(time.perf_counter())
-                print(f"opgauge timed {sum(each.outcome.timing is not None for each in judged)} of {len(cases)}")
+    with placed(Terms(device="cuda", workers=None, timeout=120, warm_cache=False), None) as crews:
+        pool = Pool(crews)
+        pool.open()
+        for cases in (warm_up, sample):
+            pool.add([Job(case=case, kernel=kernel, settings=settings) for case in cases])
+            timed = sum(judged.outcome.timing is not None for judged, _ in pool.outcomes())
+            times.append(time.perf_counter())
+            print(f"opgauge timed {timed} of {len(cases)}")
     return (times[1] - times[0]) / len(warm_up), (times[2] - times[1]) / len(sample)
 
 

@@ -29,7 +29,7 @@ PHASES = (Phase.WAITING, Phase.REFERENCE, Phase.COMPARE, Phase.KERNEL, Phase.COM
 def answer_at_once(channel: Connection) -> None:
     setup = protocol.decode_setup(channel.recv_bytes())
     environment = Environment(device="cpu", hardware="stand-in", timer="none", details={})
-    channel.send_bytes(protocol.encode(protocol.Ready(environment, setup.workers)))
+    channel.send_bytes(protocol.encode(protocol.Ready(environment, setup.workers, setup.lock)))
     sides = ("kernel", "baseline", "floor", "kernel_host", "baseline_host")
     samples = {side: [random.randrange(4000, 90000) / 1e9 for _ in range(ROUNDS)] for side in sides}
     figures = {name: random.random() for name in Timing.__struct_fields__ if name.endswith(("_s", "_low", "_high"))}

@@ -43,7 +43,10 @@ LANGUAGE_MODELS = {
     "mixtral-8x7b": language("mixtral", 4096, 14336, 32, 32, 8, 32000, num_local_experts=8, num_experts_per_tok=2),
     "qwen3-30b-a3b": language(
         *("qwen3_moe", 2048, 6144, 48, 32, 4, 151936),
-        **{"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+        head_dim=128,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
         norm_topk_prob=True,
     ),
     "olmoe-1b-7b": language("olmoe", 2048, 1024, 16, 16, 16, 50304, num_experts=64, num_experts_per_tok=8),

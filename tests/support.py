@@ -10,6 +10,8 @@ import time
 from functools import cache
 from pathlib import Path
 
+import psutil
+
 from opgauge.cases.rows import CaseCollector, Row
 from opgauge.judge.trial import Trial
 from opgauge.model.job import Job, Kernel, Settings
@@ -74,6 +76,13 @@ def judge(op, args, parameters=None, body=None, *, prelude="", device="cpu", see
 def judge_case(case, kernel, *, device="cpu", seed=0, timing=False, edge=None):
     job = Job(case=case, kernel=kernel, settings=Settings(seed=seed, timing=timing), edge=edge)
     return Trial(job, runtime(device), lambda phase: None).judge()
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def wait_until(condition, seconds=120):

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sqlite3
 
 import pytest
 from conftest import unavailable
@@ -105,3 +106,13 @@ def test_sql_keeps_names_as_text_and_names_its_errors(run):
     for query, words in (("SELECT nothing FROM cases", "nothing"), (" ", "empty")):
         done = opgauge("sql", query, run)
         assert (done.returncode, words in done.stderr) == (2, True)
+
+
+def test_each_kind_of_hardware_has_its_own_scores(run, open_report, tmp_path):
+    mixed = shutil.copytree(run, tmp_path / "mixed")
+    with sqlite3.connect(mixed / "results.db") as database:
+        database.execute("UPDATE results SET record = json_set(record, '$.hardware', 'Other') WHERE rowid = 2")
+    page = open_report(mixed)
+    expect(page.locator(".tiles")).to_have_count(2)
+    assert sorted(row["passed"] for row in json_rows("scores", mixed) if row["name"] == "all") == [1, 2]
+    assert "\nOther " in opgauge("scores", mixed).stdout

@@ -1,19 +1,13 @@
+import resource
 import signal
 import sqlite3
 import subprocess
 
 import psutil
 import pytest
-from support import COMMAND, DATA, json_rows, opgauge, relu_trace, wait_until, write_kernel
+from support import COMMAND, DATA, is_gone, json_rows, opgauge, relu_trace, wait_until, write_kernel
 
 import opgauge as api
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize(("ending", "status"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)])
@@ -85,6 +79,34 @@ def test_a_longer_timeout_retries_only_what_timed_out(tmp_path):
     second = run(60)
     assert [result.status for result in first + second] == ["passed", "timeout", "passed", "passed"]
     assert first[0] == second[0]
+
+
+def test_a_full_disk_leaves_the_results_whole_and_the_run_resumes(tmp_path):
+    command = ["run", relu_trace(tmp_path, 60), "--kernels", "aten", "--device", "cpu", "--out", tmp_path / "run"]
+    full = subprocess.run(
+        [*COMMAND, *command],
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000)),
+    )
+    assert (full.returncode, "cannot use this run folder" in full.stderr, "Traceback" in full.stderr) == (
+        2,
+        True,
+        False,
+    )
+    stored = json_rows("results", tmp_path / "run")
+    assert 0 < len(stored) < 60
+    assert opgauge(*command).returncode == 0
+    resumed = json_rows("results", tmp_path / "run")
+    assert len(resumed) > 60 and all(row in resumed for row in stored)
+
+
+@pytest.mark.parametrize("blocked", ["run.lock", "results.db", "worker-0.log"])
+def test_a_run_folder_that_cannot_be_written_is_a_clear_error(tmp_path, blocked):
+    """A folder in a file's place stops root too."""
+    (tmp_path / blocked).mkdir()
+    with pytest.raises(api.OpgaugeError, match=f"^{tmp_path}.*: cannot "):
+        api.run(api.load_cases(sample=1), kernels="aten", out=tmp_path)
 
 
 def restore(dump, folder):

@@ -9,7 +9,7 @@ from support import DATA, json_rows, make_case, opgauge, relu_trace, write_kerne
 from opgauge import stats
 from opgauge.model.result import Result, Timing
 from opgauge.report.comparison import compare
-from opgauge.report.scores import Scorer
+from opgauge.report.scores import Scorer, scorers
 from opgauge.report.text import percent
 
 
@@ -31,6 +31,15 @@ def result(case, baseline_s=None, kernel_s=None, *, status="passed", noise=0.01,
 
 
 A, B, C, BARE = case("relu", 1, net=10, lm=1), case("relu", 2, net=1), case("abs", 1, lm=3), case("neg", 1, net=9)
+
+
+def test_results_from_different_hardware_are_scored_apart():
+    results = [result(A, 4, 2), result(B, 8, 1, hardware="H100"), result(C, status="wrong", hardware="H100")]
+    scores = [scorer.overall() for scorer in scorers(results, [A, B, C, BARE])]
+    assert [(each.hardware, each.speedup, each.pass_rate, each.cases) for each in scores] == [
+        ("H100", pytest.approx(8), 0.5, 3),
+        ("H200", pytest.approx(2), 1, 2),
+    ]
 
 
 def test_a_failure_is_in_no_mean_and_lowers_everything_beside_it():

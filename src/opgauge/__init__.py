@@ -12,14 +12,29 @@ from opgauge.cases import Filters, read_sources
 from opgauge.model.case import Case
 from opgauge.model.errors import OpgaugeError
 from opgauge.model.result import Result
-from opgauge.runs.execute import DEFAULT_OUT, DEFAULT_TIMEOUT_S, Options, execute
+from opgauge.runs.execute import DEFAULT_OUT, Options, execute
+from opgauge.runs.jobs import Scope
 from opgauge.store import read_results
+from opgauge.warm import Judge, Submission
+from opgauge.workers.crew import DEFAULT_TIMEOUT_S, Terms
 
 if TYPE_CHECKING:
     from opgauge.deploy.session import Session
     from opgauge.tracing.recording import Recording
 
-__all__ = ["Case", "OpgaugeError", "Result", "disable", "enable", "load_cases", "load_results", "run", "trace"]
+__all__ = [
+    "Case",
+    "Judge",
+    "OpgaugeError",
+    "Result",
+    "Submission",
+    "disable",
+    "enable",
+    "load_cases",
+    "load_results",
+    "run",
+    "trace",
+]
 
 
 def load_cases(
@@ -63,26 +78,18 @@ def run(
     other_dtypes: bool = False,
     huge: bool = False,
     warm_cache: bool = False,
+    ray: str | None = None,
 ) -> list[Result]:
     """Judges the kernels on the cases, resuming the run folder `out`. Returns one result for each job."""
-    chosen = list(cases)
-    if not all(isinstance(case, Case) for case in chosen):
-        raise TypeError("run takes cases, as load_cases returns them")
     options = Options(
         kernels=kernels,
-        device=device,
         out=out,
-        timeout=timeout,
-        seed=seed,
-        timing=timing,
-        workers=workers,
+        scope=Scope(seed=seed, timing=timing, edge=edge, other_dtypes=other_dtypes, huge=huge),
+        terms=Terms(device=device, workers=workers, timeout=timeout, warm_cache=warm_cache),
         rerun=rerun,
-        edge=edge,
-        other_dtypes=other_dtypes,
-        huge=huge,
-        warm_cache=warm_cache,
+        ray=ray,
     )
-    return execute(chosen, options, samples=True).results
+    return execute(cases, options, samples=True).results
 
 
 def load_results(run: str | os.PathLike[str], *, superseded: bool = False) -> list[Result]:

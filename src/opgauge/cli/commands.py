@@ -10,17 +10,19 @@ import click
 
 from opgauge.cases.writing import write_case_file
 from opgauge.cli.explore import report_command, sql_command, trace_command
-from opgauge.cli.options import format_option, non_negative, with_cases
+from opgauge.cli.options import format_option, non_negative, with_cases, with_terms
 from opgauge.model.case import Case
 from opgauge.model.errors import OpgaugeError
 from opgauge.report.census import census
 from opgauge.report.comparison import CPU_THRESHOLD, USUAL_THRESHOLD, compare
 from opgauge.report.rows import write_answer, write_cases, write_changes, write_results, write_scores
-from opgauge.report.scores import GROUPINGS, Scorer
+from opgauge.report.scores import GROUPINGS, scorers
 from opgauge.report.summary import comparison_notes, summary_text
 from opgauge.report.text import inert
-from opgauge.runs.execute import DEFAULT_OUT, DEFAULT_TIMEOUT_S, DEVICES, Options, execute
+from opgauge.runs.execute import DEFAULT_OUT, Options, execute
+from opgauge.runs.jobs import Scope
 from opgauge.store import read_cases, read_results
+from opgauge.workers.crew import Terms
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
@@ -66,23 +68,30 @@ for _command in (trace_command, sql_command, report_command):
 @click.option(
     "--kernels", default="library", metavar="DIR|FILE|library|aten|compile|onnxruntime", help="What to judge."
 )
-@click.option("--device", type=click.Choice(DEVICES, case_sensitive=False), help="[default: the best there is]")
+@with_terms
 @click.option("--out", default=DEFAULT_OUT, metavar="RUN", help="The run folder; one that exists is resumed.")
-@click.option("--timeout", default=DEFAULT_TIMEOUT_S, metavar="SECONDS", help="For a kernel's import, and each call.")
-@click.option("--workers", type=int, metavar="N", help="Worker processes. [default: several on CUDA, else 1]")
 @click.option("--no-timing", is_flag=True, help="Check only.")
-@click.option("--warm-cache", is_flag=True, help="Do not flush the GPU's L2 before each timed call.")
 @click.option("--no-edge", is_flag=True, help="Recorded cases only, without derived edge cases.")
 @click.option("--edge", metavar="NAME", help="Only this edge case of each operator.")
 @click.option("--other-dtypes", is_flag=True, help="Add edge cases in float16, bfloat16 and float32.")
 @click.option("--huge", is_flag=True, help="Add edge cases that address past 2^31 elements.")
 @click.option("--rerun", is_flag=True, help="Judge again what the run folder already holds.")
 @with_cases
-def run_command(cases: list[Case], no_timing: bool, no_edge: bool, edge: str | None, **options: Any) -> None:
+def run_command(
+    cases: list[Case],
+    terms: Terms,
+    seed: int,
+    no_timing: bool,
+    no_edge: bool,
+    edge: str | None,
+    other_dtypes: bool,
+    huge: bool,
+    **options: Any,
+) -> None:
     """Judge kernels on cases.
 
     A SOURCE is a case file, a folder of them, or a bundled suite: `starter`, the default,
-    `opinfo` or `onnx`.
+    `modern`, `opinfo` or `onnx`.
     Exits with 0 if nothing failed, 1 if a kernel failed, and 2 for bad input or nothing judged.
     """
     if edge and no_edge:
@@ -90,8 +99,9 @@ def run_command(cases: list[Case], no_timing: bool, no_edge: bool, edge: str | N
     # rich is slow to import, and listing cases does without it.
     from opgauge.report.progress import progress_bar
 
+    scope = Scope(seed=seed, timing=not no_timing, edge=edge or not no_edge, other_dtypes=other_dtypes, huge=huge)
     with progress_bar() as progress:
-        summary = execute(cases, Options(timing=not no_timing, edge=edge or not no_edge, **options), progress)
+        summary = execute(cases, Options(scope=scope, terms=terms, **options), progress)
     click.echo(summary_text(summary))
     if any(result.failed for result in summary.results):
         sys.exit(EXIT_FAILED)
@@ -106,7 +116,7 @@ def run_command(cases: list[Case], no_timing: bool, no_edge: bool, edge: str | N
 @click.option("--out", type=click.Path(path_type=Path), metavar="FILE", help="Write them in the format of its suffix.")
 @with_cases
 def cases_command(cases: list[Case], seed: int, format: str, by: str | None, out: Path | None) -> None:
-    """List the distinct cases of case files, folders of them, or the suites `starter`, `opinfo` and `onnx`."""
+    """List the distinct cases of case files, folders of them, or bundled suites such as `starter` and `modern`."""
     if by and out:
         raise click.UsageError("--out writes cases, and --by a summary: give one")
     if out:
@@ -142,9 +152,12 @@ def scores_command(run: Path, by: str, p: float, format: str) -> None:
     results = read_results(run, samples=False)
     if not results:
         raise OpgaugeError(f"{run}: the run has no results to score")
-    scorer = Scorer(results, read_cases(run), p)
-    scores = scorer.by_model() if by == "model" else scorer.by_operator()
-    write_scores([*scores, scorer.overall()], by, p, format, sys.stdout)
+    scores = [
+        score
+        for scorer in scorers(results, read_cases(run), p)
+        for score in (*(scorer.by_model() if by == "model" else scorer.by_operator()), scorer.overall())
+    ]
+    write_scores(scores, by, p, format, sys.stdout)
 
 
 @main.command("compare")

@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
@@ -9,6 +9,7 @@ import click
 
 from opgauge.cases import Filters, read_sources
 from opgauge.report.rows import FORMATS
+from opgauge.workers.crew import DEFAULT_TIMEOUT_S, DEVICES, Terms
 
 format_option = click.option("--format", type=click.Choice(FORMATS, case_sensitive=False), default="table")
 
@@ -22,6 +23,13 @@ _SELECTION = [
     click.option("--sample", type=int, metavar="N", help="N cases in all, drawn by --seed."),
     click.option("--seed", type=int, default=0, metavar="N", help="Seeds the sample and the inputs."),
     click.option("--synthetic", is_flag=True, help="Include the data set's synthetic rows."),
+]
+_TERMS = [
+    click.option("--device", type=click.Choice(DEVICES, case_sensitive=False), help="[default: the best there is]"),
+    click.option("--timeout", default=DEFAULT_TIMEOUT_S, metavar="SECONDS", help="For an import, and for each call."),
+    click.option("--workers", type=int, metavar="N", help="On each device. [default: several on CUDA, else 1]"),
+    click.option("--ray", metavar="ADDRESS|local", help="Use a Ray cluster's devices, or start a private cluster."),
+    click.option("--warm-cache", is_flag=True, help="Do not flush the GPU's L2 before each timed call."),
 ]
 
 
@@ -39,7 +47,20 @@ def with_cases(command: Callable[..., None]) -> Callable[..., None]:
         filters = Filters(**{name: options.pop(name) for name in Filters.__dataclass_fields__})
         command(cases=filters.apply(read_sources(sources, synthetic=synthetic)), seed=filters.seed, **options)
 
-    decorated: Callable[..., None] = selecting
-    for option in reversed(_SELECTION):
-        decorated = option(decorated)
-    return decorated
+    return _with_options(selecting, _SELECTION)
+
+
+def with_terms(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that say where and how to judge, and calls the command with `terms` and `ray`."""
+
+    @wraps(command)
+    def placing(device: str | None, timeout: float, workers: int | None, warm_cache: bool, **options: Any) -> None:
+        command(terms=Terms(device=device, timeout=timeout, workers=workers, warm_cache=warm_cache), **options)
+
+    return _with_options(placing, _TERMS)
+
+
+def _with_options(command: Callable[..., None], options: Sequence[Callable[[Any], Any]]) -> Callable[..., None]:
+    for option in reversed(options):
+        command = option(command)
+    return command

@@ -2,6 +2,7 @@
 
 import hashlib
 from enum import StrEnum
+from functools import cached_property
 
 import msgspec
 from msgspec import Struct
@@ -21,6 +22,10 @@ class Kernel(Struct, frozen=True, kw_only=True):
     function: str = ""
     source: bytes = b""
     digest: str = ""
+    # For one that travels: its helpers, by their path under the kernel directory. Its own `path` need not exist.
+    helpers: tuple[tuple[str, bytes], ...] | None = None
+    # Tells apart submissions of the same source, which must not share a worker.
+    ticket: int = 0
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -28,7 +33,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     timing: bool
 
 
-class Environment(Struct, frozen=True, kw_only=True):
+class Environment(Struct, frozen=True, kw_only=True, dict=True):
     """What a result depends on besides its job. `details` holds versions and precision flags."""
 
     device: str
@@ -36,6 +41,7 @@ class Environment(Struct, frozen=True, kw_only=True):
     timer: str
     details: dict[str, str]
 
+    @cached_property
     def described(self) -> dict[str, str]:
         """As a result gives it, beside its own `device` and `hardware`."""
         return {"timer": self.timer, **self.details}

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from opgauge.model.case import Case
-from opgauge.model.job import Environment
 from opgauge.model.result import Result
 
 
@@ -14,7 +13,6 @@ class Summary(Struct, frozen=True, kw_only=True):
     # All that were asked for, with a kernel or not.
     cases: Sequence[Case]
     ops_with_kernel: set[str]
-    environment: Environment
     folder: str
     # How many of the results were in the folder already.
     resumed: int

@@ -82,10 +82,13 @@ def write_scores(scores: Sequence[Score], grouping: str, p: float, format: str, 
 
 
 def score_table(scores: Sequence[Score], grouping: str, p: float) -> Iterator[str]:
-    has_rivals = len({score.name for score in scores}) < len(scores)
-    header = [grouping, "kernel", "passed", "failed", "not judged", "coverage", "speedup", "interval", f"perf@{p:g}"]
+    has_rivals = len({(score.hardware, score.name) for score in scores}) < len(scores)
+    is_mixed = len({score.hardware for score in scores}) > 1
+    names = ["hardware", grouping, "kernel"]
+    header = [*names, "passed", "failed", "not judged", "coverage", "speedup", "interval", f"perf@{p:g}"]
     rows = [
         [
+            score.hardware if is_mixed else "",
             score.name,
             (score.kernel or "") if has_rivals else "",
             *map(str, (score.passed, score.failed, score.not_judged)),
@@ -100,7 +103,7 @@ def score_table(scores: Sequence[Score], grouping: str, p: float) -> Iterator[st
         ]
         for score in scores
     ]
-    return filled_table([[*header, "time saved", "host", "GB/s", "over floor"], *rows], left=(grouping, "kernel"))
+    return filled_table([[*header, "time saved", "host", "GB/s", "over floor"], *rows], left=names)
 
 
 def write_changes(changes: Sequence[Change], format: str, out: TextIO) -> None:

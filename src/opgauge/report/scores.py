@@ -36,13 +36,27 @@ class Score(Struct, frozen=True, kw_only=True):
     gb_per_s: float | None
     kernel_host_s: float | None
     baseline_host_s: float | None
+    hardware: str
+
+
+def scorers(results: Sequence[Result], cases: Sequence[Case], p: float = 1.0) -> list["Scorer"]:
+    """One for each kind of hardware, with the cases that were judged there and those that were judged nowhere."""
+    by_hardware: dict[str, list[Result]] = defaultdict(list)
+    for result in results:
+        by_hardware[result.hardware].append(result)
+    anywhere = {result.case_id for result in results if result.edge is None}
+    made = []
+    for _, own in sorted(by_hardware.items()):
+        elsewhere = anywhere - {result.case_id for result in own if result.edge is None}
+        made.append(Scorer(own, [case for case in cases if case.id not in elsewhere], p))
+    return made
 
 
 class Scorer:
-    """`cases` are all that were asked for, with a kernel or not. `p` is the speedup that perf@p asks for."""
+    """For one kind of hardware. `cases` may lack a kernel. `p` is the speedup that perf@p asks for."""
 
     def __init__(self, results: Sequence[Result], cases: Iterable[Case], p: float = 1.0) -> None:
-        self._results, self._p = results, p
+        self.results, self.hardware, self._p = results, results[0].hardware, p
         self._cases = {case.id: case for case in cases}
         self._by_kernel: dict[tuple[str, str], list[Result]] = defaultdict(list)
         for result in results:
@@ -52,7 +66,7 @@ class Scorer:
         self._chosen = dict(ranked)
 
     def overall(self) -> Score:
-        return self._score("all", None, self._results, {id: case.count for id, case in self._cases.items()})
+        return self._score("all", None, self.results, {id: case.count for id, case in self._cases.items()})
 
     def by_operator(self) -> list[Score]:
         """One for each kernel."""
@@ -69,7 +83,7 @@ class Scorer:
             for model, count in case.calls:
                 calls[model][case.id] = count
         results: dict[str, list[Result]] = defaultdict(list)
-        for result in self._results:
+        for result in self.results:
             if result.edge is None and self._chosen[result.op] == result.kernel:
                 for model in self._cases[result.case_id].models:
                     results[model].append(result)
@@ -112,6 +126,7 @@ class Scorer:
             gb_per_s=_geometric_mean(each.gb_per_s for each in timings),
             kernel_host_s=_geometric_mean(each.kernel_host_s for each in timings),
             baseline_host_s=_geometric_mean(each.baseline_host_s for each in timings),
+            hardware=self.hardware,
         )
 
 

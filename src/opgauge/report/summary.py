@@ -3,7 +3,7 @@
 import shlex
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import get_args
 
@@ -11,7 +11,7 @@ from opgauge.model.result import Result, Timing, Verdict
 from opgauge.model.summary import Summary
 from opgauge.report.comparison import Comparison
 from opgauge.report.rows import score_table
-from opgauge.report.scores import Score, Scorer
+from opgauge.report.scores import Score, Scorer, scorers
 from opgauge.report.text import counted, duration, inert, percent
 
 EXAMPLES_SHOWN = 10
@@ -24,11 +24,8 @@ _WARNINGS = {
 
 
 def summary_text(summary: Summary) -> str:
-    scorer = Scorer(summary.results, summary.cases)
-    overall = scorer.overall()
-    table = score_table([*scorer.by_operator(), overall], "operator", 1)
-    notes = [*_counts(summary, overall), *_times(summary, overall), *_savings(scorer.by_model()), *_notes(summary)]
-    return inert("\n\n".join([*_examples(summary.results), "\n".join(table), "\n".join(notes)]))
+    scored = [part for scorer in scorers(summary.results, summary.cases) for part in _scored(scorer)]
+    return inert("\n".join(["\n\n".join([*_examples(summary.results), *scored]), *_notes(summary)]))
 
 
 def comparison_notes(comparison: Comparison) -> Iterator[str]:
@@ -59,10 +56,16 @@ def _examples(results: Iterable[Result]) -> Iterator[str]:
         yield f"{result.status}{check}: {result.kernel} on {result.op}{edge}\n{textwrap.indent(details, '  ')}"
 
 
-def _counts(summary: Summary, overall: Score) -> Iterator[str]:
-    statuses = Counter(result.status for result in summary.results)
+def _scored(scorer: Scorer) -> Iterator[str]:
+    overall, results = scorer.overall(), scorer.results
+    yield "\n".join(score_table([*scorer.by_operator(), overall], "operator", 1))
+    yield "\n".join([*_counts(results, overall), *_times(results, overall), *_savings(scorer.by_model())])
+
+
+def _counts(results: Sequence[Result], overall: Score) -> Iterator[str]:
+    statuses = Counter(result.status for result in results)
     yield (
-        f"{counted(len(summary.results), 'job')} on {summary.environment.hardware}: "
+        f"{counted(len(results), 'job')} on {overall.hardware}: "
         + ", ".join(f"{number:,} {status}" for status, number in statuses.most_common())
         + "."
     )
@@ -71,11 +74,11 @@ def _counts(summary: Summary, overall: Score) -> Iterator[str]:
         yield f"Pass rate {percent(overall.pass_rate)}; a kernel passed {percent(overall.coverage)} of the {cases}."
 
 
-def _times(summary: Summary, overall: Score) -> Iterator[str]:
-    timings = [result.timing for result in summary.results if result.timing]
+def _times(results: Sequence[Result], overall: Score) -> Iterator[str]:
+    timings = [result.timing for result in results if result.timing]
     if not timings:
         return
-    yield f"Speeds are geometric means over passes ({summary.environment.timer})."
+    yield f"Speeds are geometric means over passes ({results[0].environment['timer']})."
     if verdicts := Counter(timing.verdict for timing in timings if timing.verdict):
         yield "Verdicts: " + ", ".join(f"{verdicts[name]:,} {name}" for name in get_args(Verdict)) + "."
     if idle := sum(timing.launches_nothing for timing in timings):

@@ -1,13 +1,13 @@
 """Finds the kernels that `--kernels` names, and which of them stand for an operator."""
 
-import hashlib
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from opgauge.model.errors import OpgaugeError
 from opgauge.model.job import Kernel
+from opgauge.model.kernel_files import IMPLEMENTATION, folder_names, read_kernel
 
 log = logging.getLogger(__name__)
 
@@ -15,14 +15,17 @@ LIBRARY = Path(__file__).parents[1] / "library"
 # Each built-in peer, with the operators that it stands for and the devices where it runs.
 PEERS = {"aten": ("", ("cpu", "cuda")), "compile": ("", ("cpu", "cuda")), "onnxruntime": ("ai.onnx.", ("cpu",))}
 _LIBRARY_KINDS = {"cpu": ("_torch", "_any"), "cuda": ("_triton", "_any"), "webgpu": ("_wgsl",)}
-_IMPLEMENTATION = "_implementation"
 
 
 class KernelSet:
-    """A built-in peer, the library, a kernel directory, one operator's folder, or one file."""
+    """A built-in peer, the library, a kernel directory, one operator's folder, or one file.
 
-    def __init__(self, choice: str | os.PathLike[str]) -> None:
-        if choice == "compile" and any(Path("compile").glob(f"*/*{_IMPLEMENTATION}*")):
+    The kernels of one that `travels` carry their helpers along.
+    """
+
+    def __init__(self, choice: str | os.PathLike[str], *, travels: bool = False) -> None:
+        self._travels = travels
+        if choice == "compile" and any(Path("compile").glob(f"*/*{IMPLEMENTATION}*")):
             # A kernel directory could have this name before the peer did.
             choice = Path("compile")
         self._choice = choice
@@ -37,7 +40,7 @@ class KernelSet:
         """The kernels for each operator that has any."""
         if isinstance(self._choice, str) and self._choice in PEERS:
             return {op: [Kernel(name=self._choice)] for op in ops if op.startswith(PEERS[self._choice][0])}
-        folders = {op: [name for name in _folder_names(op) if name in self._by_folder] for op in ops}
+        folders = {op: [name for name in folder_names(op) if name in self._by_folder] for op in ops}
         if self._choice != "library" and self._is_older_layout(ops):
             log.warning("no folder of %s names an overload, so each stands for all overloads", self._choice)
             folders = {op: names or [_bare_name(op)] for op, names in folders.items()}
@@ -45,6 +48,14 @@ class KernelSet:
             op: [each for name in names for each in self._by_folder.get(name, [])] for op, names in folders.items()
         }
         return {op: found for op, found in kernels.items() if found}
+
+    def assign_any(self, ops: Iterable[str]) -> dict[str, list[Kernel]]:
+        """As `assign`, but having none at all is an error."""
+        distinct = list(dict.fromkeys(ops))
+        if not (assigned := self.assign(distinct)):
+            named = ", ".join(distinct[:5]) + (", ..." if len(distinct) > 5 else "")
+            raise OpgaugeError(f"nothing to judge: {self._choice} has no kernel for {named}")
+        return assigned
 
     def device(self, asked: str | None) -> str | None:
         """The device to ask a worker for. None leaves it to take the best there is."""
@@ -79,36 +90,14 @@ class KernelSet:
         if path.is_file():
             files = [path]
         else:
-            files = sorted(path.glob(f"*/*{_IMPLEMENTATION}*")) or sorted(path.glob(f"*{_IMPLEMENTATION}*"))
+            files = sorted(path.glob(f"*/*{IMPLEMENTATION}*")) or sorted(path.glob(f"*{IMPLEMENTATION}*"))
         for file in files:
             if file.suffix == ".py" and not file.name.startswith("."):
-                self._by_folder.setdefault(file.parent.name, []).append(_kernel(file))
+                self._by_folder.setdefault(file.parent.name, []).append(read_kernel(file, travels=self._travels))
             elif file.suffix in (".cu", ".cpp"):
                 log.warning("%s: not judged, since only Python files are loaded", file)
         if not self._by_folder:
             raise OpgaugeError(f"{self._choice}: no kernels; expected files like relu/relu_implementation_v1.py")
-
-
-def _kernel(file: Path) -> Kernel:
-    source = file.read_bytes()
-    digest = hashlib.sha256(source)
-    # It may load the helper modules and shaders near it, so an edit to one of those changes the kernel too.
-    for helper in sorted([*file.parent.glob("[!.]*"), *file.parent.parent.glob("[!.]*")]):
-        is_helper = helper.suffix == ".wgsl" or (helper.suffix == ".py" and _IMPLEMENTATION not in helper.name)
-        if is_helper and helper != file and helper.is_file():
-            digest.update(hashlib.sha256(helper.read_bytes()).digest())
-    return Kernel(
-        name=file.stem,
-        path=str(file),
-        function=f"{file.parent.name}_kernel_impl",
-        source=source,
-        digest=digest.hexdigest()[:32],
-    )
-
-
-def _folder_names(op: str) -> list[str]:
-    name = op.removeprefix("aten.")
-    return [each.replace(".", "__") for each in dict.fromkeys([name, name.removesuffix(".default")])]
 
 
 def _bare_name(op: str) -> str:

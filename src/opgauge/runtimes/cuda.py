@@ -26,6 +26,7 @@ class Cuda(Runtime):
         if not torch.cuda.is_available():
             raise OpgaugeError(f"PyTorch {torch.__version__} sees no CUDA device; --device cpu needs none")
         self.device = torch.device("cuda", torch.cuda.current_device())
+        self.serial = str(torch.cuda.get_device_properties(self.device).uuid)
         self._warm_cache = warm_cache
 
     def environment(self) -> Environment:

@@ -44,6 +44,8 @@ class Runtime(ABC):
     name: str
     # Where the judge keeps its tensors.
     device: torch.device
+    # Tells it from the machine's other devices, where separate runs should take turns on it.
+    serial: str | None = None
     # A fault of the device itself that can make a right kernel look wrong.
     known_fault: str | None = None
     # Whether its language promises to carry NaN and infinity through arithmetic.

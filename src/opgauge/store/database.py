@@ -1,7 +1,10 @@
 """A run's SQLite file: one writer, any number of readers, one commit for each result."""
 
+import errno
 import fcntl
+import itertools
 import os
+import shutil
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -21,6 +24,7 @@ FILE_NAME = "results.db"
 FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"opga")
 BUSY_WAIT_S = 30
+LEAST_FREE_BYTES = 2**16
 
 _SCHEMA = f"""
 BEGIN;
@@ -36,6 +40,7 @@ PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+_ASK = "INSERT INTO jobs VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET key = excluded.key"
 _decode_result = msgspec.json.Decoder(Result).decode
 _decode_case = msgspec.json.Decoder(Case).decode
 _NO_SAMPLES: dict[str, list[float]] = {}
@@ -88,7 +93,7 @@ def _result(record: str, environment: str) -> Result:
 
 @cache
 def _described(environment: str) -> dict[str, str]:
-    return msgspec.json.decode(environment, type=Environment).described()
+    return msgspec.json.decode(environment, type=Environment).described
 
 
 class RunWriter:
@@ -124,21 +129,29 @@ class RunWriter:
         with _errors_named(self._folder):
             with self._database as database:
                 database.executemany("REPLACE INTO cases VALUES (?, ?)", ((case.id, _json(case)) for case in cases))
-                database.executemany(
-                    "INSERT INTO jobs VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET key = excluded.key",
-                    (
-                        (job.case.id, job.edge or "", job.kernel.name, job.kernel.function, key)
-                        for key, job in jobs.items()
-                    ),
-                )
+                database.executemany(_ASK, itertools.starmap(_asked, jobs.items()))
             for key, record, environment in database.execute("SELECT key, record, environment FROM results"):
                 if key in jobs:
                     yield key, _result(record, environment)
 
-    def add(self, key: str, job: Job, result: Result, environment: Environment) -> None:
+    def current_keys(self) -> set[str]:
+        """Of the results that `read_results` gives."""
+        with _errors_named(self._folder):
+            return {key for (key,) in self._database.execute("SELECT key FROM jobs JOIN results USING (key)")}
+
+    def add(self, job: Job, result: Result, environment: Environment) -> None:
+        key = job.key(environment)
         with _errors_named(self._folder), self._database as database:
+            # A kernel that prints or compiles fails on a full disk, through no fault of its own.
+            if result.status != "passed" and shutil.disk_usage(self._folder).free < LEAST_FREE_BYTES:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            database.execute(_ASK, _asked(key, job))
             row = (key, _json(structs.replace(result, environment={})), job.kernel.digest, _json(environment))
             database.execute("REPLACE INTO results VALUES (?, ?, ?, ?)", row)
+
+
+def _asked(key: str, job: Job) -> tuple[str, ...]:
+    return job.case.id, job.edge or "", job.kernel.name, job.kernel.function, key
 
 
 def _is_blank(database: sqlite3.Connection, path: Path) -> bool:

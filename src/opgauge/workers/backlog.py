@@ -11,17 +11,31 @@ class Backlog:
 
     A kernel's jobs go operator by operator. Timing waits for the slowest of the checks that run together, and
     checks of one operator take about as long as each other.
+    A worker joins another on a kernel only if each would then have `least_to_share` jobs.
     """
 
-    def __init__(self, jobs: Iterable[Job]) -> None:
+    def __init__(self, jobs: Iterable[Job], *, least_to_share: int = 0) -> None:
+        self._least_to_share = least_to_share
+        self._queues: dict[Kernel, deque[Job]] = {}
+        # Kernels that have jobs and no worker, the oldest first.
+        self._unserved: deque[Kernel] = deque()
+        self._workers: Counter[Kernel] = Counter()
+        self.add(jobs)
+
+    def __bool__(self) -> bool:
+        return bool(self._queues)
+
+    def add(self, jobs: Iterable[Job]) -> None:
         grouped: dict[Kernel, dict[tuple[bool, str], list[Job]]] = {}
         for job in jobs:
             grouped.setdefault(job.kernel, {}).setdefault((job.edge is None, job.case.op), []).append(job)
-        self._queues = {
-            kernel: deque(job for group in groups.values() for job in group) for kernel, groups in grouped.items()
-        }
-        self._unstarted = deque(self._queues)
-        self._workers: Counter[Kernel] = Counter()
+        for kernel, groups in grouped.items():
+            if kernel not in self._queues and kernel not in self._workers:
+                self._unserved.append(kernel)
+            self._queues.setdefault(kernel, deque()).extend(job for group in groups.values() for job in group)
+
+    def has(self, kernel: Kernel) -> bool:
+        return kernel in self._queues
 
     def take(self, *, after: Job | None) -> Job | None:
         """`after` is the worker's last job. A worker that changes kernel starts a new one, or helps the busiest."""
@@ -30,12 +44,27 @@ class Backlog:
         if after is not None and after.kernel in self._queues:
             kernel = after.kernel
         else:
-            kernel = self._unstarted.popleft() if self._unstarted else max(self._queues, key=self._jobs_each)
+            kernel = self._unserved.popleft() if self._unserved else max(self._queues, key=self._jobs_each)
+            if kernel in self._workers and self._jobs_each(kernel) < self._least_to_share:
+                return None
             self._workers[kernel] += 1
         job = self._queues[kernel].popleft()
         if not self._queues[kernel]:
             del self._queues[kernel]
         return job
+
+    def leave(self, kernel: Kernel) -> None:
+        """One of its workers takes no more of it."""
+        self._workers[kernel] -= 1
+        if not self._workers[kernel]:
+            del self._workers[kernel]
+            if kernel in self._queues:
+                self._unserved.appendleft(kernel)
+
+    def drop(self, kernel: Kernel) -> Iterable[Job]:
+        if kernel in self._queues and kernel not in self._workers:
+            self._unserved.remove(kernel)
+        return self._queues.pop(kernel, ())
 
     def _jobs_each(self, kernel: Kernel) -> float:
         return len(self._queues[kernel]) / (self._workers[kernel] + 1)

@@ -16,9 +16,12 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+import psutil
+
 from opgauge.workers.worker import serve
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def main(control_fd: int) -> NoReturn:
@@ -26,6 +29,9 @@ def main(control_fd: int) -> NoReturn:
     control = socket.socket(fileno=control_fd)
     child_ended, wakeup = socket.socketpair()
     wakeup.setblocking(False)
+    if sys.platform == "linux":
+        # A process that leaves the worker's group, as a daemon does, still ends up as this one's child.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     gc.freeze()
     with suppress(ConnectionError):
         while True:
@@ -60,7 +66,17 @@ def _see_out(pid: int, control: socket.socket, child_ended: socket.socket, wakeu
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     with suppress(OSError):
         os.killpg(pid, signal.SIGKILL)
+    _end_strays()
     return os.waitstatus_to_exitcode(reaped[1])
+
+
+def _end_strays() -> None:
+    with suppress(ChildProcessError):
+        while True:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                for stray in psutil.Process().children(recursive=True):
+                    with suppress(psutil.Error):
+                        stray.kill()
 
 
 def _become_worker(channel_fd: int) -> NoReturn:

@@ -2,7 +2,14 @@
 
 import fcntl
 import os
+import tempfile
 import time
+from pathlib import Path
+
+
+def lock_of_device(serial: str) -> str:
+    """The same for all of one user's runs on this machine."""
+    return str(Path(tempfile.gettempdir(), f"opgauge-{os.getuid()}-{serial}"))
 
 
 class DeviceLock:
@@ -13,7 +20,7 @@ class DeviceLock:
 
     def __init__(self, path: str) -> None:
         self._device, self._queue = (
-            os.open(f"{path}{suffix}.lock", os.O_RDWR | os.O_CREAT, 0o666) for suffix in ("", "-queue")
+            os.open(f"{path}{suffix}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600) for suffix in ("", "-queue")
         )
 
     def share(self) -> None:

@@ -1,6 +1,7 @@
 """The parent's handle on a local launcher and its current worker."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -27,10 +28,11 @@ class WorkerDied(Exception):
 
 
 class WorkerProcess:
-    """One worker at a time, each fresh. What workers print is appended to `log`."""
+    """One worker at a time, each fresh. What workers print is appended to `log`, which `keeps_log` of earlier ones."""
 
-    def __init__(self, log: Path) -> None:
+    def __init__(self, log: Path, *, keeps_log: bool = True) -> None:
         self.log = log
+        self._keeps_log = keeps_log
         self._channel: Connection | None = None
         self._log_mark = 0
         self._heard = False
@@ -44,6 +46,8 @@ class WorkerProcess:
     def start(self) -> None:
         if self._closed:
             raise WorkerDied
+        if not self._keeps_log:
+            os.truncate(self.log, 0)
         if self._launcher.poll() is not None:
             self._control.close()
             self._launch()

@@ -10,9 +10,11 @@ HEARTBEAT_S = 0.5
 
 
 class Setup(Struct, frozen=True, kw_only=True):
-    """A worker's first message. Workers that share a device share its `lock`."""
+    """A worker's first message. Workers that share a device share its `lock`, unless the device has its own."""
 
     device: str | None
+    # The only GPU that it may see.
+    gpu: str | None
     workers: int
     # If not, the worker lowers that number to what suits the device.
     is_exact: bool
@@ -32,6 +34,7 @@ class TimeNext(Struct, frozen=True, tag=True):
 class Ready(Struct, tag=True):
     environment: Environment
     workers: int
+    lock: str
 
 
 class Refused(Struct, tag=True):

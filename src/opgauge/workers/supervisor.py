@@ -1,16 +1,19 @@
 """Gets exactly one outcome for each job, whatever the kernel does to its worker."""
 
+import shutil
 import signal
 import time
 from collections import deque
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import structs
 
 from opgauge.model.errors import OpgaugeError
 from opgauge.model.job import Job, Kernel, Phase
+from opgauge.model.kernel_files import lay_out
 from opgauge.model.result import Outcome
 from opgauge.workers.lock import DeviceLock
 from opgauge.workers.process import WorkerDied, WorkerProcess
@@ -52,14 +55,19 @@ class _Attempt:
 
 
 class Supervisor:
-    def __init__(self, process: WorkerProcess, setup: Setup, timeout_s: float) -> None:
+    """A kernel that travels is laid out in `scratch` for as long as its worker lives."""
+
+    def __init__(self, process: WorkerProcess, setup: Setup, timeout_s: float, scratch: Path) -> None:
+        self._scratch = scratch
         self._process = process
         self._setup = setup
         self._timeout_s = timeout_s
         self._ready: Ready | None = None
         # Whose code the current worker has run.
         self._kernel: Kernel | None = None
+        self._laid_out: Kernel | None = None
         self._args = ""
+        # Of the latest kernel alone, since kernels may keep coming.
         self._failed_imports: dict[Kernel, list[Outcome]] = {}
         # Jobs that wait in the worker to be timed, with what their reference took; and those that died with it.
         self._deferred: deque[tuple[Job, float]] = deque()
@@ -102,7 +110,8 @@ class Supervisor:
 
     def _judge(self, job: Job, *, may_defer: bool) -> list[Judged]:
         self._args, self._reference_s = job.case.args, 0.0
-        failed_imports = self._failed_imports.setdefault(job.kernel, [])
+        failed_imports = self._failed_imports.get(job.kernel, [])
+        self._failed_imports = {job.kernel: failed_imports}
         if len(failed_imports) >= IMPORT_ATTEMPTS:
             return [Judged(job, failed_imports[-1], self._args)]
         was_used = self._kernel is not None
@@ -145,24 +154,37 @@ class Supervisor:
         self._ready = report
         return report
 
-    def retire(self) -> None:
-        """Ends its worker, which is work for the device too."""
-        if self._process.is_running:
-            with closing(DeviceLock(self._setup.lock)) as lock:
+    def retire(self, *, renew: bool = False) -> None:
+        """Ends its worker, which is work for the device too. With `renew`, leaves a fresh one ready."""
+        if self._process.is_running and not (renew and self._kernel is None):
+            with closing(DeviceLock(self.ready().lock)) as lock:
                 lock.share()
                 self._stop()
+        if renew and not self._process.is_running:
+            self._start()
 
     def _stop(self) -> int:
-        self._kernel = None
+        self._kernel = self._laid_out = None
         self._lost += [job for job, _ in self._deferred]
         self._deferred.clear()
-        return self._process.stop()
+        code = self._process.stop()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        return code
 
     def _attempt(self, order: Judge | TimeNext) -> _Attempt:
         if isinstance(order, Judge):
             if not self._process.is_running:
                 self._start()
             self._kernel = order.job.kernel
+            self._laid_out = self._laid_out or lay_out(self._kernel, self._scratch)
+            order = Judge(structs.replace(order.job, kernel=self._laid_out), order.may_defer)
+        attempt = self._carry_out(order)
+        if attempt.outcome is None or str(self._scratch) not in attempt.outcome.message:
+            return attempt
+        message = attempt.outcome.message.replace(f"{self._scratch}/", "")
+        return replace(attempt, outcome=structs.replace(attempt.outcome, message=message))
+
+    def _carry_out(self, order: Judge | TimeNext) -> _Attempt:
         self._process.send(order)
         phase, started = Phase.WAITING, time.monotonic()
         limit: float | None = OWN_WORK_LIMIT_S

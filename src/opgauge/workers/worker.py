@@ -1,5 +1,6 @@
 """A worker: does what it is told, one order at a time, until it is killed."""
 
+import os
 import resource
 import sys
 import time
@@ -16,7 +17,7 @@ from opgauge.model.job import HUGE_EDGES, Phase
 from opgauge.runtimes import open_runtime
 from opgauge.runtimes.runtime import Runtime
 from opgauge.workers import protocol
-from opgauge.workers.lock import DeviceLock
+from opgauge.workers.lock import DeviceLock, lock_of_device
 from opgauge.workers.phases import Phases
 from opgauge.workers.protocol import Deferred, Derived, Finished, Judge, Ready, Refused
 
@@ -34,14 +35,17 @@ LONGEST_DEFERRAL_S = 5.0
 
 def serve(channel: Connection) -> None:
     setup = protocol.decode_setup(channel.recv_bytes())
+    if setup.gpu is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = setup.gpu
     try:
         runtime = open_runtime(setup.device, warm_cache=setup.warm_cache)
     except OpgaugeError as error:
         channel.send_bytes(protocol.encode(Refused(str(error))))
         return
     workers = setup.workers if setup.is_exact else min(setup.workers, runtime.room_for_workers())
-    phases = Phases(channel, DeviceLock(setup.lock) if workers > 1 else None, workers)
-    report: protocol.Report = Ready(runtime.environment(), workers)
+    lock = setup.lock if runtime.serial is None else lock_of_device(runtime.serial)
+    phases = Phases(channel, DeviceLock(lock) if workers > 1 or runtime.serial else None, workers)
+    report: protocol.Report = Ready(runtime.environment(), workers, lock)
     phases.enter(Phase.REFERENCE)
     runtime.synchronize()
     _limit_memory(runtime)

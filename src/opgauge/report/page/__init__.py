@@ -15,7 +15,7 @@ from opgauge.model.case import Case
 from opgauge.model.files import replacing
 from opgauge.model.result import Result
 from opgauge.report.census import census
-from opgauge.report.scores import Scorer
+from opgauge.report.scores import Scorer, scorers
 
 _HERE = Path(__file__).parent
 # The run folder has the rest. Spelled-out values or a compiler's output can take tens of kilobytes.
@@ -48,6 +48,7 @@ def write_page(path: Path, title: str, cases: Sequence[Case], results: Sequence[
 def _data(title: str, cases: Sequence[Case], results: Sequence[Result]) -> dict[str, Any]:
     models = {model: at for at, model in enumerate(sorted({model for case in cases for model in case.models}))}
     positions = {case.id: at for at, case in enumerate(cases)}
+    is_mixed = len({result.hardware for result in results}) > 1
     data = {
         "title": title,
         "models": list(models),
@@ -55,17 +56,25 @@ def _data(title: str, cases: Sequence[Case], results: Sequence[Result]) -> dict[
             [case.id, case.op, _short(case.args), case.count, case.nbytes, [models[each] for each in case.models]]
             for case in cases
         ],
-        "results": [_result(result, cases[positions[result.case_id]], positions[result.case_id]) for result in results],
+        "results": [
+            _result(result, cases[positions[result.case_id]], positions[result.case_id])
+            | ({"hardware": result.hardware} if is_mixed else {})
+            for result in results
+        ],
     }
     if not results:
         return data | {"byOperator": census(cases, "operator"), "byModel": census(cases, "model")}
-    scorer, left = Scorer(results, cases), _left_to_save(cases, results)
+    return data | {"scores": [_scores(scorer, cases) for scorer in scorers(results, cases)]}
+
+
+def _scores(scorer: Scorer, cases: Sequence[Case]) -> dict[str, Any]:
+    results, left = scorer.results, _left_to_save(cases, scorer.results)
     operators = [
         msgspec.structs.asdict(score) | {"left_s": left.get((score.name, score.kernel))}
         for score in scorer.by_operator()
     ]
     timings = [result.timing for result in results if result.timing]
-    return data | {
+    return {
         "environments": sorted({f"{each.hardware}: {each.environment.get('timer', each.device)}" for each in results}),
         "overall": scorer.overall(),
         "byOperator": operators,

@@ -29,8 +29,10 @@ function rowsOf(data) {
   return [...data.results.map((result) => ({ ...cases[result.case], ...result })), ...left];
 }
 
-function runSections(data, rows) {
+// For one kind of hardware. Rows name theirs only where there are several.
+function runSections(data, everyRow) {
   const all = data.overall;
+  const rows = everyRow.filter((row) => (row.hardware ?? all.hardware) === all.hardware);
   const counts = [figure("passed", "passed", whole), figure("failed", "failed", whole)];
   const saved = figure("time saved", "saved_share", percent);
   const operators = [
@@ -91,7 +93,7 @@ function caseSection(data, rows) {
     text("id", "id"), text("operator", "op"), text("arguments", "args", "long"), { ...text("status", "status"), show: status },
     figure("time", "kernel_s", duration), ...speedupColumns, text("verdict", "verdict"), figure("over floor", "over_floor", ratio),
     text("bound", "bound"), figure("host", "kernel_host_s", duration), figure("calls", "count", whole), figure("size", "nbytes", bytes),
-    text("models", "model"), text("kernel", "kernel"), text("edge", "edge"),
+    text("models", "model"), text("kernel", "kernel"), text("edge", "edge"), text("hardware", "hardware"),
   ];
   const table = new Table(columns, rows, 50);
   const choice = (name, values) => {
@@ -106,7 +108,7 @@ function caseSection(data, rows) {
 
   function refresh() {
     const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
-    const textOf = (row) => (row.searched ??= [row.id, row.op, row.args, row.kernel, row.edge, row.check, row.verdict, row.message, ...row.names].join(" ").toLowerCase());
+    const textOf = (row) => (row.searched ??= [row.id, row.op, row.args, row.kernel, row.edge, row.check, row.verdict, row.message, row.hardware, ...row.names].join(" ").toLowerCase());
     const isChosen = (row) =>
       (!operator.value || row.op === operator.value) && (!model.value || row.names.includes(model.value)) && (!state.value || row.status === state.value);
     table.show(rows.filter((row) => isChosen(row) && words.every((word) => textOf(row).includes(word))));
@@ -118,6 +120,6 @@ function caseSection(data, rows) {
 unpack().then((data) => {
   const rows = rowsOf(data);
   document.title = `opgauge: ${data.title}`;
-  const sections = data.results.length ? runSections(data, rows) : sourceSections(data);
+  const sections = data.results.length ? data.scores.flatMap((scores) => runSections(scores, rows)) : sourceSections(data);
   document.querySelector("main").append(make("h1", {}, data.title), ...sections.filter(Boolean), caseSection(data, rows));
 });

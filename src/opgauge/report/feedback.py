@@ -1,0 +1,68 @@
+"""One candidate's results as a few lines, for a language model or a failed test."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from statistics import geometric_mean
+
+from opgauge.model.result import Result
+from opgauge.report.text import counted, duration, inert
+
+USUAL_CHARACTERS = 2000
+LEAST_CHARACTERS = 200
+TROUBLES_SHOWN = 3
+SLOWEST_SHOWN = 3
+ARGUMENT_CHARACTERS = 240
+_ADDRESS = re.compile(r"0x[0-9a-f]{8,}")
+
+
+def feedback_text(results: Sequence[Result], most_characters: int) -> str:
+    if most_characters < LEAST_CHARACTERS:
+        raise ValueError(f"feedback needs at least {LEAST_CHARACTERS} characters")
+    statuses = Counter(result.status for result in results).most_common()
+    head = f"{counted(len(results), 'case')}: {', '.join(f'{count} {status}' for status, count in statuses)}."
+    firsts: dict[object, Result] = {}
+    # A recorded case shows a fault more plainly than an edge case does.
+    for result in sorted(results, key=lambda each: (not each.failed, each.edge is not None, len(each.args))):
+        if result.status != "passed":
+            firsts.setdefault((result.op, result.kernel, result.status, result.check), result)
+    failures = [result for result in firsts.values() if result.failed]
+    troubles = (failures or list(firsts.values()))[: min(TROUBLES_SHOWN, most_characters // LEAST_CHARACTERS)]
+    speeds = [] if failures else list(_speeds(results))
+    room = (most_characters - len(head) - min(len("\n".join(speeds)), most_characters // 2)) // max(len(troubles), 1)
+    text = inert("\n".join([head, *(_trouble(result, room - 2) for result in troubles), *speeds]))
+    return _shortened(text, most_characters)
+
+
+def _trouble(result: Result, room: int) -> str:
+    check = f" ({result.check})" if result.check else ""
+    edge = f", edge case {result.edge}," if result.edge else ""
+    owner = "" if result.kernel == "candidate" else f"{result.kernel}: "
+    args = _shortened(result.args, min(ARGUMENT_CHARACTERS, room // 3))
+    head = f"{owner}{result.status}{check}{edge} on {result.op}{args}: "
+    return head + _shortened(_ADDRESS.sub("0x", result.message), room - len(head))
+
+
+def _speeds(results: Sequence[Result]) -> Iterator[str]:
+    timed = [(result, result.timing) for result in results if result.timing]
+    if speedups := [timing.speedup for _, timing in timed if timing.speedup]:
+        verdicts = Counter(timing.verdict for _, timing in timed if timing.verdict).most_common()
+        listed = ", ".join(f"{count} {verdict}" for verdict, count in verdicts)
+        yield f"Speedup over the baseline: {geometric_mean(speedups):.2f}x ({listed})."
+    distances = sorted(((each.over_floor, at) for at, (_, each) in enumerate(timed) if each.over_floor), reverse=True)
+    if distances:
+        mean = geometric_mean(distance for distance, _ in distances)
+        yield f"It takes {mean:.2f}x the floor, the least time that the hardware allows. Furthest from it:"
+    for distance, at in distances[:SLOWEST_SHOWN]:
+        result, timing = timed[at]
+        stock = f", baseline {duration(timing.baseline_s)}" if timing.baseline_s else ""
+        times = f"{duration(timing.kernel_s)}{stock}, {timing.bound}-bound"
+        yield f"  {distance:.2f}x ({times}) on {_shortened(result.args, ARGUMENT_CHARACTERS)}"
+    if excused := sum("accuracy" in result.warnings for result in results):
+        yield f"{counted(excused, 'case')} passed only because the baseline misses the error bound too."
+
+
+def _shortened(text: str, room: int) -> str:
+    """A compiler's message has its cause at one end or the other."""
+    half = max(room - 5, 0) // 2
+    return text if len(text) <= room else f"{text[:half]} ... {text[len(text) - half :]}"

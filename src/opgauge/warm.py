@@ -1,0 +1,179 @@
+"""A judge that stays warm, for programs that judge many candidates. docs/warm.md is its manual."""
+
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from msgspec import structs
+
+from opgauge.model.case import Case
+from opgauge.model.errors import OpgaugeError
+from opgauge.model.job import Job, Kernel
+from opgauge.model.kernel_files import folder_names, kernel_of
+from opgauge.model.result import Outcome, Result
+from opgauge.report.feedback import USUAL_CHARACTERS, feedback_text
+from opgauge.runs.jobs import Scope, listed_cases, plan_jobs, result_of
+from opgauge.runs.kernels import KernelSet
+from opgauge.workers.crew import DEFAULT_TIMEOUT_S, Terms
+from opgauge.workers.placement import placed
+from opgauge.workers.pool import Pool
+
+_NOT_TRIED = Outcome(status="skipped", message="not tried, since another case had failed")
+
+
+class Submission:
+    """One candidate. Iterating gives its results as they finish; everything else waits for all of them."""
+
+    def __init__(self, judge: "Judge", jobs: list[Job], fail_fast: bool) -> None:
+        # A judge that nothing refers to closes itself.
+        self._judge = judge
+        self._jobs, self._fail_fast = jobs, fail_fast
+        self._finished: dict[Job, Result] = {}
+        self._arrived: list[Result] = []
+        self._error: BaseException | None = None
+        self._changed = threading.Condition()
+
+    def __iter__(self) -> Iterator[Result]:
+        for position in range(len(self._jobs)):
+            with self._changed:
+                while position >= len(self._arrived):
+                    if self._error is not None:
+                        raise self._error
+                    self._changed.wait()
+            if not self._arrived[position].moot:
+                yield self._arrived[position]
+
+    def results(self) -> list[Result]:
+        """In the order of the cases, with the edge cases last."""
+        list(self)
+        return [result for job in self._jobs if not (result := self._finished[job]).moot]
+
+    def passed(self) -> bool:
+        """Whether it passed a recorded case, and was nowhere at fault or delegated. It may decline edge cases."""
+        results = self.results()
+        recorded = {result.status for result in results if result.edge is None}
+        is_at_fault = any(result.failed or result.status == "delegated" for result in results)
+        return "passed" in recorded and "declined" not in recorded and not is_at_fault
+
+    def feedback(self, max_characters: int = USUAL_CHARACTERS) -> str:
+        """What went wrong, or how fast it is, for a prompt."""
+        return feedback_text(self.results(), max_characters)
+
+    def _add(self, job: Job, result: Result) -> bool:
+        """Whether that was its last."""
+        with self._changed:
+            self._finished[job] = result
+            self._arrived.append(result)
+            self._changed.notify_all()
+        return len(self._arrived) == len(self._jobs)
+
+    def _abandon(self, error: BaseException) -> None:
+        with self._changed:
+            self._error = error
+            self._changed.notify_all()
+
+
+class Judge:
+    """Keeps workers ready until `close`, or the end of a `with` block. Any thread may submit."""
+
+    def __init__(
+        self,
+        *,
+        device: str | None = None,
+        workers: int | None = None,
+        timeout: float = DEFAULT_TIMEOUT_S,
+        warm_cache: bool = False,
+        ray: str | None = None,
+    ) -> None:
+        self._travels = ray is not None
+        self._tickets = itertools.count(1)
+        with ExitStack() as stack:
+            terms = Terms(device=device, workers=workers, timeout=timeout, warm_cache=warm_cache)
+            pool = Pool(stack.enter_context(placed(terms, ray)), stays_warm=True)
+            self.device = pool.open()[0].device
+            self._dispatcher = _Dispatcher(pool)
+            stack.callback(self._dispatcher.stop)
+            self._closing = weakref.finalize(self, stack.pop_all().close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends every worker. Submissions that are not finished raise OpgaugeError."""
+        self._closing()
+
+    def submit(
+        self,
+        kernel: str | os.PathLike[str],
+        cases: Iterable[Case],
+        *,
+        seed: int = 0,
+        timing: bool = True,
+        edge: bool = True,
+        other_dtypes: bool = False,
+        fail_fast: bool = False,
+    ) -> Submission:
+        """Returns at once. A string is source text; a path is a kernel file or directory."""
+        distinct = list({case.id: case for case in listed_cases(cases)}.values())
+        ops, ticket = [case.op for case in distinct], next(self._tickets)
+        found: dict[str, list[Kernel]]
+        if isinstance(kernel, str):
+            source = kernel.encode(errors="replace")
+            found = {op: [kernel_of(Path(folder_names(op)[-1], "candidate.py"), source)] for op in set(ops)}
+        else:
+            found = KernelSet(Path(kernel), travels=self._travels).assign_any(ops)
+        assigned = {op: [structs.replace(each, ticket=ticket) for each in kernels] for op, kernels in found.items()}
+        jobs = plan_jobs(distinct, assigned, Scope(seed=seed, timing=timing, edge=edge, other_dtypes=other_dtypes))
+        submission = Submission(self, jobs, fail_fast)
+        self._dispatcher.add(ticket, submission)
+        return submission
+
+
+class _Dispatcher:
+    """The thread that takes the pool's outcomes to their submissions."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._open: dict[int, Submission] = {}
+        self._ending: BaseException | None = None
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._deliver, name="opgauge", daemon=True)
+        self._thread.start()
+
+    def add(self, ticket: int, submission: Submission) -> None:
+        with self._lock:
+            if self._ending is not None:
+                raise self._ending
+            self._open[ticket] = submission
+        self._pool.add(submission._jobs)
+
+    def stop(self) -> None:
+        self._pool.stop()
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _deliver(self) -> None:
+        ending: BaseException = OpgaugeError("the judge is closed")
+        try:
+            for judged, environment in self._pool.outcomes():
+                job = judged.job
+                submission = self._open[job.kernel.ticket]
+                if submission._add(job, result_of(judged, environment)):
+                    del self._open[job.kernel.ticket]
+                elif submission._fail_fast and judged.outcome.failed:
+                    for kernel in {each.kernel for each in submission._jobs}:
+                        self._pool.drop(kernel, _NOT_TRIED)
+        except BaseException as error:
+            ending = error
+        with self._lock:
+            self._ending = ending
+            for submission in self._open.values():
+                submission._abandon(ending)

@@ -1,0 +1,66 @@
+"""Several devices on one machine. The workers are real; their GPUs are only named."""
+
+from collections import defaultdict
+from contextlib import ExitStack, closing
+
+import pytest
+from support import make_case, relu_trace, write_kernel
+
+import opgauge
+from opgauge.model.job import Job, Settings
+from opgauge.model.kernel_files import read_kernel
+from opgauge.workers.crew import LocalCrew, Terms, visible_gpus
+from opgauge.workers.pool import Pool
+
+
+@pytest.mark.parametrize(
+    ("chosen", "names"), [("2, 0", ["2", "0"]), ("GPU-ab,-1,3", ["GPU-ab"]), ("", []), (None, ["0", "1", "2"])]
+)
+def test_visible_gpus(tmp_path, monkeypatch, chosen, names):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nprintf '0\\n1\\n2\\n'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", chosen or "")
+    if chosen is None:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert visible_gpus() == names
+
+
+def test_every_device_is_used_and_has_one_timed_call_at_a_time(tmp_path):
+    body = f"""
+        is_timed, start = not torch._C._len_torch_dispatch_stack(), time.monotonic()
+        time.sleep(0.02)
+        with open({str(tmp_path / "calls")!r}, "a") as log:
+            print(os.environ["CUDA_VISIBLE_DEVICES"], start, time.monotonic(), int(is_timed), file=log)
+        return x.clamp_min(0)
+    """
+    kernel, terms = (
+        read_kernel(write_kernel(tmp_path, body)),
+        Terms(device="cpu", workers=2, timeout=60, warm_cache=False),
+    )
+    cases = [make_case("aten.relu.default", f"((T([{size}], f32),), {{}})") for size in range(1, 9)]
+    with ExitStack() as stack:
+        pool = Pool([stack.enter_context(closing(LocalCrew(terms, gpu=name))) for name in ("4", "7")])
+        pool.open()
+        pool.add([Job(case=case, kernel=kernel, settings=Settings(seed=0, timing=True)) for case in cases])
+        assert [judged.outcome.status for judged, _ in pool.outcomes()] == ["passed"] * 8
+    calls = defaultdict(list)
+    for gpu, *figures in map(str.split, (tmp_path / "calls").read_text().splitlines()):
+        calls[gpu].append(tuple(map(float, figures)))
+
+    def overlap(own, others):
+        return any(a is not b and a[2] and a[0] < b[1] and b[0] < a[1] for a in calls[own] for b in calls[others])
+
+    assert sorted(calls) == ["4", "7"]
+    assert (overlap("4", "4"), overlap("7", "7")) == (False, False)
+
+
+def test_results_do_not_depend_on_the_number_of_workers(tmp_path):
+    write_kernel(tmp_path / "k", "return x.clamp_min(0) + (x.numel() % 3 == 0) * x.sum()")
+    write_kernel(tmp_path / "k", "return x.clamp_min(0)", name="right")
+    cases, options = opgauge.load_cases(relu_trace(tmp_path, 9)), {"device": "cpu", "timing": False}
+    one, three = (
+        opgauge.run(cases, kernels=tmp_path / "k", workers=workers, out=tmp_path / str(workers), **options)
+        for workers in (1, 3)
+    )
+    assert one == three and {result.status for result in one} == {"passed", "wrong"}
