@@ -89,7 +89,7 @@ def main(traces: str, out: Path, compiled_each: int) -> None:
         for name in TRACED
         for case in random.Random(0).sample([each for each in held_out if name_of(each.op) == name], compiled_each)
     ]
-    options = {"kernels": "compile", "device": "cuda", "edge": False, "workers": os.cpu_count()}
+    options = {"kernels": "compile", "device": "cuda", "edge": False, "workers": os.cpu_count(), "timeout": 600}
     peers = by_operator(opgauge.run(drawn, out=out / "compile", **options))
     print("| Operator | Cases | Library over the floor | torch.compile over the floor | Its host time, us |")
     for name, results in peers.items():

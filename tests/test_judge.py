@@ -151,3 +151,12 @@ def test_the_oracle_does_not_repeat_atens_misreading_of_a_channels_last_pooling(
     adapt = find_operator(op, Arguments([], {}), "cpu").rule.oracle
     image = torch.ones(1, 4, 3, 3).contiguous(memory_format=torch.channels_last)
     assert adapt(lambda *images: [each.is_contiguous() for each in images])(image, image) == [True, True]
+
+
+def test_tracing_the_operator_on_fake_tensors_is_not_delegating():
+    body = """
+        with torch._subclasses.FakeTensorMode():
+            torch.empty(3).neg()
+        return x * -1
+    """
+    assert judge("aten.neg.default", "((T([9], f32),), {})", "x", body).status == "passed"

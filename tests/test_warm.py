@@ -48,7 +48,8 @@ def test_results_arrive_while_it_is_still_being_judged(judge, tmp_path):
 
 def test_one_candidate_cannot_affect_the_next(judge, tmp_path):
     prelude = f"""
-        assert not hasattr(torch, "seen") and "SEEN" not in os.environ and os.listdir(os.path.dirname(__file__)) == ["candidate.py"]
+        assert not hasattr(torch, "seen") and "SEEN" not in os.environ
+        assert os.listdir(os.path.dirname(__file__)) == ["candidate.py"]
         torch.seen, os.environ["SEEN"] = True, "1"
         open(__file__ + ".left", "w").close()
         with open({str(tmp_path / "pids")!r}, "a") as pids:

@@ -14,7 +14,7 @@ from msgspec import structs
 from opgauge.model.case import Case
 from opgauge.model.errors import OpgaugeError
 from opgauge.model.job import Job, Kernel
-from opgauge.model.kernel_files import folder_names, kernel_of
+from opgauge.model.kernel_files import SOURCE_SUFFIXES, folder_names, kernel_of
 from opgauge.model.result import Outcome, Result
 from opgauge.report.feedback import USUAL_CHARACTERS, feedback_text
 from opgauge.runs.jobs import Scope, listed_cases, plan_jobs, result_of
@@ -115,21 +115,26 @@ class Judge:
         kernel: str | os.PathLike[str],
         cases: Iterable[Case],
         *,
+        language: str = "python",
         seed: int = 0,
         timing: bool = True,
         edge: bool = True,
         other_dtypes: bool = False,
         fail_fast: bool = False,
     ) -> Submission:
-        """Returns at once. A string is source text; a path is a kernel file or directory."""
+        """Returns at once. A string is source text in `language`; a path is a kernel file or directory."""
         distinct = list({case.id: case for case in listed_cases(cases)}.values())
         ops, ticket = [case.op for case in distinct], next(self._tickets)
         found: dict[str, list[Kernel]]
         if isinstance(kernel, str):
-            source = kernel.encode(errors="replace")
-            found = {op: [kernel_of(Path(folder_names(op)[-1], "candidate.py"), source)] for op in set(ops)}
+            if language not in SOURCE_SUFFIXES:
+                raise OpgaugeError(f"the language must be one of {', '.join(SOURCE_SUFFIXES)}, not {language!r}")
+            if language == "cuda" != self.device:
+                raise OpgaugeError(f"CUDA source cannot run on {self.device}")
+            source, name = kernel.encode(errors="replace"), f"candidate{SOURCE_SUFFIXES[language]}"
+            found = {op: [kernel_of(Path(folder_names(op)[-1], name), source)] for op in set(ops)}
         else:
-            found = KernelSet(Path(kernel), travels=self._travels).assign_any(ops)
+            found = KernelSet(Path(kernel), travels=self._travels).assign_any(ops, self.device)
         assigned = {op: [structs.replace(each, ticket=ticket) for each in kernels] for op, kernels in found.items()}
         jobs = plan_jobs(distinct, assigned, Scope(seed=seed, timing=timing, edge=edge, other_dtypes=other_dtypes))
         submission = Submission(self, jobs, fail_fast)

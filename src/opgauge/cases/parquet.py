@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from opgauge.cases.records import fields_of, is_header, rows_of
-from opgauge.cases.rows import Row
+from opgauge.cases.rows import CaseCollector, Row
 from opgauge.model.errors import CaseFileError
 
 # A small file can unpack to any size.
@@ -29,3 +29,15 @@ def read_parquet(path: Path) -> Iterator[Row]:
                 yield from rows_of(used.values(), map(record.get, used), f"row {number}")
     except pyarrow.ArrowException as error:
         raise CaseFileError(f"not a readable Parquet file: {error}") from None
+
+
+def flagged_ids(path: Path, column: str) -> set[str]:
+    """The cases of the rows where `column` is true, in a file that `read_parquet` can read."""
+    import pyarrow.parquet
+
+    collector, table = CaseCollector(), pyarrow.parquet.read_table(path)
+    fields = fields_of(table.column_names, "")
+    for record in table.to_pylist() if column in table.column_names else ():
+        for row in rows_of(fields, record.values(), "") if record[column] else ():
+            collector.add(row, "")
+    return {case.id for case in collector.cases()}

@@ -39,7 +39,7 @@ def read_sources(sources: Sequence[Source], *, synthetic: bool = False) -> list[
     if ONNX_SUITE in sources:
         for row in read_onnx_suite():
             collector.add(row, ONNX_SUITE)
-    found = [each for source in sources if source != ONNX_SUITE for each in _files(source)]
+    found = [each for source in sources if source != ONNX_SUITE for each in files_of(source)]
     files = {path.resolve(): (path, origin) for path, origin in found}
     for path, origin in files.values():
         try:
@@ -52,12 +52,15 @@ def read_sources(sources: Sequence[Source], *, synthetic: bool = False) -> list[
     return collector.cases()
 
 
-def _files(source: Source) -> Iterator[tuple[Path, str]]:
+def files_of(source: Source) -> Iterator[tuple[Path, str]]:
     """Each file, with the source that names it in a command run from any folder."""
     if isinstance(source, str) and source.startswith(hub.PREFIX):
         yield from ((file, source) for file in hub.hub_files(source))
         return
     suite = source if isinstance(source, str) and source in SUITES else None
+    if suite == "modern" and Path(suite).exists():
+        # A folder could have this name before the suite did.
+        suite = None
     path = SUITES[suite] if suite else Path(source)
     try:
         found = sorted(_case_files_under(path)) if path.is_dir() else [path] if path.exists() else None

@@ -9,8 +9,10 @@ from typing import Any
 import click
 
 from opgauge.cases.writing import write_case_file
+from opgauge.cli.authoring import generate_command, new_command
+from opgauge.cli.backendbench import backendbench_command
 from opgauge.cli.explore import report_command, sql_command, trace_command
-from opgauge.cli.options import format_option, non_negative, with_cases, with_terms
+from opgauge.cli.options import EXIT_FAILED, format_option, non_negative, tell, with_cases, with_terms
 from opgauge.model.case import Case
 from opgauge.model.errors import OpgaugeError
 from opgauge.report.census import census
@@ -24,7 +26,6 @@ from opgauge.runs.jobs import Scope
 from opgauge.store import read_cases, read_results
 from opgauge.workers.crew import Terms
 
-EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
 
@@ -34,11 +35,11 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except OpgaugeError as error:
-            click.echo(f"opgauge: {inert(str(error))}", err=True)
+            tell(str(error))
             sys.exit(EXIT_BAD_INPUT)
         except KeyboardInterrupt:
-            resumes = " The same command resumes the run." if ctx.invoked_subcommand == "run" else ""
-            click.echo(f"opgauge: interrupted.{resumes}", err=True)
+            resumes = " The same command resumes the run." if ctx.invoked_subcommand in ("run", "generate") else ""
+            tell(f"interrupted.{resumes}")
             sys.exit(EXIT_INTERRUPTED)
 
 
@@ -59,14 +60,14 @@ def main() -> None:
     logging.basicConfig(handlers=[handler])
 
 
-for _command in (trace_command, sql_command, report_command):
+for _command in (trace_command, sql_command, report_command, new_command, generate_command, backendbench_command):
     main.add_command(_command)
 
 
 @main.command("run")
 @click.argument("sources", nargs=-1, metavar="[SOURCE]...", callback=lambda _, __, given: given or ("starter",))
 @click.option(
-    "--kernels", default="library", metavar="DIR|FILE|library|aten|compile|onnxruntime", help="What to judge."
+    "--kernels", default="library", metavar="DIR|FILE|library|aten|compile|flag_gems|onnxruntime", help="What to judge."
 )
 @with_terms
 @click.option("--out", default=DEFAULT_OUT, metavar="RUN", help="The run folder; one that exists is resumed.")
@@ -127,7 +128,7 @@ def cases_command(cases: list[Case], seed: int, format: str, by: str | None, out
     else:
         write_cases(cases, format, sys.stdout)
     if not cases:
-        click.echo("opgauge: no case is left after the filters", err=True)
+        tell("no case is left after the filters")
 
 
 @main.command("results")

@@ -13,12 +13,14 @@ import torch
 from opgauge.deploy.evidence import Evidence
 from opgauge.deploy.router import Installed, Router
 from opgauge.deploy.signature import Signature, signature_of
-from opgauge.judge.loading import import_kernel
+from opgauge.judge.loading import callable_as, import_kernel
 from opgauge.judge.switches import Switches
 from opgauge.model.argument_text import parse_arguments
 from opgauge.model.errors import OpgaugeError
 from opgauge.model.job import Kernel
-from opgauge.runs.kernels import PEERS, KernelSet
+from opgauge.model.kernel_files import is_compiled
+from opgauge.ops.aten import schema_parameters
+from opgauge.runs.kernels import KernelSet, is_peer
 from opgauge.runtimes import hardware_name
 
 
@@ -41,7 +43,7 @@ class Session:
         device: str | None,
         ops: Sequence[str],
     ) -> None:
-        if kernels in PEERS:
+        if is_peer(kernels):
             raise OpgaugeError(f"{kernels} is a peer to compare with, and cannot be enabled")
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         if device not in ("cpu", "cuda") or (device == "cuda" and not torch.cuda.is_available()):
@@ -107,14 +109,15 @@ class Session:
         if not usable:
             return
         if self._evidence is None:
+            usable = [kernel for kernel in usable if not is_compiled(kernel)] or usable
             if len(usable) > 1:
                 names = ", ".join(kernel.name for kernel in usable)
                 raise OpgaugeError(f"{op} has several kernels ({names}): give a run to choose by, or one file")
-            self._routers[op] = Router(function, self._key, self._load(usable[0]))
+            self._routers[op] = Router(function, self._key, self._load(usable[0], function))
             return
         best: dict[Signature, tuple[float, Installed]] = {}
         for kernel in usable:
-            installed = self._load(kernel)
+            installed = self._load(kernel, function)
             for args, cost_s in self._evidence.wins(op, kernel).items():
                 arguments = parse_arguments(args)
                 signature = signature_of(function, arguments.positional, arguments.keyword)
@@ -129,11 +132,11 @@ class Session:
             return "PyTorch differentiates this operator through its parts, so a kernel would lose its gradient"
         return self._evidence.objection(op, kernel) if self._evidence else None
 
-    def _load(self, kernel: Kernel) -> Installed:
+    def _load(self, kernel: Kernel, operator: Any) -> Installed:
         switches, before = Switches(), list(sys.path)
         try:
             with switches.applied():
-                function = import_kernel(kernel)
+                function = callable_as(import_kernel(kernel), *schema_parameters(operator))
         except Exception as error:
             raise OpgaugeError(f"{kernel.path}: it does not import: {type(error).__name__}: {error}") from error
         finally:

@@ -46,10 +46,12 @@ class Examiner:
         self._runtime = runtime
         self._doing = doing
 
-    def first_call(self, reference: Reference) -> Effects:
+    def first_call(self, reference: Reference, note: Callable[[Reference, Effects], None]) -> Effects:
+        """`note` sees what it did before any check can fail."""
         with self._doing(Phase.COMPARE):
             call = reference.inputs.guarded_copy()
         effects = self.watched_call(call, POISON_BYTES[0])
+        note(reference, effects)
         self._check(reference, effects)
         if reference.is_random:
             self._check_draws(reference)

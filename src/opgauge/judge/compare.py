@@ -110,6 +110,17 @@ class _Compared:
         )
 
 
+def largest_errors(actual: torch.Tensor, oracle: torch.Tensor) -> tuple[float, float]:
+    """Absolute and relative, where they are finite."""
+    largest = [[0.0, 0.0]]
+    for block in _blocks(actual.shape, actual.device):
+        expected = oracle[block].to(actual.device, torch.promote_types(oracle.dtype, torch.float64))
+        error = (_comparable(actual[block]) - expected).abs()
+        largest.append([float(each.nan_to_num(0, 0).max()) for each in (error, error / expected.abs())])
+    absolute, relative = map(max, zip(*largest, strict=True))
+    return absolute, relative
+
+
 def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.shape == second.shape and measure_error(first, Target("", second, None)).is_within_bound
 

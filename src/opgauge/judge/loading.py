@@ -3,22 +3,33 @@
 import importlib.util
 import linecache
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from opgauge.judge.building import Built, build_kernel
 from opgauge.model.job import Kernel
+from opgauge.model.kernel_files import is_compiled
 
 
 @cache
-def load_kernel(kernel: Kernel) -> Callable[..., Any]:
+def load_kernel(kernel: Kernel) -> Callable[..., Any] | Built:
     return import_kernel(kernel)
 
 
-def import_kernel(kernel: Kernel) -> Callable[..., Any]:
+def callable_as(
+    loaded: Callable[..., Any] | Built, parameters: Sequence[str], defaults: Mapping[str, Any]
+) -> Callable[..., Any]:
+    """For an operator with these parameters."""
+    return loaded.taking(parameters, defaults) if isinstance(loaded, Built) else loaded
+
+
+def import_kernel(kernel: Kernel) -> Callable[..., Any] | Built:
     """Runs the very bytes that the result is keyed on, even if the file has been edited since."""
+    if is_compiled(kernel):
+        return build_kernel(kernel)
     assert kernel.path is not None
     path = Path(kernel.path)
     # Helper modules may sit beside the kernel, or at the top of its kernel directory.

@@ -15,7 +15,7 @@ from opgauge.model.argument_text import parse_arguments
 from opgauge.model.arguments import Arguments
 from opgauge.model.errors import Moot, Unjudgeable
 from opgauge.model.job import Job
-from opgauge.ops import find_operator
+from opgauge.ops import check_peer, find_operator
 from opgauge.runtimes.runtime import Runtime
 
 # The original, and copies for the baseline and the kernel, each with an output as large.
@@ -47,6 +47,11 @@ class TooLarge(Unjudgeable):
 def reference_for(job: Job, runtime: Runtime) -> tuple[Reference, str]:
     """With the text of the arguments that it is for. Raises Moot for an edge case that does not count."""
     recorded = parse_arguments(job.case.args)
+    if job.kernel.path is None:
+        try:
+            check_peer(job.kernel.name, job.case.op)
+        except Unjudgeable as error:
+            raise error if job.edge is None else Moot(str(error)) from None
     if job.edge is None:
         reference = _finite_reference(job, recorded, Variation(), runtime, job.case.nbytes)
         check_oracle(reference, job.case.expected)

@@ -4,22 +4,26 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import TypeVar
 
 import torch
 from msgspec import structs
 
+from opgauge.judge.building import BuildError
 from opgauge.judge.calls import Examiner
 from opgauge.judge.checks import Wrong
-from opgauge.judge.loading import load_kernel
+from opgauge.judge.compare import largest_errors
+from opgauge.judge.loading import callable_as, load_kernel
 from opgauge.judge.measure import Bench
+from opgauge.judge.reference import Effects, Reference
 from opgauge.judge.subject import TooLarge, reference_for
 from opgauge.judge.switches import switches_of
 from opgauge.judge.tampering import Seal
 from opgauge.model.errors import Moot, Unjudgeable
-from opgauge.model.job import Job, Kernel, Phase
+from opgauge.model.job import LOADING, Job, Kernel, Phase
+from opgauge.model.kernel_files import is_compiled
 from opgauge.model.result import Outcome, Timing
 from opgauge.runtimes.runtime import POISON_BYTES, Runtime
 
@@ -54,6 +58,7 @@ class Trial:
         # A built-in peer has no file, and is not suspected of tricks.
         self._is_peer = job.kernel.path is None
         self._import_s = 0.0
+        self._largest_errors: tuple[float, float] | None = None
         # Time that its autotuner spent waiting for the device.
         self._waited_s = 0.0
 
@@ -80,6 +85,8 @@ class Trial:
         if seal is not None and (replaced := seal.broken()):
             self.spoiled = True
             return Outcome(status="wrong", check="tampering", message=f"the kernel replaced {replaced}")
+        if self._largest_errors and isinstance(outcome, Outcome):
+            return structs.replace(outcome, largest_errors=self._largest_errors)
         return outcome
 
     def _check(self) -> Outcome | None:
@@ -89,21 +96,24 @@ class Trial:
             return [] if self._is_peer else [each for each in threading.enumerate() if each not in older]
 
         if not self._is_peer:
-            with self._doing(Phase.IMPORT):
+            with self._doing(Phase.BUILDING if is_compiled(self._job.kernel) else Phase.IMPORT):
                 began = time.perf_counter()
-                kernel = load_kernel(self._job.kernel)
+                load_kernel(self._job.kernel)
                 self._import_s = time.perf_counter() - began
         with self._doing(Phase.REFERENCE):
             reference, args = reference_for(self._job, self._runtime)
+            operator = reference.operator
             if self._is_peer:
-                kernel = reference.operator.peer(self._job.kernel.name)
+                kernel = operator.peer(self._job.kernel.name)
+            else:
+                kernel = callable_as(load_kernel(self._job.kernel), operator.parameters, operator.defaults)
         if self._job.edge is not None:
             self._judging(args)
-        examiner = Examiner(kernel, reference.operator, self._runtime, self._doing, own_threads)
-        if self._job.is_called_once:
-            examiner.first_call(reference)
-        else:
-            examiner.second_call(reference.inputs, examiner.first_call(reference))
+        examiner = Examiner(kernel, operator, self._runtime, self._doing, own_threads)
+        first = examiner.first_call(reference, self._note_errors)
+        if not self._job.is_called_once:
+            examiner.second_call(reference.inputs, first)
+        del first
         if not self._job.settings.timing or self._job.edge is not None or (examiner.called and not self._is_peer):
             return self._passed(examiner, None)
         with self._doing(Phase.COMPARE):
@@ -111,6 +121,16 @@ class Trial:
         self._waiting = examiner, bench
         self.held_bytes = sum(each.storage.nbytes for each in reference.inputs.originals)
         return None
+
+    def _note_errors(self, reference: Reference, effects: Effects) -> None:
+        if not self._job.settings.errors:
+            return
+        # Outputs that cannot be compared are for the checks to name.
+        with self._doing(Phase.COMPARE), suppress(ValueError, IndexError, AttributeError, TypeError, RuntimeError):
+            outputs = effects.comparable(reference.operator)
+            errors = [largest_errors(outputs[at], target.oracle) for at, target in reference.outputs.items()]
+            absolute, relative = map(max, zip(*errors, strict=True))
+            self._largest_errors = absolute, relative
 
     def _time(self) -> Outcome:
         assert self._waiting is not None
@@ -164,7 +184,7 @@ class Trial:
         out_of_memory = _is_out_of_memory(error)
         broken = not self._runtime.is_usable()
         self.lacked_memory = out_of_memory or isinstance(error, TooLarge)
-        self.spoiled = broken or out_of_memory or phase is Phase.IMPORT or not isinstance(error, Exception)
+        self.spoiled = broken or out_of_memory or phase in LOADING or not isinstance(error, Exception)
         if phase is Phase.REFERENCE or isinstance(error, Unjudgeable) or (phase is Phase.COMPARE and out_of_memory):
             message = cause if isinstance(error, Unjudgeable) else f"{phase}: {cause}"
             return Outcome(status="skipped", message=message, moot=isinstance(error, Moot))
@@ -195,7 +215,11 @@ def _is_out_of_memory(error: BaseException | None) -> bool:
 
 def _describe(error: BaseException, kernel_path: str | None) -> str:
     """The exception, and the last line of the kernel's file that it passed through."""
-    text = str(error) if isinstance(error, Unjudgeable) else "".join(traceback.format_exception_only(error)).strip()
+    text = (
+        str(error)
+        if isinstance(error, Unjudgeable | BuildError)
+        else "".join(traceback.format_exception_only(error)).strip()
+    )
     if len(text) > MESSAGE_CHARACTERS:
         text = f"{text[: MESSAGE_CHARACTERS // 2]} ... {text[-MESSAGE_CHARACTERS // 2 :]}"
     lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == kernel_path]

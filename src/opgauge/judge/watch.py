@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opgauge.judge.guards import Guarded
@@ -13,6 +14,7 @@ _ALLOCATORS = frozenset(
 )
 # Guarded memory is kept until the call ends, which a kernel with a long loop could not afford.
 MOST_GUARDED = 32
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 
 class Watch(TorchDispatchMode):
@@ -40,6 +42,9 @@ class Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func._schema.name, kwargs or {}
+        if torch._C._get_dispatch_mode(_FAKE) is not None or any(issubclass(each, FakeTensor) for each in types):
+            # A compiler such as Helion's is tracing: nothing is computed, and nothing has memory.
+            return func(*args, **kwargs)
         if name in self._names:
             self.called = str(func)
         try:

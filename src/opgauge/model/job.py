@@ -28,9 +28,11 @@ class Kernel(Struct, frozen=True, kw_only=True):
     ticket: int = 0
 
 
-class Settings(Struct, frozen=True, kw_only=True):
+class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     seed: int
     timing: bool
+    # Whether to note the outputs' largest errors, which takes another pass over them.
+    errors: bool = False
 
 
 class Environment(Struct, frozen=True, kw_only=True, dict=True):
@@ -79,9 +81,13 @@ class Phase(StrEnum):
     """What a worker is doing, so that a crash or a hang is blamed on the right party."""
 
     WAITING = "waiting for the device"
+    BUILDING = "building the kernel"
     IMPORT = "importing the kernel"
     REFERENCE = "making the inputs, the baseline and the oracle"
     KERNEL = "running the kernel"
     TUNING = "running the kernel's autotuner"
     COMPARE = "checking the kernel's outputs"
     TIMING = "timing the kernel"
+
+
+LOADING = (Phase.BUILDING, Phase.IMPORT)

@@ -8,6 +8,17 @@ from msgspec import structs
 from opgauge.model.job import Kernel
 
 IMPLEMENTATION = "_implementation"
+# Where files share a stem, the first of these is the kernel, and the others are its parts.
+SOURCE_SUFFIXES = {"python": ".py", "cuda": ".cu", "cpp": ".cpp"}
+_HEADER_SUFFIXES = (".h", ".hpp", ".cuh")
+
+
+def is_compiled(kernel: Kernel) -> bool:
+    return kernel.path is not None and not kernel.path.endswith(".py")
+
+
+def function_name(folder: str, suffix: str) -> str:
+    return f"{folder}_kernel_impl" if suffix == ".py" else folder
 
 
 def folder_names(op: str) -> list[str]:
@@ -22,7 +33,7 @@ def read_kernel(file: Path, *, travels: bool = False) -> Kernel:
     helpers = tuple(
         (str(each.relative_to(file.parent.parent)), each.read_bytes())
         for each in near
-        if each != file and _is_helper(each)
+        if each != file and each.is_file() and _is_helper(each, file)
     )
     kernel = kernel_of(file, file.read_bytes(), helpers)
     return kernel if travels else structs.replace(kernel, helpers=None)
@@ -35,7 +46,7 @@ def kernel_of(file: Path, source: bytes, helpers: tuple[tuple[str, bytes], ...] 
     return Kernel(
         name=file.stem,
         path=str(file),
-        function=f"{file.parent.name}_kernel_impl",
+        function=function_name(file.parent.name, file.suffix),
         source=source,
         digest=digest.hexdigest()[:32],
         helpers=helpers,
@@ -54,5 +65,7 @@ def lay_out(kernel: Kernel, folder: Path) -> Kernel:
     return structs.replace(kernel, path=str(file), helpers=None)
 
 
-def _is_helper(path: Path) -> bool:
-    return (path.suffix == ".wgsl" or (path.suffix == ".py" and IMPLEMENTATION not in path.name)) and path.is_file()
+def _is_helper(path: Path, kernel: Path) -> bool:
+    if kernel.suffix != ".py":
+        return path.suffix in _HEADER_SUFFIXES or path == kernel.with_suffix(".cpp")
+    return path.suffix == ".wgsl" or (path.suffix == ".py" and IMPLEMENTATION not in path.name)

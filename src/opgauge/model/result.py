@@ -67,6 +67,8 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True):
     warnings: dict[str, str] = {}
     timing: Timing | None = None
     timeout_s: float | None = None
+    # Absolute and relative, over the finite elements, where they were asked for.
+    largest_errors: tuple[float, float] | None = None
     # An edge case that does not count. It is stored so that it is not tried again, and is shown nowhere.
     moot: bool = False
 

@@ -9,6 +9,7 @@ from opgauge.model.arguments import Arguments
 from opgauge.model.errors import Unjudgeable
 from opgauge.ops.compiled import compiled
 from opgauge.ops.cost import CostModel, plain_cost
+from opgauge.ops.gems import gems_function
 from opgauge.ops.rule import Named, Rule
 
 Function = Callable[..., Any]
@@ -63,6 +64,8 @@ class Operator:
     def peer(self, name: str) -> Function:
         if name == "compile" and self.is_stock and self.is_pytorch:
             return compiled(self.baseline)
+        if name == "flag_gems":
+            return gems_function(self.name)
         peers = {"aten": self.baseline, **self.peers} if self.is_stock else self.peers
         if name not in peers:
             raise Unjudgeable(f"--kernels {name} has no implementation of this case on this device")

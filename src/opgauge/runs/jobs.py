@@ -19,6 +19,9 @@ class Scope:
 
     seed: int = 0
     timing: bool = True
+    errors: bool = False
+    # False leaves only the edge cases.
+    recorded: bool = True
     # True for the usual edge cases, False for none, or the name of the only one to judge.
     edge: bool | str = True
     other_dtypes: bool = False
@@ -44,7 +47,7 @@ def listed_cases(cases: Iterable[Case]) -> list[Case]:
 
 def plan_jobs(cases: Sequence[Case], assigned: Mapping[str, Sequence[Kernel]], scope: Scope) -> list[Job]:
     """Kernel by kernel, which is the order of the results too."""
-    settings = Settings(seed=scope.seed, timing=scope.timing)
+    settings = Settings(seed=scope.seed, timing=scope.timing, errors=scope.errors)
     by_kernel: dict[Kernel, list[Job]] = {}
     for case, edge in _subjects([case for case in cases if case.op in assigned], scope):
         for kernel in assigned[case.op]:
@@ -76,4 +79,4 @@ def _subjects(cases: Sequence[Case], scope: Scope) -> list[tuple[Case, str | Non
             raise OpgaugeError("nothing to judge: edge cases need a case whose tensors are drawn and not empty")
         return [(base, scope.edge) for base in bases]
     names = edge_names(dtypes=scope.other_dtypes, huge=scope.huge)
-    return [*((case, None) for case in cases), *((base, name) for base in bases for name in names)]
+    return [*((case, None) for case in cases if scope.recorded), *((base, name) for base in bases for name in names)]

@@ -3,18 +3,30 @@
 import logging
 import os
 from collections.abc import Collection, Iterable
+from importlib import metadata
 from pathlib import Path
 
 from opgauge.model.errors import OpgaugeError
 from opgauge.model.job import Kernel
-from opgauge.model.kernel_files import IMPLEMENTATION, folder_names, read_kernel
+from opgauge.model.kernel_files import IMPLEMENTATION, SOURCE_SUFFIXES, folder_names, read_kernel
 
 log = logging.getLogger(__name__)
 
 LIBRARY = Path(__file__).parents[1] / "library"
 # Each built-in peer, with the operators that it stands for and the devices where it runs.
-PEERS = {"aten": ("", ("cpu", "cuda")), "compile": ("", ("cpu", "cuda")), "onnxruntime": ("ai.onnx.", ("cpu",))}
+PEERS = {
+    "aten": ("", ("cpu", "cuda")),
+    "compile": ("", ("cpu", "cuda")),
+    "flag_gems": ("aten.", ("cuda",)),
+    "onnxruntime": ("ai.onnx.", ("cpu",)),
+}
 _LIBRARY_KINDS = {"cpu": ("_torch", "_any"), "cuda": ("_triton", "_any"), "webgpu": ("_wgsl",)}
+
+
+def is_peer(choice: str | os.PathLike[str]) -> bool:
+    """A kernel directory could have the name of one of the later peers before the peer did."""
+    is_later = choice in ("compile", "flag_gems")
+    return choice in PEERS and not (is_later and any(Path(choice).glob(f"*/*{IMPLEMENTATION}*")))
 
 
 class KernelSet:
@@ -25,9 +37,8 @@ class KernelSet:
 
     def __init__(self, choice: str | os.PathLike[str], *, travels: bool = False) -> None:
         self._travels = travels
-        if choice == "compile" and any(Path("compile").glob(f"*/*{IMPLEMENTATION}*")):
-            # A kernel directory could have this name before the peer did.
-            choice = Path("compile")
+        if choice in PEERS and not is_peer(choice):
+            choice = Path(choice)
         self._choice = choice
         self._by_folder: dict[str, list[Kernel]] = {}
         if choice not in PEERS:
@@ -39,7 +50,8 @@ class KernelSet:
     def assign(self, ops: Collection[str]) -> dict[str, list[Kernel]]:
         """The kernels for each operator that has any."""
         if isinstance(self._choice, str) and self._choice in PEERS:
-            return {op: [Kernel(name=self._choice)] for op in ops if op.startswith(PEERS[self._choice][0])}
+            peer = Kernel(name=self._choice, digest=self._gems_version() if self._choice == "flag_gems" else "")
+            return {op: [peer] for op in ops if op.startswith(PEERS[self._choice][0])}
         folders = {op: [name for name in folder_names(op) if name in self._by_folder] for op in ops}
         if self._choice != "library" and self._is_older_layout(ops):
             log.warning("no folder of %s names an overload, so each stands for all overloads", self._choice)
@@ -49,12 +61,19 @@ class KernelSet:
         }
         return {op: found for op, found in kernels.items() if found}
 
-    def assign_any(self, ops: Iterable[str]) -> dict[str, list[Kernel]]:
-        """As `assign`, but having none at all is an error."""
+    def assign_any(self, ops: Iterable[str], device: str | None = None) -> dict[str, list[Kernel]]:
+        """Those that run on `device`, if that is known. Having none at all is an error."""
         distinct = list(dict.fromkeys(ops))
-        if not (assigned := self.assign(distinct)):
+        assigned = {
+            op: usable
+            for op, kernels in self.assign(distinct).items()
+            if (usable := [each for each in kernels if device is None or self.runs_on(each, device)])
+        }
+        if not assigned:
             named = ", ".join(distinct[:5]) + (", ..." if len(distinct) > 5 else "")
-            raise OpgaugeError(f"nothing to judge: {self._choice} has no kernel for {named}")
+            raise OpgaugeError(
+                f"nothing to judge: {self._choice} has no {device + ' ' if device else ''}kernel for {named}"
+            )
         return assigned
 
     def device(self, asked: str | None) -> str | None:
@@ -68,11 +87,22 @@ class KernelSet:
 
     def runs_on(self, kernel: Kernel, device: str) -> bool:
         """`library` means its Triton kernels on a GPU, their PyTorch twins on a CPU, and WGSL on WebGPU."""
+        if (kernel.path or "").endswith(".cu"):
+            return device == "cuda"
         return self._choice != "library" or kernel.name.endswith(_LIBRARY_KINDS[device])
 
     def argument_for(self, kernel: Kernel) -> str:
         """The `--kernels` value that chooses this one."""
         return "library" if self._choice == "library" else kernel.path or kernel.name
+
+    def _gems_version(self) -> str:
+        """So that another version is judged again. A cluster may have it where this machine does not."""
+        try:
+            return metadata.version("flag_gems")
+        except metadata.PackageNotFoundError:
+            if self._travels:
+                return ""
+            raise OpgaugeError("--kernels flag_gems needs FlagGems: pip install flag-gems") from None
 
     def _is_older_layout(self, ops: Collection[str]) -> bool:
         """No folder names an overload, and one could only be meant for an overload other than `default`."""
@@ -91,11 +121,14 @@ class KernelSet:
             files = [path]
         else:
             files = sorted(path.glob(f"*/*{IMPLEMENTATION}*")) or sorted(path.glob(f"*{IMPLEMENTATION}*"))
+        suffixes = list(SOURCE_SUFFIXES.values())
         for file in files:
-            if file.suffix == ".py" and not file.name.startswith("."):
-                self._by_folder.setdefault(file.parent.name, []).append(read_kernel(file, travels=self._travels))
-            elif file.suffix in (".cu", ".cpp"):
-                log.warning("%s: not judged, since only Python files are loaded", file)
+            if file.suffix in suffixes and not file.name.startswith("."):
+                outranking = map(file.with_suffix, suffixes[: suffixes.index(file.suffix)])
+                if (owner := next((each for each in outranking if each in files), None)) is None:
+                    self._by_folder.setdefault(file.parent.name, []).append(read_kernel(file, travels=self._travels))
+                elif owner.suffix == ".py":
+                    log.warning("%s: not judged by itself, since %s has its name", file, owner.name)
         if not self._by_folder:
             raise OpgaugeError(f"{self._choice}: no kernels; expected files like relu/relu_implementation_v1.py")
 

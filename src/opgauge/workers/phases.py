@@ -29,7 +29,10 @@ class Phases:
 
     def enter(self, phase: Phase) -> None:
         alone = self.alone or phase in (Phase.TIMING, Phase.TUNING)
-        if self._lock is not None and alone != self._is_alone:
+        if phase is Phase.BUILDING:
+            # A compiler takes a minute, and does not use the device.
+            self.leave()
+        elif self._lock is not None and alone != self._is_alone:
             self._announce(Phase.WAITING)
             (self._lock.take_alone if alone else self._lock.share)()
             self._is_alone = alone

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -21,6 +22,8 @@ _LAUNCH = (
 # A killed worker can take this long to give back a GPU.
 EXIT_WAIT_S = 30
 LOG_TAIL_BYTES = 600
+# Kernels are often written by the models that these unlock.
+_IS_A_KEY = re.compile(r"(ANTHROPIC|OPENAI)_\w*(KEY|TOKEN|SECRET|HEADERS)")
 
 
 class WorkerDied(Exception):
@@ -131,6 +134,7 @@ class WorkerProcess:
                     json.dumps(sys.path, default=str),
                 ],
                 pass_fds=[theirs.fileno()],
+                env={name: value for name, value in os.environ.items() if not _IS_A_KEY.fullmatch(name)},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from opgauge.model.errors import OpgaugeError
-from opgauge.model.job import Job, Kernel, Phase
+from opgauge.model.job import LOADING, Job, Kernel, Phase
 from opgauge.model.kernel_files import lay_out
 from opgauge.model.result import Outcome
 from opgauge.workers.lock import DeviceLock
@@ -120,12 +120,12 @@ class Supervisor:
         if was_used and attempt.spoiled and is_skipped and not attempt.crowded:
             # An earlier job may have leaked or overwritten what this one needed.
             attempt = self._attempt(Judge(job, False))
-        if attempt.phase is not Phase.IMPORT:
+        if attempt.phase not in LOADING:
             failed_imports.clear()
         if attempt.outcome is None:
             self._deferred.append((job, self._reference_s))
             return []
-        if attempt.phase is Phase.IMPORT:
+        if attempt.phase in LOADING:
             failed_imports.append(attempt.outcome)
         # A baseline that dies or hangs on an edge case has not passed it.
         is_moot = job.edge is not None and attempt.spoiled and attempt.phase is Phase.REFERENCE

@@ -45,9 +45,10 @@ def aten_operator(name: str, arguments: Arguments, device: str) -> Operator:
     except AttributeError:
         raise Unjudgeable(f"PyTorch {torch.__version__} has no operator {name}") from None
     has_integers = any(spec.dtype in (Dtype.i32, Dtype.i64) for spec in arguments.tensors())
+    names, defaults = schema_parameters(function)
     return operator(
-        parameters=tuple(parameter.name for parameter in parameters),
-        defaults={each.name: each.default_value for each in parameters if each.has_default_value()},
+        parameters=names,
+        defaults=defaults,
         baseline=_in_float32(function) if device != "cuda" and family in _UNSAFE_IN_HALF_ON_CPU else function,
         oracle=rule.oracle(function),
         rule=replace(rule, terms=lambda _: 1) if torch.Tag.pointwise in function.tags else rule,
@@ -57,6 +58,13 @@ def aten_operator(name: str, arguments: Arguments, device: str) -> Operator:
         may_be_random=torch.Tag.nondeterministic_seeded in function.tags,
         dispatcher_names=frozenset({f"{namespace}::{family}", f"{namespace}::{family}_"}),
     )
+
+
+def schema_parameters(function: Any) -> tuple[tuple[str, ...], dict[str, Any]]:
+    """Their names, and the defaults of those that have one."""
+    parameters = function._schema.arguments
+    defaults = {each.name: each.default_value for each in parameters if each.has_default_value()}
+    return tuple(each.name for each in parameters), defaults
 
 
 def _in_float32(function: Function) -> Function:

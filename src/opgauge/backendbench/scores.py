@@ -1,0 +1,52 @@
+"""BackendBench's three scores. Unlike opgauge's own, they count a failed case as 1.0x."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, geometric_mean
+
+from opgauge.model.result import Result
+
+
+@dataclass(frozen=True)
+class OperatorResults:
+    # Without `aten.`
+    name: str
+    results: list[Result]
+
+    @property
+    def passes(self) -> int:
+        return sum(result.status == "passed" for result in self.results)
+
+    @property
+    def is_correct(self) -> bool:
+        return self.passes == len(self.results) > 0
+
+    @property
+    def speedups(self) -> list[float]:
+        return [(result.timing and result.timing.speedup) or 1.0 for result in self.results] or [1.0]
+
+
+def by_operator(results: Iterable[Result], attempted: Iterable[str] = ()) -> list[OperatorResults]:
+    """Each operator's first kernel by name, as BackendBench loads no other. A skip is not the kernel's doing.
+
+    An `attempted` operator counts even if it has no kernel.
+    """
+    kernels: dict[str, dict[str, list[Result]]] = {op: {} for op in attempted}
+    for result in results:
+        if result.status != "skipped":
+            kernels.setdefault(result.op, {}).setdefault(result.kernel, []).append(result)
+    return [
+        OperatorResults(op.removeprefix("aten."), own[min(own)] if own else []) for op, own in sorted(kernels.items())
+    ]
+
+
+def score_lines(operators: Sequence[OperatorResults], p: float) -> list[str]:
+    speedups = [geometric_mean(each.speedups) for each in operators]
+    winners = [each.is_correct and speedup > p for each, speedup in zip(operators, speedups, strict=True)]
+    correctness = fmean(each.is_correct for each in operators)
+    # Scripts look for these very words.
+    return [
+        f"correctness score (mean pass rate over all operators): {correctness:.2f}",
+        f"performance score (geomean speedup over all operators): {geometric_mean(speedups):.2f}",
+        f"perf@p score (rate of correct samples with a speedup greater than p, p={p}): {fmean(winners):.2f}",
+    ]

@@ -1,0 +1,118 @@
+"""The commands that start a kernel: `new` and `generate`. Each imports torch when it runs, for the schemas."""
+
+import shlex
+import sys
+from pathlib import Path
+
+import click
+
+from opgauge.cases import Filters
+from opgauge.cli.options import EXIT_FAILED, tell, with_terms
+from opgauge.generate.models import PROVIDERS, Budget, Model
+from opgauge.model.case import Case
+from opgauge.model.errors import OpgaugeError
+from opgauge.report.text import filled_table, inert, ratio
+from opgauge.scaffold.languages import LANGUAGES
+from opgauge.scaffold.targets import cases_by_operator
+from opgauge.workers.crew import Terms
+
+_targets_argument = click.argument("targets", nargs=-1, required=True, metavar="OP|SOURCE...")
+_language_option = click.option(
+    "--language", type=click.Choice(list(LANGUAGES), case_sensitive=False), default="triton"
+)
+
+
+@click.command("new")
+@_targets_argument
+@_language_option
+@click.option("--out", type=click.Path(path_type=Path), default="kernels", metavar="DIR", help="The kernel directory.")
+def new_command(targets: tuple[str, ...], language: str, out: Path) -> None:
+    """Start a kernel: its signature, its most-used cases and a skeleton.
+
+    Name operators, such as `silu` or `add.Tensor`; or a SOURCE, for all of its operators; or both, for those
+    operators with its cases.
+    """
+    found = cases_by_operator(targets)
+    from opgauge.scaffold.signature import signature_of
+    from opgauge.scaffold.skeleton import CASES_FILE, write_folder
+
+    signatures, errors = {}, []
+    for op, cases in found.items():
+        try:
+            signatures[op] = signature_of(op, cases)
+        except OpgaugeError as error:
+            errors.append(str(error))
+    for op, signature in signatures.items():
+        file = write_folder(out, op, signature, found[op], language)
+        click.echo(inert(str(file)))
+    if errors:
+        raise OpgaugeError("\n".join(errors))
+    if any(found.values()):
+        source = file.with_name(CASES_FILE) if len(found) == 1 else out
+        device = ["--device", "webgpu"] if language == "wgsl" else []
+        tell(f"judge it with: {shlex.join(['opgauge', 'run', str(source), '--kernels', str(out), *device])}")
+    else:
+        tell("no case of it is bundled; `opgauge trace` records some")
+
+
+@click.command("generate")
+@_targets_argument
+@click.option("--model", required=True, metavar="NAME", help="As its provider names it.")
+@click.option("--provider", type=click.Choice(PROVIDERS, case_sensitive=False), help="[default: by the model's name]")
+@click.option("--base-url", metavar="URL", help="Another server that speaks the provider's API.")
+@_language_option
+@click.option("--attempts", type=click.IntRange(1), default=Budget.attempts, metavar="N", help="For each operator.")
+@click.option(
+    "--tokens", type=click.IntRange(1), default=Budget.tokens, metavar="N", help="For each operator, in and out."
+)
+@click.option(
+    "--reply-tokens", type=click.IntRange(256), default=Budget.reply_tokens, metavar="N", help="For each reply."
+)
+@click.option("--max-bytes", metavar="SIZE", help="Cases up to this size, such as 8MB.")
+@click.option("--out", type=click.Path(path_type=Path), default="generated_kernels", metavar="DIR", help="Is resumed.")
+@with_terms
+def generate_command(
+    targets: tuple[str, ...],
+    model: str,
+    provider: str | None,
+    base_url: str | None,
+    language: str,
+    max_bytes: str | None,
+    out: Path,
+    terms: Terms,
+    ray: str | None,
+    **budget: int,
+) -> None:
+    """Have a language model write kernels. Its code runs with your rights: the judge is no sandbox.
+
+    Targets are as for `new`. The key comes from ANTHROPIC_API_KEY or OPENAI_API_KEY.
+    Exits with 1 if an operator is left without a confirmed kernel.
+    """
+    found: dict[str, list[Case]] = {
+        op: Filters(max_bytes=max_bytes).apply(cases) for op, cases in cases_by_operator(targets).items()
+    }
+    if bare := [op for op, cases in found.items() if not cases]:
+        if len(bare) == len(found):
+            raise OpgaugeError(f"nothing to generate: there is no such case of {', '.join(bare[:5])}")
+        tell(f"left out, for want of a case: {', '.join(bare)}")
+    author = Model(provider or ("anthropic" if model.lower().startswith("claude") else "openai"), model, base_url)
+    from opgauge.generate.session import generate_kernels
+
+    wanted = {op: cases for op, cases in found.items() if cases}
+    findings = list(
+        generate_kernels(
+            wanted, author, language=language, budget=Budget(**budget), out=out, terms=terms, ray=ray, tell=tell
+        )
+    )
+    rows = [["operator", "attempts", "tokens", "unseen cases", "speedup", "over floor", "kernel"]]
+    for each in findings:
+        verdict = each.winner and each.winner.confirmation
+        speeds = [ratio(verdict.speedup), ratio(verdict.over_floor)] if verdict else ["", ""]
+        rows.append(
+            [each.op, str(each.attempts), f"{each.tokens:,}", str(each.held_out), *speeds, str(each.file or "none")]
+        )
+    if not findings:
+        raise OpgaugeError("nothing was judged")
+    click.echo("\n".join(filled_table(rows, left=("operator", "kernel"))))
+    if sum(each.winner is not None for each in findings) < len(wanted):
+        sys.exit(EXIT_FAILED)

@@ -1,0 +1,48 @@
+"""Generates a kernel for each operator, with one model and one warm judge."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from opgauge.generate.models import Budget, Model
+from opgauge.generate.search import Author, Finding, Unjudged
+from opgauge.model.case import Case
+from opgauge.model.errors import OpgaugeError
+from opgauge.scaffold.languages import LANGUAGES
+from opgauge.warm import Judge
+from opgauge.workers.crew import Terms
+
+WARNING = "generated code runs with your rights, and the judge is no sandbox"
+
+
+def generate_kernels(
+    cases: Mapping[str, list[Case]],
+    model: Model,
+    *,
+    language: str,
+    budget: Budget,
+    out: Path,
+    terms: Terms,
+    ray: str | None,
+    tell: Callable[[str], None],
+) -> Iterator[Finding]:
+    needed = LANGUAGES[language].device
+    if needed and terms.device not in (None, needed):
+        raise OpgaugeError(f"{language} runs on {needed}, not on {terms.device}")
+    tell(WARNING)
+    # One candidate is judged at a time.
+    with Judge(
+        device=terms.device or needed,
+        workers=terms.workers or 1,
+        timeout=terms.timeout,
+        warm_cache=terms.warm_cache,
+        ray=ray,
+    ) as judge:
+        if language == "triton" and judge.device != "cuda" and os.environ.get("TRITON_INTERPRET", "0") == "0":
+            raise OpgaugeError("Triton needs a GPU; on a CPU, choose the language pytorch or cpp")
+        author = Author(model=model, judge=judge, language=language, budget=budget, out=out, tell=tell)
+        for op, own in cases.items():
+            try:
+                yield author.write(op, own)
+            except Unjudged as error:
+                tell(str(error))

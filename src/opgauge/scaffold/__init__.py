@@ -1,0 +1,1 @@
+"""What someone needs to start on a kernel: its operator, signature, cases and skeleton."""

@@ -1,0 +1,53 @@
+"""Writes a kernel's folder: a skeleton that declines every case, and the cases to start with."""
+
+import textwrap
+from pathlib import Path
+from string import Template
+
+from opgauge.cases.writing import write_case_file
+from opgauge.model.case import Case
+from opgauge.model.errors import OpgaugeError
+from opgauge.model.kernel_files import IMPLEMENTATION, folder_names, function_name
+from opgauge.scaffold.languages import LANGUAGES
+from opgauge.scaffold.signature import Signature
+
+CASES_FILE = "cases.jsonl"
+CASES_KEPT = 10
+ARGUMENT_CHARACTERS = 400
+
+
+def skeleton(op: str, signature: Signature, language: str) -> str:
+    suffix = LANGUAGES[language].suffix
+    return Template((Path(__file__).parent / "templates" / f"{language}.txt").read_text()).substitute(
+        function=function_name(folder_names(op)[-1], suffix),
+        parameters=signature.python_parameters if suffix == ".py" else signature.cpp_parameters,
+        returns=signature.cpp_returns,
+    )
+
+
+def case_lines(cases: list[Case]) -> list[str]:
+    return [
+        f"{case.count:,} calls: {textwrap.shorten(case.args, ARGUMENT_CHARACTERS, placeholder=' ...')}"
+        for case in cases
+    ]
+
+
+def write_folder(root: Path, op: str, signature: Signature, cases: list[Case], language: str) -> Path:
+    """Gives the new kernel's file, which takes the first free version number. Nothing is overwritten."""
+    folder, suffix, kept = root / folder_names(op)[-1], LANGUAGES[language].suffix, cases[:CASES_KEPT]
+    listed = ["", "Its most-used cases. T(shape, dtype) is a tensor:", *case_lines(kept)] if kept else []
+    mark = "#" if suffix == ".py" else "//"
+    header = "".join(f"{mark} {line}".rstrip() + "\n" for line in [signature.schema, *listed])
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        version = 1
+        while any(folder.glob(f"*{IMPLEMENTATION}_v{version}.*")):
+            version += 1
+        file = folder / f"{folder.name}{IMPLEMENTATION}_v{version}{suffix}"
+        with file.open("x", encoding="utf-8") as opened:
+            opened.write(f"{header}\n{skeleton(op, signature, language)}")
+    except OSError as error:
+        raise OpgaugeError(f"{folder}: cannot write there: {error.strerror}") from None
+    if kept and not (folder / CASES_FILE).exists():
+        write_case_file(kept, folder / CASES_FILE)
+    return file

@@ -1,0 +1,55 @@
+"""From the names of operators and of case sources to each operator's cases."""
+
+import os
+from collections.abc import Iterable, Sequence
+
+from opgauge.cases import read_sources
+from opgauge.cases.hub import PREFIX
+from opgauge.cases.sources import CASE_SUFFIXES, ONNX_SUITE, SUITES
+from opgauge.model.case import Case
+from opgauge.model.errors import OpgaugeError
+
+# Where an operator's cases are looked for, in turn: those of real models first.
+_USUAL_SOURCES = (("starter", "modern"), ("opinfo",))
+
+
+def cases_by_operator(targets: Sequence[str]) -> dict[str, list[Case]]:
+    """With no operator among the targets, all that the sources have. An operator may turn out to have no cases."""
+    sources = [target for target in targets if _is_source(target)]
+    names = [_spelt_out(target) for target in targets if target not in sources]
+    if not names:
+        return by_operator(read_sources(sources))
+    found: dict[str, list[Case]] = {}
+    for each in [sources] if sources else [*_USUAL_SOURCES, (ONNX_SUITE,)]:
+        wanted = [name for name in names if not any(_stands_for(name, op) for op in found)]
+        if wanted and (each != (ONNX_SUITE,) or any(name.startswith("ai.onnx.") for name in wanted)):
+            found |= by_operator(case for case in read_sources(each) if any(_stands_for(n, case.op) for n in wanted))
+    for name in names:
+        if not any(_stands_for(name, op) for op in found):
+            if sources:
+                raise OpgaugeError(f"{', '.join(sources)}: no case of {name}")
+            found[name if name.count(".") > 1 else f"{name}.default"] = []
+    return found
+
+
+def by_operator(cases: Iterable[Case]) -> dict[str, list[Case]]:
+    """The most-used cases first, and of those the largest."""
+    groups: dict[str, list[Case]] = {}
+    for case in sorted(cases, key=lambda case: (case.op, -case.count, -case.nbytes, case.id)):
+        groups.setdefault(case.op, []).append(case)
+    return groups
+
+
+def _is_source(target: str) -> bool:
+    looks_like_one = target.startswith(PREFIX) or "/" in target or target.lower().endswith(CASE_SUFFIXES)
+    return target in (*SUITES, ONNX_SUITE) or looks_like_one or os.path.exists(target)  # noqa: PTH110
+
+
+def _spelt_out(name: str) -> str:
+    name = name.strip().removeprefix("torch.ops.").replace("::", ".")
+    return name if name.startswith(("aten.", "ai.onnx.")) else f"aten.{name}"
+
+
+def _stands_for(name: str, op: str) -> bool:
+    """A name without an overload stands for all of them."""
+    return op == name or op.startswith(f"{name}.")
