@@ -1,7 +1,8 @@
 """Reads each input once and writes the output once: twice the output's bytes.
 
 Inputs that are evenly spaced runs of contiguous memory, slices among them, share one launch.
-Any other input gets a tiled copy of its own, which transposes in shared memory.
+Any other input gets a tiled copy of its own, which transposes in shared memory. A lone input that is laid out as the
+output is the driver's own copy.
 """
 
 import math
@@ -100,6 +101,8 @@ def cat_kernel_impl(tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tens
     dtype = reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
     sources = [tensor if tensor.dtype is dtype else tensor.to(dtype) for tensor in tensors]
     plan = _plan(dim, *sources)
+    if len(sources) == 1 and sources[0].stride() == plan.strides:
+        return sources[0].clone()
     out = sources[0].new_empty_strided(plan.shape, plan.strides)
     for launch, positions in plan.runs:
         launch(out, tuple([sources[position] for position in positions]))
