@@ -1,10 +1,11 @@
-"""Trains ResNet-50 and GPT-2 from one seed: eagerly, with the whole library enabled, and with what won in a run.
+"""Trains ResNet-50 and GPT-2 from one seed: eagerly twice, with the whole library enabled, and with what won in a run.
 
 usage: python benchmarks/training.py OUT [STEPS]. Needs a GPU, torchvision and transformers.
 
 The data are made up, but can be learnt: an image is its class's pattern plus noise, and a token follows from the last.
 """
 
+import itertools
 import statistics
 import sys
 import time
@@ -22,14 +23,21 @@ import opgauge
 
 Losses = Iterator[torch.Tensor]
 
+# Without a warm-up and clipping, two eager runs of GPT-2 end up to 29% apart, and a comparison would show nothing.
+WARM_UP_STEPS = 20
+LARGEST_NORM = 1.0
+
 
 def steps_of(model: torch.nn.Module, loss_of: Callable[[], torch.Tensor], dtype: torch.dtype, rate: float) -> Losses:
     optimiser = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
     scaler = torch.amp.GradScaler(init_scale=1024, enabled=dtype is torch.float16)
-    while True:
+    for step in itertools.count(1):
+        optimiser.param_groups[0]["lr"] = rate * min(step / WARM_UP_STEPS, 1)
         with torch.autocast("cuda", dtype):
             loss = loss_of()
         scaler.scale(loss).backward()
+        scaler.unscale_(optimiser)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), LARGEST_NORM)
         scaler.step(optimiser)
         scaler.update()
         optimiser.zero_grad()
@@ -96,7 +104,12 @@ def main(out: Path, steps: int) -> None:
     print(f"judged in {time.perf_counter() - began:.0f} s:", dict(Counter(result.status for result in results)))
     print(f"on {torch.cuda.get_device_name()}, the detour through Python takes {dispatch_cost() * 1e6:.1f} us a call")
 
-    ways = {"eager": nullcontext, "library": opgauge.enable, "winners": lambda: opgauge.enable(run=out / "run")}
+    ways = {
+        "eager": nullcontext,
+        "eager again": nullcontext,
+        "library": opgauge.enable,
+        "winners": lambda: opgauge.enable(run=out / "run"),
+    }
     for make in (resnet, gpt2):
         eager = None
         for name, way in ways.items():
