@@ -1,4 +1,4 @@
-"""Several devices on one machine. The workers are real; their GPUs are only named."""
+"""Several devices on one machine. The workers are real; on a CPU, their GPUs are only named."""
 
 from collections import defaultdict
 from contextlib import ExitStack, closing
@@ -26,7 +26,11 @@ def test_visible_gpus(tmp_path, monkeypatch, chosen, names):
     assert visible_gpus() == names
 
 
-def test_every_device_is_used_and_has_one_timed_call_at_a_time(tmp_path):
+@pytest.mark.parametrize(
+    ("device", "gpus"), [("cpu", ["4", "7"]), pytest.param("cuda", ["0", "0"], marks=pytest.mark.gpu)]
+)
+def test_every_device_is_used_and_has_one_timed_call_at_a_time(tmp_path, device, gpus):
+    """Two crews on one real GPU are as two runs are, and must take turns too."""
     body = f"""
         is_timed, start = not torch._C._len_torch_dispatch_stack(), time.monotonic()
         time.sleep(0.02)
@@ -36,23 +40,21 @@ def test_every_device_is_used_and_has_one_timed_call_at_a_time(tmp_path):
     """
     kernel, terms = (
         read_kernel(write_kernel(tmp_path, body)),
-        Terms(device="cpu", workers=2, timeout=60, warm_cache=False),
+        Terms(device=device, workers=2, timeout=60, warm_cache=False),
     )
     cases = [make_case("aten.relu.default", f"((T([{size}], f32),), {{}})") for size in range(1, 9)]
     with ExitStack() as stack:
-        pool = Pool([stack.enter_context(closing(LocalCrew(terms, gpu=name))) for name in ("4", "7")])
+        pool = Pool([stack.enter_context(closing(LocalCrew(terms, gpu=name))) for name in gpus])
         pool.open()
         pool.add([Job(case=case, kernel=kernel, settings=Settings(seed=0, timing=True)) for case in cases])
         assert [judged.outcome.status for judged, _ in pool.outcomes()] == ["passed"] * 8
     calls = defaultdict(list)
     for gpu, *figures in map(str.split, (tmp_path / "calls").read_text().splitlines()):
         calls[gpu].append(tuple(map(float, figures)))
-
-    def overlap(own, others):
-        return any(a is not b and a[2] and a[0] < b[1] and b[0] < a[1] for a in calls[own] for b in calls[others])
-
-    assert sorted(calls) == ["4", "7"]
-    assert (overlap("4", "4"), overlap("7", "7")) == (False, False)
+    assert set(calls) == set(gpus)
+    for own in calls.values():
+        assert any(is_timed for _, _, is_timed in own)
+        assert not [(a, b) for a in own for b in own if a is not b and a[2] and a[0] < b[1] and b[0] < a[1]]
 
 
 def test_results_do_not_depend_on_the_number_of_workers(tmp_path):

@@ -4,7 +4,7 @@ import logging
 import shlex
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -103,7 +103,9 @@ def backendbench_command(
     lines = score_lines(operators, p)
     click.echo("\n".join(lines))
     if not disable_output_logs:
-        Path(out).mkdir(parents=True, exist_ok=True)
+        # If it cannot be made, writing says so.
+        with suppress(OSError):
+            log_dir.mkdir(parents=True, exist_ok=True)
         command = shlex.join(["opgauge", *sys.argv[1:]])
         write_files(log_dir, operators, is_timed=scope.timing, command=command, scores=lines)
         log.info("the files are in %s; for more, run: opgauge report %s", log_dir, shlex.quote(str(out)))

@@ -10,7 +10,7 @@ from msgspec import Struct
 from opgauge.model.case import Case
 
 # Raise this with any change that can alter a verdict or a time, so that resumed runs judge again.
-JUDGE_VERSION = 2
+JUDGE_VERSION = 3
 HUGE_EDGES = ("far_offsets", "huge")
 
 

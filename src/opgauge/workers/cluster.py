@@ -87,6 +87,8 @@ class _RemoteCrew:
         )
         self._actor: Any = None
         self._is_closed = self._is_placed = False
+        # The node's own trouble, such as a full disk. Bringing it back would get its jobs blamed for that.
+        self._fault: str | None = None
         self._changing = threading.Lock()
 
     def open(self) -> tuple[Environment, int]:
@@ -95,6 +97,8 @@ class _RemoteCrew:
                 raise CrewLost("it is closed")
             if self._actor is not None:
                 ray.kill(self._actor)
+            if self._fault is not None:
+                raise CrewLost(self._fault)
             self._actor = self._placed.remote(self._terms, neighbours=self._neighbours)
         if (theirs := self._call("judge_version", limit_s=PLACEMENT_WAIT_S)) != JUDGE_VERSION:
             raise OpgaugeError(f"its judge is version {theirs}, and this one is {JUDGE_VERSION}")
@@ -126,7 +130,8 @@ class _RemoteCrew:
             self._is_placed = False
             raise CrewLost(f"Ray did not hand it over within {limit_s} s; is another program using it?") from None
         except RayTaskError as error:
-            raise CrewLost(str(error.cause)) from None
+            self._fault = str(error.cause)
+            raise CrewLost(self._fault) from None
         except RayError as error:
             self._is_placed = False
             raise CrewLost(_cause(error)) from None
