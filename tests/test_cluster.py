@@ -47,7 +47,7 @@ def test_a_lost_nodes_jobs_run_elsewhere_and_each_gets_one_result(tmp_path, monk
     body = f"""
         with open({str(tmp_path)!r} + "/" + os.environ["NODE"], "a") as calls:
             print(len(x), file=calls)
-        if len(x) == 12: os.abort()
+        if len(x) == 9: os.abort()
         while not os.path.exists({str(tmp_path / "go")!r}) and len(x) > 4: time.sleep(0.05)
         return x.clamp_min(helper.LOW)
     """
@@ -121,3 +121,21 @@ def test_an_address_where_nothing_listens_is_refused_at_once(tmp_path):
         for address in (f"127.0.0.1:{unheard.getsockname()[1]}", "cluster"):
             done = opgauge("run", "--ray", address, "--out", tmp_path / "run")
             assert (done.returncode, f"cannot connect to Ray at {address}" in done.stderr) == (2, True)
+
+
+def test_a_warm_judge_uses_the_connection_that_its_program_has(tmp_path):
+    script = """
+import sys, opgauge, ray
+ray.init(sys.argv[1])
+with opgauge.Judge(ray="auto", device="cpu", workers=2) as judge:
+    cases = opgauge.load_cases(sys.argv[2])
+    bodies = ("x.clamp_min(0)", "x - 1", "__import__('os').abort()", "x.clamp_min(0)")
+    submissions = [judge.submit(f"def relu_kernel_impl(x): return {body}", cases, edge=False) for body in bodies]
+    print(*(each.results()[-1].status for each in submissions))
+print(ray.is_initialized())
+"""
+    with node("head") as (_, address):
+        command = [sys.executable, "-c", script, address, relu_trace(tmp_path, 2)]
+        env = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=200)
+    assert done.stdout.split()[-5:] == ["passed", "wrong", "crashed", "passed", "True"], done.stderr

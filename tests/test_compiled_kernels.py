@@ -64,6 +64,17 @@ def test_a_cpp_kernel_is_built_once_and_a_failure_has_the_compilers_message(tmp_
     assert [route.kernel for route in session.routes] == ["sub__Tensor_implementation_v1"]
 
 
+def test_a_skeleton_builds_even_with_the_name_of_a_c_function(tmp_path):
+    cases = write_trace(tmp_path / "model.txt", "aten.tanh.default", "((T([9], f32),), {})")
+    file = Path(opgauge("new", "tanh", cases, "--language", "cpp", "--out", tmp_path / "k").stdout.strip())
+    finished = file.read_text().replace(
+        'TORCH_CHECK_NOT_IMPLEMENTED(false, "not written yet")', "return self.sinh() / self.cosh()"
+    )
+    with api.Judge(device="cpu") as judge:
+        submission = judge.submit(f"#include <math.h>\n{finished}", api.load_cases(cases), language="cpp", edge=False)
+        assert submission.passed(), submission.feedback()
+
+
 def test_files_with_one_stem_are_one_kernel_and_headers_are_part_of_it(tmp_path):
     for name in ("*_pair.cu", "*_pair.cpp", "*_own.cu", "util.cuh"):
         write(tmp_path, "neg", name, "")

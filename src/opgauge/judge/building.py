@@ -22,14 +22,25 @@ from opgauge.model.job import Kernel
 FAILURE_KEPT_S = 60
 # A template error can run to thousands of lines, and its cause is in the first.
 MESSAGE_CHARACTERS = 1800
+# A folder such as `exp` or `clone` shares its name with the C library's functions, so the one on tensors is picked.
+# Nothing can be deduced where those include a template, hence the four plain signatures.
 _BINDING = """
 #line 1 "<binding>"
+namespace opgauge {
+using at::Tensor;
+template <typename Returned, typename... Parameters> auto pick(Returned (*found)(Parameters...)) { return found; }
+template <typename... Parameters> auto pick(Tensor (*found)(Parameters...)) { return found; }
+inline auto pick(Tensor (*found)(Tensor)) { return found; }
+inline auto pick(Tensor (*found)(const Tensor&)) { return found; }
+inline auto pick(Tensor (*found)(Tensor, Tensor)) { return found; }
+inline auto pick(Tensor (*found)(const Tensor&, const Tensor&)) { return found; }
 template <typename Returned, typename... Parameters>
-constexpr int opgauge_arity(Returned (*)(Parameters...)) {{ return sizeof...(Parameters); }}
-PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {{
-    module.def("kernel", torch::wrap_pybind_function(::{function}));
-    module.attr("arity") = opgauge_arity(&::{function});
-}}
+void bind(pybind11::module_& module, Returned (*kernel)(Parameters...)) {
+    module.def("kernel", torch::wrap_pybind_function(*kernel));
+    module.attr("arity") = sizeof...(Parameters);
+}
+}
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) { opgauge::bind(module, opgauge::pick(&::FUNCTION)); }
 """
 _NINJAS_OWN = re.compile(r"\[\d+/\d+\] |Error building extension|FAILED: |ninja: |.*-DTORCH_EXTENSION_NAME")
 
@@ -78,6 +89,8 @@ def build_kernel(kernel: Kernel) -> Built:
         else:
             module = _built(kernel, path, name, folder)
             (folder / "built").touch()
+            for intermediate in folder.glob("*.o"):
+                intermediate.unlink()
     return Built(module.kernel, module.arity)
 
 
@@ -94,7 +107,7 @@ def _built(kernel: Kernel, path: Path, name: str, folder: Path) -> Any:
         raise BuildError(failure.read_text())
     # PyTorch's own lock is a file that a killed build leaves behind, and the next would wait for ever.
     (folder / "lock").unlink(missing_ok=True)
-    own, binding = _numbered(path, kernel.source), _BINDING.format(function=kernel.function)
+    own, binding = _numbered(path, kernel.source), _BINDING.replace("FUNCTION", kernel.function)
     declarations = path.with_suffix(".cpp")
     if not _is_cuda(path):
         cpp, cuda = own + binding, None
