@@ -160,3 +160,15 @@ def test_tracing_the_operator_on_fake_tensors_is_not_delegating():
         return x * -1
     """
     assert judge("aten.neg.default", "((T([9], f32),), {})", "x", body).status == "passed"
+
+
+@pytest.mark.parametrize("name", ["Unjudgeable", "Moot"])
+def test_a_kernel_cannot_excuse_itself_with_the_judges_own_exception(name):
+    outcome = judge(
+        "aten.neg.default",
+        "((T([9], f32),), {})",
+        "x",
+        f"raise errors.{name}",
+        prelude="from opgauge.model import errors",
+    )
+    assert (outcome.status, outcome.moot) == ("error", False)

@@ -129,7 +129,7 @@ class Judge:
         if isinstance(kernel, str):
             if language not in SOURCE_SUFFIXES:
                 raise OpgaugeError(f"the language must be one of {', '.join(SOURCE_SUFFIXES)}, not {language!r}")
-            if language == "cuda" != self.device:
+            if language == "cuda" and self.device != "cuda":
                 raise OpgaugeError(f"CUDA source cannot run on {self.device}")
             source, name = kernel.encode(errors="replace"), f"candidate{SOURCE_SUFFIXES[language]}"
             found = {op: [kernel_of(Path(folder_names(op)[-1], name), source)] for op in set(ops)}

@@ -185,7 +185,9 @@ class Trial:
         broken = not self._runtime.is_usable()
         self.lacked_memory = out_of_memory or isinstance(error, TooLarge)
         self.spoiled = broken or out_of_memory or phase in LOADING or not isinstance(error, Exception)
-        if phase is Phase.REFERENCE or isinstance(error, Unjudgeable) or (phase is Phase.COMPARE and out_of_memory):
+        # A skip is in no score, so a kernel does not get one by raising the judge's own exception.
+        is_unjudgeable = isinstance(error, Unjudgeable) and _is_raised_by_the_judge(error)
+        if phase is Phase.REFERENCE or is_unjudgeable or (phase is Phase.COMPARE and out_of_memory):
             message = cause if isinstance(error, Unjudgeable) else f"{phase}: {cause}"
             return Outcome(status="skipped", message=message, moot=isinstance(error, Moot))
         if broken:
@@ -203,6 +205,11 @@ class Trial:
 def _threads_before(kernel: Kernel) -> frozenset[threading.Thread]:
     """Those that were there before its import are not its own, and each call need not wait for them."""
     return frozenset(threading.enumerate())
+
+
+def _is_raised_by_the_judge(error: BaseException) -> bool:
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    return str(innermost.f_globals.get("__name__")).startswith("opgauge.")
 
 
 def _is_out_of_memory(error: BaseException | None) -> bool:
