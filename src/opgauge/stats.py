@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -54,6 +54,12 @@ def is_clear(kernel: Sequence[float], baseline: Sequence[float] | None) -> bool:
 def geometric_mean(estimates: Sequence[Estimate]) -> Estimate:
     """Its interval lets every error go the same way, since one device's errors are not independent."""
     return Estimate(*map(statistics.geometric_mean, zip(*estimates, strict=True)))
+
+
+def mean_of_known(values: Iterable[float | None]) -> float | None:
+    """Geometric, and None if none is known."""
+    known = [value for value in values if value]
+    return statistics.geometric_mean(known) if known else None
 
 
 @cache

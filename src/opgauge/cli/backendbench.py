@@ -73,10 +73,8 @@ def backendbench_command(
     if suite == "facto":
         tell(FACTO_NOTICE)
     cases = listed_cases(Filters(ops=ops, topn=topn).apply(suite_cases(suite, data_path, check_overhead_dominated_ops)))
-    terms, scope = (
-        Terms(device=None, workers=num_workers, timeout=DEFAULT_TIMEOUT_S, warm_cache=False),
-        suite_scope(suite),
-    )
+    terms = Terms(device=None, workers=num_workers, timeout=DEFAULT_TIMEOUT_S, warm_cache=False)
+    scope = suite_scope(suite)
     kernels: str | Path = ops_directory if backend == "directory" else backend
     if log_dir is None:
         log_dir = (

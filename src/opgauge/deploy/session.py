@@ -56,12 +56,10 @@ class Session:
         # By operator and kernel, why each that was found is not installed.
         self.left_out: dict[tuple[str, str], str] = {}
 
-        found = KernelSet(kernels)
         assigned = {
             op: usable
-            for op, each in found.assign(_aten_names()).items()
-            if (usable := [kernel for kernel in each if found.runs_on(kernel, device)])
-            and (not ops or any(part.lower() in op.lower() for part in ops))
+            for op, usable in KernelSet(kernels).assign_on(_aten_names(), device).items()
+            if not ops or any(part.lower() in op.lower() for part in ops)
         }
         if not assigned:
             raise OpgaugeError(f"nothing to enable: {kernels} has no {device} kernel for such an ATen operator")

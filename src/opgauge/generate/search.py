@@ -2,10 +2,9 @@
 
 import random
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import geometric_mean
 
 from msgspec import structs
 
@@ -18,6 +17,7 @@ from opgauge.model.files import replacing
 from opgauge.model.kernel_files import IMPLEMENTATION, SOURCE_SUFFIXES, folder_names, function_name
 from opgauge.scaffold.languages import LANGUAGES
 from opgauge.scaffold.signature import signature_of
+from opgauge.stats import mean_of_known
 from opgauge.warm import Judge
 
 MOST_SHOWN = 8
@@ -169,8 +169,8 @@ class _Search:
         return Verdict(
             passed=submission.passed(),
             feedback=self._author.model.redacted(submission.feedback()),
-            speedup=_mean(timing.speedup for timing in timings),
-            over_floor=_mean(timing.over_floor for timing in timings),
+            speedup=mean_of_known(timing.speedup for timing in timings),
+            over_floor=mean_of_known(timing.over_floor for timing in timings),
         )
 
     def _install(self, winner: Attempt) -> Path:
@@ -201,11 +201,6 @@ def _split(cases: list[Case], attempts: Attempts) -> tuple[list[Case], list[Case
     shown = [case for case in weighed if case.id in seen] or weighed[: min(MOST_SHOWN, max(len(cases) // 2, 1))]
     rest = [case for case in weighed if case not in shown]
     return shown, random.Random(0).sample(rest, min(len(rest), MOST_HELD_OUT))
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    present = [value for value in values if value]
-    return geometric_mean(present) if present else None
 
 
 def _gist(verdict: Verdict) -> str:

@@ -25,6 +25,7 @@ from opgauge.model.errors import Moot, Unjudgeable
 from opgauge.model.job import LOADING, Job, Kernel, Phase
 from opgauge.model.kernel_files import is_compiled
 from opgauge.model.result import Outcome, Timing
+from opgauge.model.text import ends_of
 from opgauge.runtimes.runtime import POISON_BYTES, Runtime
 
 MESSAGE_CHARACTERS = 2000
@@ -227,8 +228,7 @@ def _describe(error: BaseException, kernel_path: str | None) -> str:
         if isinstance(error, Unjudgeable | BuildError)
         else "".join(traceback.format_exception_only(error)).strip()
     )
-    if len(text) > MESSAGE_CHARACTERS:
-        text = f"{text[: MESSAGE_CHARACTERS // 2]} ... {text[-MESSAGE_CHARACTERS // 2 :]}"
+    text = ends_of(text, MESSAGE_CHARACTERS)
     lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == kernel_path]
     text += f" (line {lines[-1]} of the kernel's file)" if lines else ""
     return text.encode(errors="replace").decode()

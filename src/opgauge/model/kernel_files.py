@@ -33,7 +33,7 @@ def read_kernel(file: Path, *, travels: bool = False) -> Kernel:
     helpers = tuple(
         (str(each.relative_to(file.parent.parent)), each.read_bytes())
         for each in near
-        if each != file and each.is_file() and _is_helper(each, file)
+        if each != file and _is_helper(each, file) and each.is_file()
     )
     kernel = kernel_of(file, file.read_bytes(), helpers)
     return kernel if travels else structs.replace(kernel, helpers=None)

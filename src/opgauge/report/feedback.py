@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
 from opgauge.model.result import Result
+from opgauge.model.text import ends_of
 from opgauge.report.text import counted, duration, inert
 
 USUAL_CHARACTERS = 2000
@@ -63,6 +64,5 @@ def _speeds(results: Sequence[Result]) -> Iterator[str]:
 
 
 def _shortened(text: str, room: int) -> str:
-    """A compiler's message has its cause at one end or the other."""
-    half = max(room - 5, 0) // 2
-    return text if len(text) <= room else f"{text[:half]} ... {text[len(text) - half :]}"
+    """The dots count towards `room`."""
+    return text if len(text) <= room else ends_of(text, max(room - len(" ... "), 0))

@@ -1,6 +1,5 @@
 """A run's results as scores: by operator, by model and overall. docs/scores.md defines each figure."""
 
-import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -122,10 +121,10 @@ class Scorer:
             baseline_s=baseline_s,
             saved_s=saved_s,
             saved_share=_share(saved_s or 0.0, baseline_s or 0.0),
-            over_floor=_geometric_mean(each.over_floor for each in timings),
-            gb_per_s=_geometric_mean(each.gb_per_s for each in timings),
-            kernel_host_s=_geometric_mean(each.kernel_host_s for each in timings),
-            baseline_host_s=_geometric_mean(each.baseline_host_s for each in timings),
+            over_floor=stats.mean_of_known(each.over_floor for each in timings),
+            gb_per_s=stats.mean_of_known(each.gb_per_s for each in timings),
+            kernel_host_s=stats.mean_of_known(each.kernel_host_s for each in timings),
+            baseline_host_s=stats.mean_of_known(each.baseline_host_s for each in timings),
             hardware=self.hardware,
         )
 
@@ -146,8 +145,3 @@ def _paired_times(results: Iterable[Result]) -> Iterator[tuple[str, float, float
 
 def _share(part: float, whole: float) -> float | None:
     return part / whole if whole else None
-
-
-def _geometric_mean(values: Iterable[float | None]) -> float | None:
-    present = [value for value in values if value]
-    return statistics.geometric_mean(present) if present else None

@@ -61,14 +61,15 @@ class KernelSet:
         }
         return {op: found for op, found in kernels.items() if found}
 
+    def assign_on(self, ops: Collection[str], device: str) -> dict[str, list[Kernel]]:
+        """Only those that run there."""
+        usable = {op: [each for each in found if self.runs_on(each, device)] for op, found in self.assign(ops).items()}
+        return {op: found for op, found in usable.items() if found}
+
     def assign_any(self, ops: Iterable[str], device: str | None = None) -> dict[str, list[Kernel]]:
         """Those that run on `device`, if that is known. Having none at all is an error."""
         distinct = list(dict.fromkeys(ops))
-        assigned = {
-            op: usable
-            for op, kernels in self.assign(distinct).items()
-            if (usable := [each for each in kernels if device is None or self.runs_on(each, device)])
-        }
+        assigned = self.assign(distinct) if device is None else self.assign_on(distinct, device)
         if not assigned:
             named = ", ".join(distinct[:5]) + (", ..." if len(distinct) > 5 else "")
             raise OpgaugeError(

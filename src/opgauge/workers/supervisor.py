@@ -84,12 +84,13 @@ class Supervisor:
         self._setup = structs.replace(self._setup, workers=workers, is_exact=True)
 
     def judge(self, job: Job) -> list[Judged]:
-        """The jobs that ended meanwhile. This one may come from a later call, or from `finish`."""
-        judged = []
+        """The jobs that ended meanwhile. This one may come from a later call, or from `finish`.
+
+        The caller has it `finish` one kernel's jobs before it gives it another's.
+        """
         if self._kernel not in (None, job.kernel):
-            judged = self.finish()
             self.retire()
-        judged += self._judge(job, may_defer=True)
+        judged = self._judge(job, may_defer=True)
         return judged + (self.finish() if self._is_due or self._lost else [])
 
     def finish(self) -> list[Judged]:

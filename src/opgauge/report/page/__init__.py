@@ -14,6 +14,7 @@ import msgspec
 from opgauge.model.case import Case
 from opgauge.model.files import replacing
 from opgauge.model.result import Result
+from opgauge.model.text import ends_of
 from opgauge.report.census import census
 from opgauge.report.scores import Scorer, scorers
 
@@ -114,4 +115,4 @@ def _left_to_save(cases: Sequence[Case], results: Sequence[Result]) -> dict[tupl
 
 
 def _short(text: str) -> str:
-    return text if len(text) <= LONGEST_TEXT else f"{text[: LONGEST_TEXT // 2]} ... {text[-LONGEST_TEXT // 2 :]}"
+    return ends_of(text, LONGEST_TEXT)
