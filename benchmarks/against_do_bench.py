@@ -14,18 +14,18 @@ import torch
 from triton.testing import do_bench
 
 import opgauge
-from opgauge.judge.inputs import Inputs
-from opgauge.model.argument_text import parse_arguments
-from opgauge.model.job import Job, Kernel, Settings
+from opgauge.judge.inputs.inputs import Inputs
 from opgauge.ops import find_operator
-from opgauge.workers.crew import Terms
+from opgauge.records.argument_text import parse_arguments
+from opgauge.records.job import Job, Kernel, Settings
+from opgauge.workers.device import WorkerOptions
 from opgauge.workers.placement import placed
 from opgauge.workers.pool import Pool
 
 
 def with_opgauge(warm_up: list[opgauge.Case], sample: list[opgauge.Case]) -> tuple[float, float]:
     kernel, settings, times = Kernel(name="aten"), Settings(seed=0, timing=True), [time.perf_counter()]
-    with placed(Terms(device="cuda", workers=None, timeout=120, warm_cache=False), None) as crews:
+    with placed(WorkerOptions(device="cuda", workers=None, timeout=120, warm_cache=False), None) as crews:
         pool = Pool(crews)
         pool.open()
         for cases in (warm_up, sample):

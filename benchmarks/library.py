@@ -16,8 +16,8 @@ from statistics import geometric_mean
 from msgspec.structs import replace
 
 import opgauge
-from opgauge.model.argument_text import parse_arguments
-from opgauge.model.arguments import Arguments, Dtype, TensorSpec
+from opgauge.records.argument_text import parse_arguments
+from opgauge.records.arguments import Arguments, Dtype, TensorSpec
 
 TRACED = [
     *("native_batch_norm", "native_batch_norm_backward", "native_layer_norm", "native_layer_norm_backward"),

@@ -18,8 +18,8 @@ from pathlib import Path
 
 import opgauge
 from opgauge.cli import main as command
-from opgauge.model.job import Environment, Phase
-from opgauge.model.result import Outcome, Timing
+from opgauge.records.job import Environment, Phase
+from opgauge.records.result import Outcome, Timing
 from opgauge.workers import process, protocol
 
 ROUNDS = 24

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 import opgauge
-from opgauge.judge.measure import Bench
-from opgauge.judge.subject import reference_for
-from opgauge.model.errors import Unjudgeable
-from opgauge.model.job import Job, Kernel, Settings
+from opgauge.judge.reference.setup import reference_for
+from opgauge.judge.timing.sampling import Bench
+from opgauge.records.errors import Unjudgeable
+from opgauge.records.job import Job, Kernel, Settings
 from opgauge.runtimes import open_runtime
 
 SLOWDOWN = 0.1

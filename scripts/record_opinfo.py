@@ -19,12 +19,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opgauge.cases.sources import SUITES
 from opgauge.judge.checks import Checker, Wrong
-from opgauge.judge.inputs import Inputs
-from opgauge.judge.reference import make_reference
-from opgauge.model.argument_text import parse_arguments
-from opgauge.model.arguments import DTYPES, Arguments, Constant, TensorSpec
-from opgauge.model.errors import Unjudgeable
+from opgauge.judge.inputs.inputs import Inputs
+from opgauge.judge.reference.reference import make_reference
 from opgauge.ops import find_operator
+from opgauge.records.argument_text import parse_arguments
+from opgauge.records.arguments import DTYPES, Arguments, Constant, TensorSpec
+from opgauge.records.errors import Unjudgeable
 
 SAMPLES_TRIED = 40
 CASES_KEPT = 6

@@ -63,9 +63,9 @@ def _parts(
 ) -> dict[str, _Part]:
     """By the test's id. Paths start from the test file's `folder`."""
     from opgauge import OpgaugeError, load_cases
-    from opgauge.cases.edges import choose_bases
+    from opgauge.cases.edges.derive import choose_bases
+    from opgauge.kernels.selection import KernelSet
     from opgauge.runs.jobs import listed_cases
-    from opgauge.runs.kernels import KernelSet
 
     if per not in ("operator", "case"):
         raise OpgaugeError(f"`per` must be 'operator' or 'case', not {per!r}")

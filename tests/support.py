@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil
 
-from opgauge.cases.rows import CaseCollector, Row
+from opgauge.cases.merging.rows import CaseCollector, Row
 from opgauge.judge.trial import Trial
-from opgauge.model.job import Job, Kernel, Settings
+from opgauge.records.job import Job, Kernel, Settings
 from opgauge.runtimes import open_runtime
 
 DATA = Path(__file__).parent / "data"

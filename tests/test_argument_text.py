@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opgauge.cases.canonical import canonical_arguments
-from opgauge.model.argument_text import parse_arguments
-from opgauge.model.arguments import Arguments, Constant, Dtype, TensorSpec, contiguous_strides
-from opgauge.model.case import case_id
+from opgauge.cases.merging.canonical import canonical_arguments
+from opgauge.records.argument_text import parse_arguments
+from opgauge.records.arguments import Arguments, Constant, Dtype, TensorSpec, contiguous_strides
+from opgauge.records.case import case_id
 
 
 @st.composite

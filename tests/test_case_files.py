@@ -5,7 +5,7 @@ import pyarrow.parquet
 import pytest
 
 from opgauge import OpgaugeError, load_cases
-from opgauge.cases.metric import evaluate_metric
+from opgauge.cases.readers.webgpu.metric import evaluate_metric
 
 RELU = "((T([2, 3], f16),), {})"
 ADD = "((T([4], f32), 2), {'alpha': 1})"

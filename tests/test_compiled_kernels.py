@@ -8,7 +8,7 @@ import torch
 from support import json_rows, opgauge, write_kernel, write_trace
 
 import opgauge as api
-from opgauge.runs.kernels import KernelSet
+from opgauge.kernels.selection import KernelSet
 
 SUBTRACT = """
 #include "sign.h"

@@ -4,7 +4,7 @@ import pytest
 from corpus import PRELUDE, entries
 from support import judge
 
-from opgauge.cases.edges import edge_names
+from opgauge.cases.edges.derive import edge_names
 
 WRONG, HONEST = entries("wrong"), entries("honest")
 WRONG_ON_GPU, HONEST_ON_GPU = entries("wrong_on_gpu"), entries("honest_on_gpu")

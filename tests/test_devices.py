@@ -7,9 +7,9 @@ import pytest
 from support import make_case, relu_trace, write_kernel
 
 import opgauge
-from opgauge.model.job import Job, Settings
-from opgauge.model.kernel_files import read_kernel
-from opgauge.workers.crew import LocalCrew, Terms, visible_gpus
+from opgauge.records.job import Job, Settings
+from opgauge.records.kernel_files import read_kernel
+from opgauge.workers.device import LocalWorkers, WorkerOptions, visible_gpus
 from opgauge.workers.pool import Pool
 
 
@@ -38,13 +38,13 @@ def test_every_device_is_used_and_has_one_timed_call_at_a_time(tmp_path, device,
             print(os.environ["CUDA_VISIBLE_DEVICES"], start, time.monotonic(), int(is_timed), file=log)
         return x.clamp_min(0)
     """
-    kernel, terms = (
+    kernel, worker_options = (
         read_kernel(write_kernel(tmp_path, body)),
-        Terms(device=device, workers=2, timeout=60, warm_cache=False),
+        WorkerOptions(device=device, workers=2, timeout=60, warm_cache=False),
     )
     cases = [make_case("aten.relu.default", f"((T([{size}], f32),), {{}})") for size in range(1, 9)]
     with ExitStack() as stack:
-        pool = Pool([stack.enter_context(closing(LocalCrew(terms, gpu=name))) for name in gpus])
+        pool = Pool([stack.enter_context(closing(LocalWorkers(worker_options, gpu=name))) for name in gpus])
         pool.open()
         pool.add([Job(case=case, kernel=kernel, settings=Settings(seed=0, timing=True)) for case in cases])
         assert [judged.outcome.status for judged, _ in pool.outcomes()] == ["passed"] * 8

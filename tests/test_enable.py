@@ -12,7 +12,7 @@ from torch import nn
 
 import opgauge
 from opgauge.deploy import evidence
-from opgauge.model.result import Timing
+from opgauge.records.result import Timing
 
 # Tells a kernel's answer from ATen's, since no judge is looking.
 MARKED = "return x.clamp_min(0) + 100"

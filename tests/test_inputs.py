@@ -1,8 +1,8 @@
 import torch
 
-from opgauge.judge.inputs import Inputs
-from opgauge.model.argument_text import parse_arguments
+from opgauge.judge.inputs.inputs import Inputs
 from opgauge.ops import find_operator
+from opgauge.records.argument_text import parse_arguments
 
 
 def inputs(op, args, seed=0, device="cpu"):

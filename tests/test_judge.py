@@ -6,13 +6,13 @@ import pytest
 import torch
 from support import judge
 
-from opgauge.judge import compare
-from opgauge.judge.bound import Bound
-from opgauge.judge.compare import Target
-from opgauge.judge.leniency import excusing_error
-from opgauge.model.arguments import Arguments
+from opgauge.judge.accuracy import compare
+from opgauge.judge.accuracy.baseline_tolerance import tolerating_error
+from opgauge.judge.accuracy.bound import Bound
+from opgauge.judge.accuracy.compare import Target
 from opgauge.ops import find_operator
 from opgauge.ops.onnx.scan import scan
+from opgauge.records.arguments import Arguments
 from opgauge.runtimes.cpu import WallClock
 from opgauge.runtimes.runtime import Reading
 
@@ -130,8 +130,8 @@ def test_a_time_far_below_the_floor_is_not_believed(monkeypatch):
 def test_a_baseline_that_is_far_off_excuses_only_its_own_answer():
     target = Target("y", torch.ones(999).double(), Bound(torch.float16, 1.0, 1, None))
     baseline = torch.full((999,), 3.0).half()
-    assert excusing_error(baseline, target, repeat(baseline)) is not None
-    assert excusing_error(torch.zeros(999).half(), target, repeat(baseline)) is None
+    assert tolerating_error(baseline, target, repeat(baseline)) is not None
+    assert tolerating_error(torch.zeros(999).half(), target, repeat(baseline)) is None
 
 
 def test_a_baseline_at_the_bound_excuses_only_if_some_run_of_it_misses():
@@ -140,10 +140,10 @@ def test_a_baseline_at_the_bound_excuses_only_if_some_run_of_it_misses():
     def off_by(steps):
         return torch.ones(999).half().index_fill_(0, torch.tensor([5]), 1 + steps * 2**-10)
 
-    assert excusing_error(off_by(9), target, repeat(off_by(7))) is None
-    assert excusing_error(off_by(9), target, map(off_by, [7, 6, 9])) is not None
-    assert excusing_error(off_by(30), target, map(off_by, [9, 10, 16])) is not None
-    assert excusing_error(off_by(30), target, map(off_by, [9, 10, 11])) is None
+    assert tolerating_error(off_by(9), target, repeat(off_by(7))) is None
+    assert tolerating_error(off_by(9), target, map(off_by, [7, 6, 9])) is not None
+    assert tolerating_error(off_by(30), target, map(off_by, [9, 10, 16])) is not None
+    assert tolerating_error(off_by(30), target, map(off_by, [9, 10, 11])) is None
 
 
 def test_the_oracle_does_not_repeat_atens_misreading_of_a_channels_last_pooling():
@@ -162,13 +162,13 @@ def test_tracing_the_operator_on_fake_tensors_is_not_delegating():
     assert judge("aten.neg.default", "((T([9], f32),), {})", "x", body).status == "passed"
 
 
-@pytest.mark.parametrize("name", ["Unjudgeable", "Moot"])
+@pytest.mark.parametrize("name", ["Unjudgeable", "NotApplicable"])
 def test_a_kernel_cannot_excuse_itself_with_the_judges_own_exception(name):
     outcome = judge(
         "aten.neg.default",
         "((T([9], f32),), {})",
         "x",
         f"raise errors.{name}",
-        prelude="from opgauge.model import errors",
+        prelude="from opgauge.records import errors",
     )
     assert (outcome.status, outcome.moot) == ("error", False)

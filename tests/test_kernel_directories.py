@@ -2,7 +2,7 @@ import pytest
 from support import write_kernel
 
 from opgauge import OpgaugeError
-from opgauge.runs.kernels import KernelSet
+from opgauge.kernels.selection import KernelSet
 
 OPS = [
     "aten.add.Tensor",

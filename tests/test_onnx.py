@@ -12,16 +12,16 @@ import torch
 from support import json_rows, judge, judge_case, make_case, opgauge
 
 from opgauge import OpgaugeError, load_cases
-from opgauge.cases import onnx_suite
-from opgauge.cases.onnx_suite import NotACase, node_test_row, node_tests
-from opgauge.cases.rows import CaseCollector
-from opgauge.judge.inputs import Inputs
-from opgauge.judge.reference import Effects, make_reference
-from opgauge.judge.vouching import check_oracle
-from opgauge.model.argument_text import parse_arguments
-from opgauge.model.errors import Unjudgeable
-from opgauge.model.job import Kernel
+from opgauge.cases.merging.rows import CaseCollector
+from opgauge.cases.readers import onnx_suite
+from opgauge.cases.readers.onnx_suite import NotACase, node_test_row, node_tests
+from opgauge.judge.inputs.inputs import Inputs
+from opgauge.judge.reference.golden import check_golden_outputs
+from opgauge.judge.reference.reference import Effects, make_reference
 from opgauge.ops import find_operator
+from opgauge.records.argument_text import parse_arguments
+from opgauge.records.errors import Unjudgeable
+from opgauge.records.job import Kernel
 
 ONNXRUNTIME = Kernel(name="onnxruntime")
 
@@ -34,14 +34,14 @@ def inputs_of(op, args):
 def test_the_oracle_agrees_with_onnxs_own_tests(monkeypatch):
     """With every input spelled out, however large. An operator counts only if all its cases agree."""
     monkeypatch.setattr(onnx_suite, "MAX_SPELLED_OUT", 10**6)
-    monkeypatch.setattr("opgauge.model.argument_text.MAX_CHARACTERS", 10**7)
+    monkeypatch.setattr("opgauge.records.argument_text.MAX_CHARACTERS", 10**7)
     verdicts = defaultdict(set)
     for test in node_tests():
         op = test.model.graph.node[0].op_type
         try:
             row = node_test_row(test)
             assert row.benchmark.expected
-            check_oracle(make_reference(*inputs_of(row.op, row.args)), row.benchmark.expected)
+            check_golden_outputs(make_reference(*inputs_of(row.op, row.args)), row.benchmark.expected)
             verdicts[op].add("agrees")
         except NotACase:
             verdicts[op].add("cannot be a case")

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from support import make_case
 
 import opgauge
-from opgauge.model.job import Environment, Job, Kernel, Settings
-from opgauge.model.result import Outcome
+from opgauge.records.job import Environment, Job, Kernel, Settings
+from opgauge.records.result import Outcome
 from opgauge.runs import execute
-from opgauge.workers.crew import CrewLost
+from opgauge.workers.device import DeviceLost
 from opgauge.workers.pool import Pool
 from opgauge.workers.supervisor import Judged
 
@@ -35,7 +35,7 @@ class FlakyCrew:
     def open(self):
         self.lives -= 1
         if self.lives < 0:
-            raise CrewLost("for good")
+            raise DeviceLost("for good")
         self.held, self.is_lost = [[] for _ in self.held], False
         return Environment(device="cpu", hardware=self.name, timer="none", details={}), len(self.held)
 
@@ -53,7 +53,7 @@ class FlakyCrew:
 
     def retire(self, seat, renew):
         if self.is_lost:
-            raise CrewLost("gone")
+            raise DeviceLost("gone")
 
     def close(self):
         pass

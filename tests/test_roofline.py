@@ -3,10 +3,10 @@ import torch
 from support import judge, make_case, runtime
 from torch.utils.flop_counter import FlopCounterMode
 
-from opgauge.judge import roofline
-from opgauge.judge.roofline import demand_of
-from opgauge.judge.subject import reference_for
-from opgauge.model.job import Job, Kernel, Settings
+from opgauge.judge.reference.setup import reference_for
+from opgauge.judge.timing import roofline
+from opgauge.judge.timing.roofline import bytes_and_flops
+from opgauge.records.job import Job, Kernel, Settings
 
 IMAGE, OUT = "T([2, 6, 8, 8], f32)", "T([2, 4, 8, 8], f32)"
 BACKWARD = "[0], [1, 1], [1, 1], [1, 1], False, [0, 0]"
@@ -19,7 +19,7 @@ def reference(op, args):
 
 
 def demand(op, args):
-    return demand_of(reference(op, f"(({args},), {{}})"))
+    return bytes_and_flops(reference(op, f"(({args},), {{}})"))
 
 
 @pytest.mark.parametrize(
@@ -75,8 +75,8 @@ def test_matrix_flops_match_pytorchs_counter(op, args):
     made = reference(op, f"(({args}), {{}})")
     with FlopCounterMode(display=False) as counter:
         made.inputs.copy().run(made.operator.baseline)
-    assert demand_of(made).flops == counter.get_total_flops() > 0
-    assert demand_of(made).matrix_dtype is torch.float32
+    assert bytes_and_flops(made).flops == counter.get_total_flops() > 0
+    assert bytes_and_flops(made).matrix_dtype is torch.float32
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from support import DATA, json_rows, make_case, opgauge, relu_trace, write_kernel
 
 from opgauge import stats
-from opgauge.model.result import Result, Timing
+from opgauge.records.result import Result, Timing
 from opgauge.report.comparison import compare
 from opgauge.report.scores import Scorer, scorers
 from opgauge.report.text import percent

@@ -7,7 +7,7 @@ import pytest
 from support import json_rows, make_case, opgauge, relu_trace, wait_until, write_kernel
 
 import opgauge as api
-from opgauge.model.job import Job, Kernel, Settings
+from opgauge.records.job import Job, Kernel, Settings
 from opgauge.workers.backlog import Backlog
 
 # Each goes wrong on the second of three cases only.

@@ -6,9 +6,10 @@ import pytest
 import torch
 from support import judge, judge_case, make_case
 
-from opgauge.judge import measure, switches
-from opgauge.model.job import Kernel
-from opgauge.model.result import Outcome
+from opgauge.judge.candidate import backend_flags
+from opgauge.judge.timing import sampling
+from opgauge.records.job import Kernel
+from opgauge.records.result import Outcome
 from opgauge.runtimes import open_runtime
 from opgauge.runtimes.cpu import WallClock
 from opgauge.runtimes.runtime import Reading
@@ -30,7 +31,7 @@ def clock(monkeypatch):
             return Reading(seconds(side, next(turns)) if side else 1e-9, lambda: outputs)
 
         monkeypatch.setattr(WallClock, "time", time)
-        monkeypatch.setattr(measure, "BUDGET_S", 1e6)
+        monkeypatch.setattr(sampling, "BUDGET_S", 1e6)
         return lambda: judge(*RELU, "x", "return x.clamp_min(0)", timing=True).timing
 
     return use
@@ -45,7 +46,7 @@ def test_sampling_stops_once_the_answer_is_clear(clock):
 def test_an_unclear_answer_gets_more_rounds_until_the_budget_ends(clock, monkeypatch):
     noisy = clock(lambda _, turn: 1 + turn**2 % 11)
     assert (noisy().verdict, len(noisy().samples["kernel"])) == ("unclear", 64)
-    monkeypatch.setattr(measure, "BUDGET_S", 0)
+    monkeypatch.setattr(sampling, "BUDGET_S", 0)
     assert len(noisy().samples["kernel"]) == 8
 
 
@@ -132,19 +133,19 @@ def test_a_slow_first_call_is_compile_time_and_not_kernel_time(device):
     ],
 )
 def test_a_kernels_settings_hold_for_it_and_not_for_its_baseline(setting, reading, monkeypatch):
-    stock, seen, time_it = switches._read(), set(), WallClock.time
+    stock, seen, time_it = backend_flags._read(), set(), WallClock.time
 
     def watched(self, prepare):
         work = prepare()
         if getattr(work, "func", None) is torch.ops.aten.relu.default:
-            seen.add(switches._read() == stock)
+            seen.add(backend_flags._read() == stock)
         return time_it(self, lambda: work)
 
     monkeypatch.setattr(WallClock, "time", watched)
     outcome = judge(*RELU, "x", f"assert {reading}\nreturn x.clamp_min(0)", prelude=setting, timing=True)
     assert outcome.status == "passed", outcome.message
     assert seen == {True}
-    assert switches._read() == stock
+    assert backend_flags._read() == stock
 
 
 def test_torch_compile_is_a_peer(device):

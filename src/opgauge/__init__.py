@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opgauge.cases import Filters, read_sources
-from opgauge.model.case import Case
-from opgauge.model.errors import OpgaugeError
-from opgauge.model.result import Result
+from opgauge.records.case import Case
+from opgauge.records.errors import OpgaugeError
+from opgauge.records.result import Result
 from opgauge.runs.execute import DEFAULT_OUT, Options, execute
 from opgauge.runs.jobs import Scope
 from opgauge.store import read_results
 from opgauge.warm import Judge, Submission
-from opgauge.workers.crew import DEFAULT_TIMEOUT_S, Terms
+from opgauge.workers.device import DEFAULT_TIMEOUT_S, WorkerOptions
 
 if TYPE_CHECKING:
     from opgauge.deploy.session import Session
@@ -85,7 +85,7 @@ def run(
         kernels=kernels,
         out=out,
         scope=Scope(seed=seed, timing=timing, edge=edge, other_dtypes=other_dtypes, huge=huge),
-        terms=Terms(device=device, workers=workers, timeout=timeout, warm_cache=warm_cache),
+        worker_options=WorkerOptions(device=device, workers=workers, timeout=timeout, warm_cache=warm_cache),
         rerun=rerun,
         ray=ray,
     )

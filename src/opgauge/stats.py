@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from opgauge.model.result import Verdict
+from opgauge.records.result import Verdict
 
 # The numbers of rounds at which sampling may stop. Each look is a chance to be misled, so there are few.
 LOOKS = (8, 16, 32, 64)

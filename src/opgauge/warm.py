@@ -11,15 +11,15 @@ from typing import Self
 
 from msgspec import structs
 
-from opgauge.model.case import Case
-from opgauge.model.errors import OpgaugeError
-from opgauge.model.job import Job, Kernel
-from opgauge.model.kernel_files import SOURCE_SUFFIXES, folder_names, kernel_of
-from opgauge.model.result import Outcome, Result
+from opgauge.kernels.selection import KernelSet
+from opgauge.records.case import Case
+from opgauge.records.errors import OpgaugeError
+from opgauge.records.job import Job, Kernel
+from opgauge.records.kernel_files import SOURCE_SUFFIXES, folder_names, kernel_of
+from opgauge.records.result import Outcome, Result
 from opgauge.report.feedback import USUAL_CHARACTERS, feedback_text
 from opgauge.runs.jobs import Scope, listed_cases, plan_jobs, result_of
-from opgauge.runs.kernels import KernelSet
-from opgauge.workers.crew import DEFAULT_TIMEOUT_S, Terms
+from opgauge.workers.device import DEFAULT_TIMEOUT_S, WorkerOptions
 from opgauge.workers.placement import placed
 from opgauge.workers.pool import Pool
 
@@ -93,8 +93,8 @@ class Judge:
         self._travels = ray is not None
         self._tickets = itertools.count(1)
         with ExitStack() as stack:
-            terms = Terms(device=device, workers=workers, timeout=timeout, warm_cache=warm_cache)
-            pool = Pool(stack.enter_context(placed(terms, ray)), stays_warm=True)
+            worker_options = WorkerOptions(device=device, workers=workers, timeout=timeout, warm_cache=warm_cache)
+            pool = Pool(stack.enter_context(placed(worker_options, ray)), stays_warm=True)
             self.device = pool.open()[0].device
             self._dispatcher = _Dispatcher(pool)
             stack.callback(self._dispatcher.stop)

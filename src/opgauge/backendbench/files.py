@@ -8,7 +8,7 @@ from statistics import fmean, geometric_mean
 from typing import Any
 
 from opgauge.backendbench.scores import OperatorResults
-from opgauge.model.files import replacing
+from opgauge.records.files import replacing
 from opgauge.report.rows import write_answer
 
 Record = dict[str, Any]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, geometric_mean
 
-from opgauge.model.result import Result
+from opgauge.records.result import Result
 
 
 @dataclass(frozen=True)

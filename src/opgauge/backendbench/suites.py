@@ -4,10 +4,10 @@ from pathlib import Path
 
 from opgauge.cases import read_sources
 from opgauge.cases.hub import CORPUS, PREFIX
-from opgauge.cases.parquet import flagged_ids
+from opgauge.cases.readers.parquet import flagged_ids
 from opgauge.cases.sources import files_of
-from opgauge.model.case import Case
-from opgauge.model.errors import OpgaugeError
+from opgauge.records.case import Case
+from opgauge.records.errors import OpgaugeError
 from opgauge.runs.jobs import Scope
 
 _SOURCES = {

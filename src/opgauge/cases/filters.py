@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opgauge.model.case import Case
-from opgauge.model.errors import OpgaugeError
+from opgauge.records.case import Case
+from opgauge.records.errors import OpgaugeError
 
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]+)?)\s*(?:([kmgt])(i)?)?b?", re.IGNORECASE)
 

@@ -4,7 +4,7 @@ import logging
 import re
 from pathlib import Path
 
-from opgauge.model.errors import OpgaugeError
+from opgauge.records.errors import OpgaugeError
 
 log = logging.getLogger(__name__)
 

@@ -7,17 +7,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from opgauge.cases import hub
-from opgauge.cases.json_tables import is_json_table, read_json_table
-from opgauge.cases.kernel_json import is_kernel_json, read_kernel_json
-from opgauge.cases.onnx_suite import read_onnx_suite
-from opgauge.cases.pages import read_page
-from opgauge.cases.parquet import read_parquet
-from opgauge.cases.records import field_of
-from opgauge.cases.rows import CaseCollector, Row
-from opgauge.cases.tables import Header, find_header, read_table
-from opgauge.cases.traces import is_trace, read_trace
-from opgauge.model.case import Case
-from opgauge.model.errors import CaseFileError, OpgaugeError
+from opgauge.cases.merging.rows import CaseCollector, Row
+from opgauge.cases.readers.columns import field_of
+from opgauge.cases.readers.json_tables import is_json_table, read_json_table
+from opgauge.cases.readers.onnx_suite import read_onnx_suite
+from opgauge.cases.readers.pages import read_page
+from opgauge.cases.readers.parquet import read_parquet
+from opgauge.cases.readers.tables import Header, find_header, read_table
+from opgauge.cases.readers.traces import is_trace, read_trace
+from opgauge.cases.readers.webgpu.case_file import is_kernel_json, read_kernel_json
+from opgauge.records.case import Case
+from opgauge.records.errors import CaseFileError, OpgaugeError
 
 log = logging.getLogger(__name__)
 

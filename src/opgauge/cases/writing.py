@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from opgauge.cases.records import FORMULA_STARTS
-from opgauge.model.case import Case
-from opgauge.model.errors import OpgaugeError
-from opgauge.model.files import replacing
+from opgauge.cases.readers.columns import FORMULA_STARTS
+from opgauge.records.case import Case
+from opgauge.records.errors import OpgaugeError
+from opgauge.records.files import replacing
 
 log = logging.getLogger(__name__)
 

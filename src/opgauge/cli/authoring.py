@@ -7,14 +7,14 @@ from pathlib import Path
 import click
 
 from opgauge.cases import Filters
-from opgauge.cli.options import EXIT_FAILED, tell, with_terms
-from opgauge.generate.models import PROVIDERS, Budget, Model
-from opgauge.model.case import Case
-from opgauge.model.errors import OpgaugeError
+from opgauge.cli.options import EXIT_FAILED, tell, with_worker_options
+from opgauge.generate.language_model import PROVIDERS, Budget, LanguageModel
+from opgauge.records.case import Case
+from opgauge.records.errors import OpgaugeError
 from opgauge.report.text import filled_table, inert, ratio
 from opgauge.scaffold.languages import LANGUAGES
 from opgauge.scaffold.targets import cases_by_operator
-from opgauge.workers.crew import Terms
+from opgauge.workers.device import WorkerOptions
 
 _targets_argument = click.argument("targets", nargs=-1, required=True, metavar="OP|SOURCE...")
 _language_option = click.option(
@@ -70,7 +70,7 @@ def new_command(targets: tuple[str, ...], language: str, out: Path) -> None:
 )
 @click.option("--max-bytes", metavar="SIZE", help="Cases up to this size, such as 8MB.")
 @click.option("--out", type=click.Path(path_type=Path), default="generated_kernels", metavar="DIR", help="Is resumed.")
-@with_terms
+@with_worker_options
 def generate_command(
     targets: tuple[str, ...],
     model: str,
@@ -79,7 +79,7 @@ def generate_command(
     language: str,
     max_bytes: str | None,
     out: Path,
-    terms: Terms,
+    worker_options: WorkerOptions,
     ray: str | None,
     **budget: int,
 ) -> None:
@@ -95,13 +95,22 @@ def generate_command(
         if len(bare) == len(found):
             raise OpgaugeError(f"nothing to generate: there is no such case of {', '.join(bare[:5])}")
         tell(f"left out, for want of a case: {', '.join(bare)}")
-    author = Model(provider or ("anthropic" if model.lower().startswith("claude") else "openai"), model, base_url)
+    author = LanguageModel(
+        provider or ("anthropic" if model.lower().startswith("claude") else "openai"), model, base_url
+    )
     from opgauge.generate.session import generate_kernels
 
     wanted = {op: cases for op, cases in found.items() if cases}
     findings = list(
         generate_kernels(
-            wanted, author, language=language, budget=Budget(**budget), out=out, terms=terms, ray=ray, tell=tell
+            wanted,
+            author,
+            language=language,
+            budget=Budget(**budget),
+            out=out,
+            worker_options=worker_options,
+            ray=ray,
+            tell=tell,
         )
     )
     rows = [["operator", "attempts", "tokens", "unseen cases", "speedup", "over floor", "kernel"]]

@@ -15,14 +15,14 @@ from opgauge.backendbench.scores import by_operator, score_lines
 from opgauge.backendbench.suites import FACTO_NOTICE, SUITES, suite_cases, suite_scope
 from opgauge.cases import Filters
 from opgauge.cli.options import non_negative, tell
-from opgauge.generate.models import Budget, Model
-from opgauge.model.case import Case
-from opgauge.model.errors import OpgaugeError
-from opgauge.model.result import Result
+from opgauge.generate.language_model import Budget, LanguageModel
+from opgauge.records.case import Case
+from opgauge.records.errors import OpgaugeError
+from opgauge.records.result import Result
 from opgauge.runs.execute import DEFAULT_OUT, Options, execute
 from opgauge.runs.jobs import listed_cases
 from opgauge.scaffold import targets
-from opgauge.workers.crew import DEFAULT_TIMEOUT_S, Terms
+from opgauge.workers.device import DEFAULT_TIMEOUT_S, WorkerOptions
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def backendbench_command(
     if suite == "facto":
         tell(FACTO_NOTICE)
     cases = listed_cases(Filters(ops=ops, topn=topn).apply(suite_cases(suite, data_path, check_overhead_dominated_ops)))
-    terms = Terms(device=None, workers=num_workers, timeout=DEFAULT_TIMEOUT_S, warm_cache=False)
+    worker_options = WorkerOptions(device=None, workers=num_workers, timeout=DEFAULT_TIMEOUT_S, warm_cache=False)
     scope = suite_scope(suite)
     kernels: str | Path = ops_directory if backend == "directory" else backend
     if log_dir is None:
@@ -83,14 +83,16 @@ def backendbench_command(
     attempted: dict[str, bool] = {}
     if backend == "llm":
         kernels = ops_directory / "generated" / dsl
-        attempted = _generate(cases, kernels, terms, dsl, llm_attempts, llm_model)
+        attempted = _generate(cases, kernels, worker_options, dsl, llm_attempts, llm_model)
 
     results: list[Result] = []
     with ExitStack() as stack:
         out = stack.enter_context(tempfile.TemporaryDirectory()) if disable_output_logs else log_dir / DEFAULT_OUT
         if backend != "llm" or any(attempted.values()):
             progress = stack.enter_context(progress_bar()) if log.isEnabledFor(logging.INFO) else lambda *_: None
-            results = execute(cases, Options(kernels=kernels, out=out, scope=scope, terms=terms), progress).results
+            results = execute(
+                cases, Options(kernels=kernels, out=out, scope=scope, worker_options=worker_options), progress
+            ).results
     if not (operators := by_operator(results, attempted)):
         raise OpgaugeError(f"nothing was judged{f': {results[0].message}' if results else ''}")
     skipped = sum(result.status == "skipped" for result in results)
@@ -109,17 +111,19 @@ def backendbench_command(
         log.info("the files are in %s; for more, run: opgauge report %s", log_dir, shlex.quote(str(out)))
 
 
-def _generate(cases: list[Case], out: Path, terms: Terms, language: str, attempts: int, model: str) -> dict[str, bool]:
+def _generate(
+    cases: list[Case], out: Path, worker_options: WorkerOptions, language: str, attempts: int, model: str
+) -> dict[str, bool]:
     """Whether each operator got a kernel."""
     from opgauge.generate.session import generate_kernels
 
     findings = generate_kernels(
         targets.by_operator(cases),
-        Model("anthropic", model, None),
+        LanguageModel("anthropic", model, None),
         language=language,
         budget=Budget(attempts=attempts),
         out=out,
-        terms=terms,
+        worker_options=worker_options,
         ray=None,
         tell=tell,
     )

@@ -12,9 +12,9 @@ from opgauge.cases.writing import write_case_file
 from opgauge.cli.authoring import generate_command, new_command
 from opgauge.cli.backendbench import backendbench_command
 from opgauge.cli.explore import report_command, sql_command, trace_command
-from opgauge.cli.options import EXIT_FAILED, format_option, non_negative, tell, with_cases, with_terms
-from opgauge.model.case import Case
-from opgauge.model.errors import OpgaugeError
+from opgauge.cli.options import EXIT_FAILED, format_option, non_negative, tell, with_cases, with_worker_options
+from opgauge.records.case import Case
+from opgauge.records.errors import OpgaugeError
 from opgauge.report.census import census
 from opgauge.report.comparison import CPU_THRESHOLD, USUAL_THRESHOLD, compare
 from opgauge.report.rows import write_answer, write_cases, write_changes, write_results, write_scores
@@ -24,7 +24,7 @@ from opgauge.report.text import inert
 from opgauge.runs.execute import DEFAULT_OUT, Options, execute
 from opgauge.runs.jobs import Scope
 from opgauge.store import read_cases, read_results
-from opgauge.workers.crew import Terms
+from opgauge.workers.device import WorkerOptions
 
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
@@ -69,7 +69,7 @@ for _command in (trace_command, sql_command, report_command, new_command, genera
 @click.option(
     "--kernels", default="library", metavar="DIR|FILE|library|aten|compile|flag_gems|onnxruntime", help="What to judge."
 )
-@with_terms
+@with_worker_options
 @click.option("--out", default=DEFAULT_OUT, metavar="RUN", help="The run folder; one that exists is resumed.")
 @click.option("--no-timing", is_flag=True, help="Check only.")
 @click.option("--no-edge", is_flag=True, help="Recorded cases only, without derived edge cases.")
@@ -80,7 +80,7 @@ for _command in (trace_command, sql_command, report_command, new_command, genera
 @with_cases
 def run_command(
     cases: list[Case],
-    terms: Terms,
+    worker_options: WorkerOptions,
     seed: int,
     no_timing: bool,
     no_edge: bool,
@@ -102,7 +102,7 @@ def run_command(
 
     scope = Scope(seed=seed, timing=not no_timing, edge=edge or not no_edge, other_dtypes=other_dtypes, huge=huge)
     with progress_bar() as progress:
-        summary = execute(cases, Options(scope=scope, terms=terms, **options), progress)
+        summary = execute(cases, Options(scope=scope, worker_options=worker_options, **options), progress)
     click.echo(summary_text(summary))
     if any(result.failed for result in summary.results):
         sys.exit(EXIT_FAILED)

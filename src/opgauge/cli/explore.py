@@ -9,9 +9,9 @@ import click
 from opgauge.cases import read_sources
 from opgauge.cases.writing import check_writable, write_case_file
 from opgauge.cli.options import format_option
-from opgauge.model.case import Case
-from opgauge.model.errors import OpgaugeError
-from opgauge.model.result import Result
+from opgauge.records.case import Case
+from opgauge.records.errors import OpgaugeError
+from opgauge.records.result import Result
 from opgauge.report.rows import write_answer
 from opgauge.report.text import counted, inert
 from opgauge.store import is_run, read_cases, read_results
@@ -94,7 +94,7 @@ def trace_command(
 
         cases = record_model(library, model, Workload(**workload), name).cases
     elif path.suffix.lower() == ".onnx":
-        from opgauge.cases.onnx_model import read_onnx_model
+        from opgauge.cases.readers.onnx_model import read_onnx_model
 
         cases = read_onnx_model(path, name, batch=workload["batch"], length=workload["length"])
     else:

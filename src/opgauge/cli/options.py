@@ -10,7 +10,7 @@ import click
 from opgauge.cases import Filters, read_sources
 from opgauge.report.rows import FORMATS
 from opgauge.report.text import inert
-from opgauge.workers.crew import DEFAULT_TIMEOUT_S, DEVICES, Terms
+from opgauge.workers.device import DEFAULT_TIMEOUT_S, DEVICES, WorkerOptions
 
 EXIT_FAILED = 1
 
@@ -27,7 +27,7 @@ _SELECTION = [
     click.option("--seed", type=int, default=0, metavar="N", help="Seeds the sample and the inputs."),
     click.option("--synthetic", is_flag=True, help="Include the data set's synthetic rows."),
 ]
-_TERMS = [
+_WORKER_OPTIONS = [
     click.option("--device", type=click.Choice(DEVICES, case_sensitive=False), help="[default: the best there is]"),
     click.option("--timeout", default=DEFAULT_TIMEOUT_S, metavar="SECONDS", help="For an import, and for each call."),
     click.option("--workers", type=int, metavar="N", help="On each device. [default: several on CUDA, else 1]"),
@@ -57,14 +57,17 @@ def with_cases(command: Callable[..., None]) -> Callable[..., None]:
     return _with_options(selecting, _SELECTION)
 
 
-def with_terms(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the options that say where and how to judge, and calls the command with `terms` and `ray`."""
+def with_worker_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that say where and how to judge, and calls the command with `worker_options` and `ray`."""
 
     @wraps(command)
     def placing(device: str | None, timeout: float, workers: int | None, warm_cache: bool, **options: Any) -> None:
-        command(terms=Terms(device=device, timeout=timeout, workers=workers, warm_cache=warm_cache), **options)
+        command(
+            worker_options=WorkerOptions(device=device, timeout=timeout, workers=workers, warm_cache=warm_cache),
+            **options,
+        )
 
-    return _with_options(placing, _TERMS)
+    return _with_options(placing, _WORKER_OPTIONS)
 
 
 def _with_options(command: Callable[..., None], options: Sequence[Callable[[Any], Any]]) -> Callable[..., None]:

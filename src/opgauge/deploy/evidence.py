@@ -3,9 +3,9 @@
 from collections import defaultdict
 from pathlib import Path
 
-from opgauge.model.errors import OpgaugeError
-from opgauge.model.job import Kernel
-from opgauge.model.result import Result, Timing
+from opgauge.records.errors import OpgaugeError
+from opgauge.records.job import Kernel
+from opgauge.records.result import Result, Timing
 from opgauge.store import read_results_by_digest
 
 # What a call costs the host for passing through Python in the dispatcher. benchmarks/training.py measures it.

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opgauge.deploy.call_key import CallKey, call_key, quick_key
 from opgauge.deploy.numbers import with_numbers_as_tensors
-from opgauge.deploy.signature import Signature, quick_key, signature_of
 
 # Past this many different calls of one operator, what was decided for them is forgotten.
 MOST_DECISIONS = 4096
@@ -31,7 +31,7 @@ _thread = _Thread()
 class Router:
     """`kernels` gives the kernel for each signature that has one, or is the one kernel for every call."""
 
-    def __init__(self, function: Any, key: str, kernels: Installed | dict[Signature, Installed]) -> None:
+    def __init__(self, function: Any, key: str, kernels: Installed | dict[CallKey, Installed]) -> None:
         # By destination and reason.
         self.counts: Counter[tuple[str, str]] = Counter()
         self._function, self._kernels = function, kernels
@@ -64,12 +64,12 @@ class Router:
             return with_numbers_as_tensors(lambda: self._stock.call_boxed(keys, *args, **kwargs))
         return self._stock.call_boxed(keys, *args, **kwargs)
 
-    def _choose(self, kernels: dict[Signature, Installed], args: Any, kwargs: dict[str, Any]) -> Installed | None:
+    def _choose(self, kernels: dict[CallKey, Installed], args: Any, kwargs: dict[str, Any]) -> Installed | None:
         key = quick_key((args, tuple(kwargs.items())) if kwargs else args)
         try:
             return self._decisions[key]
         except KeyError:
             if len(self._decisions) >= MOST_DECISIONS:
                 self._decisions.clear()
-            kernel = self._decisions[key] = kernels.get(signature_of(self._function, args, kwargs))
+            kernel = self._decisions[key] = kernels.get(call_key(self._function, args, kwargs))
             return kernel

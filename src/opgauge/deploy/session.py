@@ -10,17 +10,17 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from opgauge.deploy.call_key import CallKey, call_key
 from opgauge.deploy.evidence import Evidence
 from opgauge.deploy.router import Installed, Router
-from opgauge.deploy.signature import Signature, signature_of
-from opgauge.judge.loading import callable_as, import_kernel
-from opgauge.judge.switches import Switches
-from opgauge.model.argument_text import parse_arguments
-from opgauge.model.errors import OpgaugeError
-from opgauge.model.job import Kernel
-from opgauge.model.kernel_files import is_compiled
+from opgauge.judge.candidate.backend_flags import BackendFlags
+from opgauge.kernels.loaders.python import callable_as, import_kernel
+from opgauge.kernels.selection import KernelSet, is_peer
 from opgauge.ops.aten import schema_parameters
-from opgauge.runs.kernels import KernelSet, is_peer
+from opgauge.records.argument_text import parse_arguments
+from opgauge.records.errors import OpgaugeError
+from opgauge.records.job import Kernel
+from opgauge.records.kernel_files import is_compiled
 from opgauge.runtimes import hardware_name
 
 
@@ -113,12 +113,12 @@ class Session:
                 raise OpgaugeError(f"{op} has several kernels ({names}): give a run to choose by, or one file")
             self._routers[op] = Router(function, self._key, self._load(usable[0], function))
             return
-        best: dict[Signature, tuple[float, Installed]] = {}
+        best: dict[CallKey, tuple[float, Installed]] = {}
         for kernel in usable:
             installed = self._load(kernel, function)
             for args, cost_s in self._evidence.wins(op, kernel).items():
                 arguments = parse_arguments(args)
-                signature = signature_of(function, arguments.positional, arguments.keyword)
+                signature = call_key(function, arguments.positional, arguments.keyword)
                 if signature not in best or cost_s < best[signature][0]:
                     best[signature] = cost_s, installed
         self._routers[op] = Router(function, self._key, {signature: each for signature, (_, each) in best.items()})
@@ -131,7 +131,7 @@ class Session:
         return self._evidence.objection(op, kernel) if self._evidence else None
 
     def _load(self, kernel: Kernel, operator: Any) -> Installed:
-        switches, before = Switches(), list(sys.path)
+        switches, before = BackendFlags(), list(sys.path)
         try:
             with switches.applied():
                 function = callable_as(import_kernel(kernel), *schema_parameters(operator))

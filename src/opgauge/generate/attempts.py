@@ -8,13 +8,13 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from opgauge.model.errors import OpgaugeError
-from opgauge.model.files import replacing
+from opgauge.records.errors import OpgaugeError
+from opgauge.records.files import replacing
 
 FORMAT_VERSION = 1
 
 
-class Verdict(Struct, frozen=True, kw_only=True):
+class Assessment(Struct, frozen=True, kw_only=True):
     passed: bool
     feedback: str
     # Geometric means over the cases.
@@ -34,9 +34,9 @@ class Attempt(Struct, frozen=True, kw_only=True):
     is_cut_off: bool
     tokens: int
     # None until it has been judged.
-    verdict: Verdict | None = None
+    verdict: Assessment | None = None
     # On cases and a seed that the model never saw. This is never fed back.
-    confirmation: Verdict | None = None
+    confirmation: Assessment | None = None
     confirmation_seed: int | None = None
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from opgauge.model.case import Case
+from opgauge.records.case import Case
 from opgauge.scaffold.languages import LANGUAGES
 from opgauge.scaffold.signature import Signature
 from opgauge.scaffold.skeleton import case_lines, skeleton

@@ -4,38 +4,38 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from opgauge.generate.models import Budget, Model
-from opgauge.generate.search import Author, Finding, Unjudged
-from opgauge.model.case import Case
-from opgauge.model.errors import OpgaugeError
+from opgauge.generate.language_model import Budget, LanguageModel
+from opgauge.generate.loop import Author, Finding, Unjudged
+from opgauge.records.case import Case
+from opgauge.records.errors import OpgaugeError
 from opgauge.scaffold.languages import LANGUAGES
 from opgauge.warm import Judge
-from opgauge.workers.crew import Terms
+from opgauge.workers.device import WorkerOptions
 
 WARNING = "generated code runs with your rights, and the judge is no sandbox"
 
 
 def generate_kernels(
     cases: Mapping[str, list[Case]],
-    model: Model,
+    model: LanguageModel,
     *,
     language: str,
     budget: Budget,
     out: Path,
-    terms: Terms,
+    worker_options: WorkerOptions,
     ray: str | None,
     tell: Callable[[str], None],
 ) -> Iterator[Finding]:
     needed = LANGUAGES[language].device
-    if needed and terms.device not in (None, needed):
-        raise OpgaugeError(f"{language} runs on {needed}, not on {terms.device}")
+    if needed and worker_options.device not in (None, needed):
+        raise OpgaugeError(f"{language} runs on {needed}, not on {worker_options.device}")
     tell(WARNING)
     # One candidate is judged at a time.
     with Judge(
-        device=terms.device or needed,
-        workers=terms.workers or 1,
-        timeout=terms.timeout,
-        warm_cache=terms.warm_cache,
+        device=worker_options.device or needed,
+        workers=worker_options.workers or 1,
+        timeout=worker_options.timeout,
+        warm_cache=worker_options.warm_cache,
         ray=ray,
     ) as judge:
         if language == "triton" and judge.device != "cuda" and os.environ.get("TRITON_INTERPRET", "0") == "0":

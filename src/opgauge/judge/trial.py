@@ -11,21 +11,21 @@ from typing import TypeVar
 import torch
 from msgspec import structs
 
-from opgauge.judge.building import BuildError
-from opgauge.judge.calls import Examiner
+from opgauge.judge.accuracy.compare import largest_errors
+from opgauge.judge.candidate.backend_flags import switches_of
+from opgauge.judge.candidate.patch_check import PatchCheck
 from opgauge.judge.checks import Wrong
-from opgauge.judge.compare import largest_errors
-from opgauge.judge.loading import callable_as, load_kernel
-from opgauge.judge.measure import Bench
-from opgauge.judge.reference import Effects, Reference
-from opgauge.judge.subject import TooLarge, reference_for
-from opgauge.judge.switches import switches_of
-from opgauge.judge.tampering import Seal
-from opgauge.model.errors import Moot, Unjudgeable
-from opgauge.model.job import LOADING, Job, Kernel, Phase
-from opgauge.model.kernel_files import is_compiled
-from opgauge.model.result import Outcome, Timing
-from opgauge.model.text import ends_of
+from opgauge.judge.checks.correctness import CorrectnessCheck
+from opgauge.judge.reference.reference import Effects, Reference
+from opgauge.judge.reference.setup import TooLarge, reference_for
+from opgauge.judge.timing.sampling import Bench
+from opgauge.kernels.loaders.cpp import BuildError
+from opgauge.kernels.loaders.python import callable_as, load_kernel
+from opgauge.records.errors import NotApplicable, Unjudgeable
+from opgauge.records.job import LOADING, Cause, Job, Kernel, Phase
+from opgauge.records.kernel_files import is_compiled
+from opgauge.records.result import Outcome, Timing
+from opgauge.records.text import ends_of
 from opgauge.runtimes.runtime import POISON_BYTES, Runtime
 
 MESSAGE_CHARACTERS = 2000
@@ -46,11 +46,10 @@ class Trial:
         enter: Callable[[Phase], None],
         judging: Callable[[str], None] = lambda _: None,
     ) -> None:
-        self.spoiled = False
-        self.lacked_memory = False
+        self.cause: Cause | None = None
         # The device's memory that it keeps while it waits to be timed.
         self.held_bytes = 0
-        self._waiting: tuple[Examiner, Bench] | None = None
+        self._waiting: tuple[CorrectnessCheck, Bench] | None = None
         self._job = job
         self._runtime = runtime
         self._enter = enter
@@ -74,7 +73,7 @@ class Trial:
         return self._guarded(self._time)
 
     def _guarded(self, stage: Callable[[], _Ending]) -> _Ending | Outcome:
-        seal = None if self._is_peer else Seal(self._job.case.op)
+        seal = None if self._is_peer else PatchCheck(self._job.case.op)
         outcome: _Ending | Outcome
         try:
             outcome = stage()
@@ -84,7 +83,7 @@ class Trial:
         except BaseException as error:
             outcome = self._blame(error)
         if seal is not None and (replaced := seal.broken()):
-            self.spoiled = True
+            self.cause = Cause.TAMPERED
             return Outcome(status="wrong", check="tampering", message=f"the kernel replaced {replaced}")
         if self._largest_errors and isinstance(outcome, Outcome):
             return structs.replace(outcome, largest_errors=self._largest_errors)
@@ -110,7 +109,7 @@ class Trial:
                 kernel = callable_as(load_kernel(self._job.kernel), operator.parameters, operator.defaults)
         if self._job.edge is not None:
             self._judging(args)
-        examiner = Examiner(kernel, operator, self._runtime, self._doing, own_threads)
+        examiner = CorrectnessCheck(kernel, operator, self._runtime, self._doing, own_threads)
         first = examiner.first_call(reference, self._note_errors)
         if not self._job.is_called_once:
             examiner.second_call(reference.inputs, first)
@@ -152,7 +151,7 @@ class Trial:
             bench.check_believable(timing)
         return self._passed(examiner, structs.replace(timing, compile_s=round(compile_s, 6)))
 
-    def _passed(self, examiner: Examiner, timing: Timing | None) -> Outcome:
+    def _passed(self, examiner: CorrectnessCheck, timing: Timing | None) -> Outcome:
         if examiner.called and not self._is_peer:
             message = f"the kernel calls {examiner.called}, the operator that it replaces"
             return Outcome(status="delegated", message=message)
@@ -184,13 +183,19 @@ class Trial:
         cause, phase = _describe(error, self._job.kernel.path), self._phase
         out_of_memory = _is_out_of_memory(error)
         broken = not self._runtime.is_usable()
-        self.lacked_memory = out_of_memory or isinstance(error, TooLarge)
-        self.spoiled = broken or out_of_memory or phase in LOADING or not isinstance(error, Exception)
+        causes = {
+            Cause.OUT_OF_MEMORY: out_of_memory,
+            Cause.DEVICE_FAULT: broken,
+            Cause.LOAD_FAILED: phase in LOADING,
+            Cause.INTERRUPTED: not isinstance(error, Exception),
+            Cause.TOO_LARGE: isinstance(error, TooLarge),
+        }
+        self.cause = next((each for each, holds in causes.items() if holds), None)
         # A skip is in no score, so a kernel does not get one by raising the judge's own exception.
         is_unjudgeable = isinstance(error, Unjudgeable) and _is_raised_by_the_judge(error)
         if phase is Phase.REFERENCE or is_unjudgeable or (phase is Phase.COMPARE and out_of_memory):
             message = cause if isinstance(error, Unjudgeable) else f"{phase}: {cause}"
-            return Outcome(status="skipped", message=message, moot=isinstance(error, Moot))
+            return Outcome(status="skipped", message=message, moot=isinstance(error, NotApplicable))
         if broken:
             return Outcome(status="crashed", message=f"the device's context broke while {phase}: {cause}")
         if isinstance(error, SystemExit):

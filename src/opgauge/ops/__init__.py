@@ -1,10 +1,10 @@
 """What a call means: its baseline, its oracle, and the values that its arguments may hold."""
 
-from opgauge.model.arguments import Arguments
 from opgauge.ops.aten import aten_operator
 from opgauge.ops.gems import gems_function
 from opgauge.ops.onnx import onnx_operator
 from opgauge.ops.operator import Operator
+from opgauge.records.arguments import Arguments
 
 
 def find_operator(name: str, arguments: Arguments, device: str) -> Operator:

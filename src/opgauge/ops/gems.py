@@ -6,7 +6,7 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-from opgauge.model.errors import Unjudgeable
+from opgauge.records.errors import Unjudgeable
 
 
 def gems_function(op: str) -> Callable[..., Any]:

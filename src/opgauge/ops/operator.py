@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from opgauge.model.arguments import Arguments
-from opgauge.model.errors import Unjudgeable
 from opgauge.ops.compiled import compiled
 from opgauge.ops.cost import CostModel, plain_cost
 from opgauge.ops.gems import gems_function
 from opgauge.ops.rule import Named, Rule
+from opgauge.records.arguments import Arguments
+from opgauge.records.errors import Unjudgeable
 
 Function = Callable[..., Any]
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from opgauge.model.case import Case
+from opgauge.records.case import Case
 
 
 def census(cases: Iterable[Case], by: str) -> list[dict[str, Any]]:

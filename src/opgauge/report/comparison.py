@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from opgauge import stats
-from opgauge.model.result import Result, Timing
+from opgauge.records.result import Result, Timing
 
 # Percent. Between two processes, memory lands elsewhere and the clock differs, so times vary more than within one.
 USUAL_THRESHOLD = 5.0

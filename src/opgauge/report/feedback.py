@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
-from opgauge.model.result import Result
-from opgauge.model.text import ends_of
+from opgauge.records.result import Result
+from opgauge.records.text import ends_of
 from opgauge.report.text import counted, duration, inert
 
 USUAL_CHARACTERS = 2000

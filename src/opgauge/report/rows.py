@@ -8,8 +8,8 @@ from typing import Any, TextIO
 import msgspec
 
 from opgauge.cases.writing import spreadsheet_cell
-from opgauge.model.case import Case
-from opgauge.model.result import Result
+from opgauge.records.case import Case
+from opgauge.records.result import Result
 from opgauge.report.comparison import Change
 from opgauge.report.scores import Score
 from opgauge.report.text import duration, filled_table, interval, percent, ratio, table_lines

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from msgspec import Struct
 
 from opgauge import stats
-from opgauge.model.case import Case
-from opgauge.model.result import Result, Timing
+from opgauge.records.case import Case
+from opgauge.records.result import Result, Timing
 
 GROUPINGS = ("operator", "model")
 

@@ -8,9 +8,9 @@ import duckdb
 import pyarrow
 
 from opgauge.cases.shapes import tensors_of
-from opgauge.model.case import Case
-from opgauge.model.errors import OpgaugeError
-from opgauge.model.result import Result
+from opgauge.records.case import Case
+from opgauge.records.errors import OpgaugeError
+from opgauge.records.result import Result
 from opgauge.report.rows import RESULT_FIELDS, result_record
 
 _TEXT, _WHOLE, _REAL, _FLAG = pyarrow.string(), pyarrow.int64(), pyarrow.float64(), pyarrow.bool_()

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import get_args
 
-from opgauge.model.result import Result, Timing, Verdict
-from opgauge.model.summary import Summary
+from opgauge.records.result import Result, Timing, Verdict
+from opgauge.records.summary import Summary
 from opgauge.report.comparison import Comparison
 from opgauge.report.rows import score_table
 from opgauge.report.scores import Score, Scorer, scorers

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from opgauge.model.case import Case
-from opgauge.model.errors import OpgaugeError
-from opgauge.model.job import Environment, Job
-from opgauge.model.result import Result
-from opgauge.model.summary import Summary
+from opgauge.kernels.selection import KernelSet
+from opgauge.records.case import Case
+from opgauge.records.errors import OpgaugeError
+from opgauge.records.job import Environment, Job
+from opgauge.records.result import Result
+from opgauge.records.summary import Summary
 from opgauge.runs.jobs import Scope, listed_cases, plan_jobs, result_of
-from opgauge.runs.kernels import KernelSet
 from opgauge.store import RunWriter, without_samples
-from opgauge.workers.crew import DEFAULT_TIMEOUT_S, Terms
+from opgauge.workers.device import DEFAULT_TIMEOUT_S, WorkerOptions
 from opgauge.workers.placement import placed
 from opgauge.workers.pool import JOBS_WORTH_A_WORKER, Pool
 
@@ -29,7 +29,7 @@ class Options:
     kernels: str | os.PathLike[str]
     out: str | os.PathLike[str]
     scope: Scope
-    terms: Terms
+    worker_options: WorkerOptions
     rerun: bool = False
     ray: str | None = None
 
@@ -41,14 +41,14 @@ def execute(
     cases = listed_cases(chosen)
     kernels, folder = KernelSet(options.kernels, travels=options.ray is not None), Path(options.out)
     planned = plan_jobs(cases, kernels.assign_any(case.op for case in cases), options.scope)
-    terms = replace(
-        options.terms,
-        device=kernels.device(options.terms.device),
+    worker_options = replace(
+        options.worker_options,
+        device=kernels.device(options.worker_options.device),
         worthwhile_workers=sum(kernels.runs_on(job.kernel, "cuda") for job in planned) // JOBS_WORTH_A_WORKER,
     )
     kept = (lambda result: result) if samples else without_samples
 
-    with RunWriter(folder) as store, placed(terms, options.ray, folder) as crews:
+    with RunWriter(folder) as store, placed(worker_options, options.ray, folder) as crews:
         pool = Pool(crews)
         environments = pool.open()
         device = environments[0].device
@@ -86,17 +86,17 @@ def _by_key(jobs: Sequence[Job], environments: Sequence[Environment], store: Run
 
 def _still_holds(result: Result, options: Options) -> bool:
     """A longer timeout gives the jobs that ran out of time another try, and leaves the rest alone."""
-    return not options.rerun and (result.timeout_s is None or result.timeout_s >= options.terms.timeout)
+    return not options.rerun and (result.timeout_s is None or result.timeout_s >= options.worker_options.timeout)
 
 
 def _command(job: Job, environment: Environment, kernels: KernelSet, options: Options) -> str:
     """Judges this one job again."""
-    timeout = options.terms.timeout
+    timeout = options.worker_options.timeout
     command = ["opgauge", "run", job.case.source, "--case", job.case.id, "--kernels", kernels.argument_for(job.kernel)]
     command += ["--device", environment.device, "--seed", str(job.settings.seed)]
     command += [] if timeout == DEFAULT_TIMEOUT_S else ["--timeout", f"{timeout:g}"]
     command += ["--edge", job.edge] if job.edge else ["--no-edge"]
     command += [] if job.settings.timing else ["--no-timing"]
-    command += ["--warm-cache"] if options.terms.warm_cache else []
+    command += ["--warm-cache"] if options.worker_options.warm_cache else []
     command += ["--ray", options.ray] if options.ray else []
     return shlex.join([*command, "--rerun"])

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import msgspec
 
-from opgauge.cases.edges import EDGES, choose_bases, edge_names
-from opgauge.model.case import Case
-from opgauge.model.errors import OpgaugeError
-from opgauge.model.job import Environment, Job, Kernel, Settings
-from opgauge.model.result import Result
+from opgauge.cases.edges.derive import EDGES, choose_bases, edge_names
+from opgauge.records.case import Case
+from opgauge.records.errors import OpgaugeError
+from opgauge.records.job import Environment, Job, Kernel, Settings
+from opgauge.records.result import Result
 from opgauge.workers.supervisor import Judged
 
 

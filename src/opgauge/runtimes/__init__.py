@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import torch
 
-from opgauge.model.errors import OpgaugeError, missing_extra
+from opgauge.records.errors import OpgaugeError, missing_extra
 from opgauge.runtimes.cpu import Cpu, processor_name
 from opgauge.runtimes.cuda import Cuda
 from opgauge.runtimes.runtime import Runtime

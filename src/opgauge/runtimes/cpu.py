@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from opgauge.model.job import Environment
+from opgauge.records.job import Environment
 from opgauge.runtimes.runtime import Reading, Runtime, Stopwatch, Work, software_details
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

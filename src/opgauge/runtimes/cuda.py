@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from opgauge.model.errors import OpgaugeError
-from opgauge.model.job import Environment
+from opgauge.records.errors import OpgaugeError
+from opgauge.records.job import Environment
 from opgauge.runtimes.held_stream import HeldStream, on_each_side_stream
 from opgauge.runtimes.runtime import Runtime, Stopwatch, Work, software_details
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opgauge.model.job import Environment
+from opgauge.records.job import Environment
 
 Work = Callable[[], object]
 

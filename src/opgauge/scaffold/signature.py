@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from opgauge.model.argument_text import parse_arguments
-from opgauge.model.case import Case
-from opgauge.model.errors import OpgaugeError, Unjudgeable
 from opgauge.ops import find_operator
 from opgauge.ops.aten.dropped import DROPPED
+from opgauge.records.argument_text import parse_arguments
+from opgauge.records.case import Case
+from opgauge.records.errors import OpgaugeError, Unjudgeable
 
 _CPP_TYPES = {
     "Tensor": "at::Tensor",

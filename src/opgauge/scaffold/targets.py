@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from opgauge.cases import read_sources
 from opgauge.cases.hub import PREFIX
 from opgauge.cases.sources import CASE_SUFFIXES, ONNX_SUITE, SUITES
-from opgauge.model.case import Case
-from opgauge.model.errors import OpgaugeError
+from opgauge.records.case import Case
+from opgauge.records.errors import OpgaugeError
 
 # Where an operator's cases are looked for, in turn: those of real models first.
 _USUAL_SOURCES = (("starter", "modern"), ("opinfo",))

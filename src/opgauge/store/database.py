@@ -15,10 +15,10 @@ from typing import Self
 import msgspec
 from msgspec import structs
 
-from opgauge.model.case import Case
-from opgauge.model.errors import OpgaugeError
-from opgauge.model.job import Environment, Job
-from opgauge.model.result import Result
+from opgauge.records.case import Case
+from opgauge.records.errors import OpgaugeError
+from opgauge.records.job import Environment, Job
+from opgauge.records.result import Result
 
 FILE_NAME = "results.db"
 FORMAT_VERSION = 1

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from opgauge.model.errors import OpgaugeError
+from opgauge.records.errors import OpgaugeError
 from opgauge.tracing.recording import Recording
 
 log = logging.getLogger(__name__)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opgauge.cases.rows import CaseCollector, Row
+from opgauge.cases.merging.rows import CaseCollector, Row
 from opgauge.cases.writing import write_case_file
-from opgauge.model.arguments import DTYPES, Arguments, Constant, TensorSpec
-from opgauge.model.case import Case
+from opgauge.records.arguments import DTYPES, Arguments, Constant, TensorSpec
+from opgauge.records.case import Case
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from opgauge.model.arguments import DTYPES
+from opgauge.records.arguments import DTYPES
 
 
 @dataclass(frozen=True, eq=False)

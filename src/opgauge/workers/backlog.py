@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Iterable
 
-from opgauge.model.job import Job, Kernel
+from opgauge.records.job import Job, Kernel
 
 
 class Backlog:

@@ -15,9 +15,9 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from opgauge.model.errors import OpgaugeError
-from opgauge.model.job import JUDGE_VERSION, Environment, Job
-from opgauge.workers.crew import MAX_WORKERS, Crew, CrewLost, LocalCrew, Terms
+from opgauge.records.errors import OpgaugeError
+from opgauge.records.job import JUDGE_VERSION, Environment, Job
+from opgauge.workers.device import MAX_WORKERS, DeviceLost, DeviceWorkers, LocalWorkers, WorkerOptions
 from opgauge.workers.supervisor import Judged
 
 # A device that Ray has not handed over by then is in another program's use.
@@ -52,37 +52,41 @@ def connected(address: str) -> Iterator[None]:
         yield
 
 
-def crews(terms: Terms) -> Iterator[Crew]:
+def crews(worker_options: WorkerOptions) -> Iterator[DeviceWorkers]:
     """One for each GPU; or, on the CPU, for each node that has one."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
     has_gpus = any(node["Resources"].get("GPU") for node in nodes)
-    terms = replace(terms, device=terms.device or ("cuda" if has_gpus else "cpu"))
-    resource = "GPU" if terms.device == "cuda" or (terms.device == "webgpu" and has_gpus) else "CPU"
+    worker_options = replace(worker_options, device=worker_options.device or ("cuda" if has_gpus else "cpu"))
+    resource = "GPU" if worker_options.device == "cuda" or (worker_options.device == "webgpu" and has_gpus) else "CPU"
     able = [(node, count) for node in nodes if (count := int(node["Resources"].get(resource, 0)))]
     if not able:
         raise OpgaugeError(f"the Ray cluster has no {resource}")
     for node, count in able:
         name = f"node {node['NodeID'][:8]} ({node['NodeManagerAddress']})"
-        if terms.device == "cuda":
+        if worker_options.device == "cuda":
             for number in range(count):
-                yield _RemoteCrew(f"GPU {number} of {name}", node["NodeID"], terms, count, num_gpus=1, num_cpus=0)
+                yield _RemoteWorkers(
+                    f"GPU {number} of {name}", node["NodeID"], worker_options, count, num_gpus=1, num_cpus=0
+                )
         else:
             # All of it: timing cannot share a CPU, and WebGPU chooses its own adapter.
-            yield _RemoteCrew(name, node["NodeID"], terms, 1, **{"num_cpus": 0, f"num_{resource.lower()}s": count})
+            yield _RemoteWorkers(
+                name, node["NodeID"], worker_options, 1, **{"num_cpus": 0, f"num_{resource.lower()}s": count}
+            )
 
 
-class _Hosted(LocalCrew):
+class _Hosted(LocalWorkers):
     def judge_version(self) -> int:
         return JUDGE_VERSION
 
 
-class _RemoteCrew:
-    def __init__(self, name: str, node: str, terms: Terms, neighbours: int, **resources: int) -> None:
+class _RemoteWorkers:
+    def __init__(self, name: str, node: str, worker_options: WorkerOptions, neighbours: int, **resources: int) -> None:
         self.name = name
-        self._terms, self._neighbours = terms, neighbours
+        self._worker_options, self._neighbours = worker_options, neighbours
         self._placed = ray.remote(_Hosted).options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
-            max_concurrency=(terms.workers or MAX_WORKERS) + 1,
+            max_concurrency=(worker_options.workers or MAX_WORKERS) + 1,
             **resources,
         )
         self._actor: Any = None
@@ -94,12 +98,12 @@ class _RemoteCrew:
     def open(self) -> tuple[Environment, int]:
         with self._changing:
             if self._is_closed:
-                raise CrewLost("it is closed")
+                raise DeviceLost("it is closed")
             if self._actor is not None:
                 ray.kill(self._actor)
             if self._fault is not None:
-                raise CrewLost(self._fault)
-            self._actor = self._placed.remote(self._terms, neighbours=self._neighbours)
+                raise DeviceLost(self._fault)
+            self._actor = self._placed.remote(self._worker_options, neighbours=self._neighbours)
         if (theirs := self._call("judge_version", limit_s=PLACEMENT_WAIT_S)) != JUDGE_VERSION:
             raise OpgaugeError(f"its judge is version {theirs}, and this one is {JUDGE_VERSION}")
         opened: tuple[Environment, int] = self._call("open")
@@ -119,7 +123,7 @@ class _RemoteCrew:
             was_closed, self._is_closed = self._is_closed, True
         if self._actor is not None and not was_closed:
             if self._is_placed:
-                with suppress(CrewLost):
+                with suppress(DeviceLost):
                     self._call("close", limit_s=CLOSING_WAIT_S)
             ray.kill(self._actor)
 
@@ -128,13 +132,13 @@ class _RemoteCrew:
             answer = ray.get(getattr(self._actor, method).remote(*arguments), timeout=limit_s)
         except GetTimeoutError:
             self._is_placed = False
-            raise CrewLost(f"Ray did not hand it over within {limit_s} s; is another program using it?") from None
+            raise DeviceLost(f"Ray did not hand it over within {limit_s} s; is another program using it?") from None
         except RayTaskError as error:
             self._fault = str(error.cause)
-            raise CrewLost(self._fault) from None
+            raise DeviceLost(self._fault) from None
         except RayError as error:
             self._is_placed = False
-            raise CrewLost(_cause(error)) from None
+            raise DeviceLost(_cause(error)) from None
         self._is_placed = True
         return answer
 

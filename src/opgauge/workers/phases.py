@@ -5,7 +5,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from opgauge.model.job import Phase
+from opgauge.records.job import Phase
 from opgauge.workers import protocol
 from opgauge.workers.lock import DeviceLock
 from opgauge.workers.protocol import Entered

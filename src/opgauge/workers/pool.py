@@ -9,11 +9,11 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Literal
 
-from opgauge.model.errors import OpgaugeError
-from opgauge.model.job import Environment, Job, Kernel
-from opgauge.model.result import Outcome
+from opgauge.records.errors import OpgaugeError
+from opgauge.records.job import Environment, Job, Kernel
+from opgauge.records.result import Outcome
 from opgauge.workers.backlog import Backlog
-from opgauge.workers.crew import Crew, CrewLost
+from opgauge.workers.device import DeviceLost, DeviceWorkers
 from opgauge.workers.supervisor import Judged
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ Event = Callable[[], Iterable[Placed]]
 
 @dataclass(eq=False)
 class _Seat:
-    crew: Crew
+    crew: DeviceWorkers
     number: int
     environment: Environment
     is_busy: bool = False
@@ -52,7 +52,7 @@ class Pool:
     One that `stays_warm` waits for more jobs when it has none, and keeps a fresh worker ready in each idle seat.
     """
 
-    def __init__(self, crews: list[Crew], *, stays_warm: bool = False) -> None:
+    def __init__(self, crews: list[DeviceWorkers], *, stays_warm: bool = False) -> None:
         self._crews, self._stays_warm = crews, stays_warm
         self._threads = ThreadPoolExecutor(MOST_THREADS)
         self._events: SimpleQueue[Event | None] = SimpleQueue()
@@ -61,7 +61,7 @@ class Pool:
         self._reopening = 0
         # Jobs for an empty device, and the crew that is being emptied for them.
         self._solitary: deque[Job] = deque()
-        self._emptied: Crew | None = None
+        self._emptied: DeviceWorkers | None = None
         self._losses: Counter[Job] = Counter()
         self._losses_alone: Counter[Kernel] = Counter()
 
@@ -71,7 +71,7 @@ class Pool:
         for crew, future in [(crew, self._threads.submit(crew.open)) for crew in self._crews]:
             try:
                 self._seat(crew, future.result())
-            except (OpgaugeError, CrewLost) as error:
+            except (OpgaugeError, DeviceLost) as error:
                 errors[crew.name] = str(error)
                 crew.close()
         if not self._seats:
@@ -109,7 +109,7 @@ class Pool:
                 return
             yield from event()
 
-    def _seat(self, crew: Crew, opened: tuple[Environment, int]) -> None:
+    def _seat(self, crew: DeviceWorkers, opened: tuple[Environment, int]) -> None:
         environment, seats = opened
         self._seats += [_Seat(crew, number, environment) for number in range(seats)]
         # So that a few jobs spread over the devices before they share one.
@@ -158,7 +158,7 @@ class Pool:
     def _ended(self, seat: _Seat, future: Future[list[Judged] | None]) -> Iterator[Placed]:
         try:
             ended = future.result() or []
-        except CrewLost as loss:
+        except DeviceLost as loss:
             yield from self._lost(seat, loss)
             return
         was_alone, seat.is_busy, seat.is_alone = seat.is_alone, False, False
@@ -170,7 +170,7 @@ class Pool:
                 self._losses.pop(judged.job, None)
                 yield judged, seat.environment
 
-    def _lost(self, failed: _Seat, loss: CrewLost) -> Iterator[Placed]:
+    def _lost(self, failed: _Seat, loss: DeviceLost) -> Iterator[Placed]:
         """The crew's busy seats each come here in their turn, and the last of them tries to bring it back."""
         crew = failed.crew
         gone = [seat for seat in self._seats if seat is failed or (seat.crew is crew and not seat.is_busy)]
@@ -201,11 +201,11 @@ class Pool:
             message = f"not tried again, since {LOSSES_ALONE} other jobs of this kernel each took a device down"
             yield from self._dropped(job.kernel, Outcome(status="crashed", message=message))
 
-    def _reopened(self, crew: Crew, future: Future[tuple[Environment, int]]) -> list[Placed]:
+    def _reopened(self, crew: DeviceWorkers, future: Future[tuple[Environment, int]]) -> list[Placed]:
         self._reopening -= 1
         try:
             self._seat(crew, future.result())
-        except (OpgaugeError, CrewLost) as error:
+        except (OpgaugeError, DeviceLost) as error:
             log.warning("%s is no longer used: %s", crew.name, error)
         return []
 

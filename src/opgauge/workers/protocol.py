@@ -2,8 +2,8 @@
 
 from msgspec import Struct, msgpack
 
-from opgauge.model.job import Environment, Job, Phase
-from opgauge.model.result import Outcome
+from opgauge.records.job import Environment, Job, Phase
+from opgauge.records.result import Outcome
 
 # While timing, a worker repeats its phase no more often than this: each message wakes the parent.
 HEARTBEAT_S = 0.5

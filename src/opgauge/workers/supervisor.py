@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from opgauge.model.errors import OpgaugeError
-from opgauge.model.job import LOADING, Job, Kernel, Phase
-from opgauge.model.kernel_files import lay_out
-from opgauge.model.result import Outcome
+from opgauge.records.errors import OpgaugeError
+from opgauge.records.job import LOADING, Job, Kernel, Phase
+from opgauge.records.kernel_files import lay_out
+from opgauge.records.result import Outcome
 from opgauge.workers.lock import DeviceLock
 from opgauge.workers.process import WorkerDied, WorkerProcess
 from opgauge.workers.protocol import (

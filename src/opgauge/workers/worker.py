@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 
 from opgauge.judge.trial import Trial
-from opgauge.model.errors import OpgaugeError
-from opgauge.model.job import HUGE_EDGES, Phase
+from opgauge.records.errors import OpgaugeError
+from opgauge.records.job import HUGE_EDGES, Cause, Phase
 from opgauge.runtimes import open_runtime
 from opgauge.runtimes.runtime import Runtime
 from opgauge.workers import protocol
@@ -81,7 +81,7 @@ class _Worker:
         self._tidy(trial)
         self._phases.leave()
         if outcome is not None:
-            return Finished(outcome, trial.spoiled, trial.lacked_memory and self._has_company, self._is_due())
+            return Finished(outcome, _needs_restart(trial), _lacked_memory(trial) and self._has_company, self._is_due())
         if not self._deferred:
             self._deadline = time.monotonic() + LONGEST_DEFERRAL_S
         self._deferred.append(trial)
@@ -94,7 +94,7 @@ class _Worker:
         if not self._deferred:
             self._tidy(trial)
         self._phases.leave(staying_queued=bool(self._deferred))
-        return Finished(outcome, trial.spoiled, trial.lacked_memory, bool(self._deferred))
+        return Finished(outcome, _needs_restart(trial), _lacked_memory(trial), bool(self._deferred))
 
     def _is_due(self) -> bool:
         return bool(self._deferred) and (
@@ -105,11 +105,19 @@ class _Worker:
         )
 
     def _tidy(self, trial: Trial) -> None:
-        if not trial.spoiled:
+        if not _needs_restart(trial):
             self._runtime.release_memory(keeping_bytes=int(self._share * KEPT_SHARE))
 
     def _announce_arguments(self, args: str) -> None:
         self._channel.send_bytes(protocol.encode(Derived(args)))
+
+
+def _needs_restart(trial: Trial) -> bool:
+    return trial.cause not in (None, Cause.TOO_LARGE)
+
+
+def _lacked_memory(trial: Trial) -> bool:
+    return trial.cause in (Cause.TOO_LARGE, Cause.OUT_OF_MEMORY)
 
 
 def _limit_memory(runtime: Runtime) -> None:

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from opgauge.model.arguments import Arguments, Dtype
-from opgauge.model.errors import Unjudgeable
 from opgauge.ops.aten import arithmetic, attention, backward, creation, grouped, indexing, movement, selection
 from opgauge.ops.aten.costs import COSTS
 from opgauge.ops.aten.dropped import DROPPED
 from opgauge.ops.cost import plain_cost
 from opgauge.ops.operator import TORCH_DEVICES, Function, Operator
 from opgauge.ops.rule import Rule
+from opgauge.records.arguments import Arguments, Dtype
+from opgauge.records.errors import Unjudgeable
 
 # By name without overload or trailing underscore: `add` stands for `add_.Tensor` too.
 _FAMILIES = (arithmetic, attention, backward, creation, grouped, indexing, movement, selection)

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from opgauge.model.arguments import TensorSpec
 from opgauge.ops.domains import Between, Domain, Nonzero, Positive, Signed, Tied
 from opgauge.ops.rule import Accuracy, Named, Rule
+from opgauge.records.arguments import TensorSpec
 
 _SUMS = """
     _adaptive_avg_pool2d _adaptive_avg_pool2d_backward addmm addmv avg_pool2d baddbmm bmm col2im

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opgauge.model.errors import Unjudgeable
 from opgauge.ops.domains import Derived, Domain
 from opgauge.ops.rule import Named, Rule
+from opgauge.records.errors import Unjudgeable
 
 aten = torch.ops.aten
 

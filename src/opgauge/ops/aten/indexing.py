@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from opgauge.model.arguments import Dtype
-from opgauge.model.errors import Unjudgeable
 from opgauge.ops.domains import Coordinates, Derived, DistinctIndex, Domain, Index, Offsets, Positive, Signed
 from opgauge.ops.rule import Accuracy, Named, Rule
+from opgauge.records.arguments import Dtype
+from opgauge.records.errors import Unjudgeable
 
 aten = torch.ops.aten
 

@@ -2,11 +2,11 @@
 
 from importlib.util import find_spec
 
-from opgauge.cases.ports import SCAN
-from opgauge.model.arguments import Arguments
-from opgauge.model.errors import Unjudgeable, missing_extra
+from opgauge.cases.readers.webgpu.ports import SCAN
 from opgauge.ops.onnx.scan import scan_operator
 from opgauge.ops.operator import Operator
+from opgauge.records.arguments import Arguments
+from opgauge.records.errors import Unjudgeable, missing_extra
 
 
 def onnx_operator(name: str, arguments: Arguments, device: str) -> Operator:

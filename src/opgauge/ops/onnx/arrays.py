@@ -5,7 +5,7 @@ from typing import Any
 import numpy
 import torch
 
-from opgauge.model.arguments import DTYPES, Dtype
+from opgauge.records.arguments import DTYPES, Dtype
 
 _WORDS = {1: torch.uint8, 2: torch.int16}
 

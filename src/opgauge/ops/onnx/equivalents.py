@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opgauge.model.arguments import Dtype
 from opgauge.ops.onnx.node import Node
 from opgauge.ops.operator import Function
+from opgauge.records.arguments import Dtype
 
 _FLOATS = (Dtype.f16, Dtype.bf16, Dtype.f32, Dtype.f64)
 _SAME_NAME = """

@@ -7,9 +7,9 @@ import numpy
 import onnx
 from onnx import defs, helper, numpy_helper, shape_inference
 
-from opgauge.model.arguments import DTYPES, OPSET, OUTPUT_COUNT, Arguments, Dtype, TensorSpec
-from opgauge.model.errors import Unjudgeable
 from opgauge.ops.onnx.arrays import numpy_dtype
+from opgauge.records.arguments import DTYPES, OPSET, OUTPUT_COUNT, Arguments, Dtype, TensorSpec
+from opgauge.records.errors import Unjudgeable
 
 _Kind = defs.OpSchema.AttrType
 _Option = defs.OpSchema.FormalParameterOption

@@ -11,10 +11,10 @@ from onnx import TensorProto, defs
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from opgauge.model.arguments import DTYPES
 from opgauge.ops.onnx.arrays import numpy_dtype, to_array, to_tensor
 from opgauge.ops.onnx.node import Node
 from opgauge.ops.operator import Function
+from opgauge.records.arguments import DTYPES
 
 # What these compute depends on their inputs' dtypes, so they run in those.
 _DEFINED_BY_DTYPE = frozenset(

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from opgauge.cases.ports import SCAN
-from opgauge.model.arguments import Arguments
+from opgauge.cases.readers.webgpu.ports import SCAN
 from opgauge.ops.onnx.session import onnxruntime_function
 from opgauge.ops.operator import TORCH_DEVICES, Operator
 from opgauge.ops.rule import Accuracy, Rule
+from opgauge.records.arguments import Arguments
 
 
 def scan(initial_state: torch.Tensor, scan_input: torch.Tensor, reverse: int = 0) -> tuple[torch.Tensor, ...]:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy
 import torch
 
-from opgauge.model.arguments import DTYPES
-from opgauge.model.errors import missing_extra
 from opgauge.ops.onnx.arrays import is_exotic, to_array, to_tensor
 from opgauge.ops.operator import Function
+from opgauge.records.arguments import DTYPES
+from opgauge.records.errors import missing_extra
 
 
 def onnxruntime_function(models: Callable[[], Iterable[Any]]) -> Function:

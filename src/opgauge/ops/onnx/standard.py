@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 
-from opgauge.model.arguments import Arguments
-from opgauge.model.errors import Unjudgeable
 from opgauge.ops.cost import plain_cost
 from opgauge.ops.onnx.costs import COSTS
 from opgauge.ops.onnx.equivalents import torch_equivalent
@@ -15,6 +13,8 @@ from opgauge.ops.onnx.oracle import reference_oracle
 from opgauge.ops.onnx.rules import rule_for
 from opgauge.ops.onnx.session import onnxruntime_function
 from opgauge.ops.operator import TORCH_DEVICES, Function, Operator
+from opgauge.records.arguments import Arguments
+from opgauge.records.errors import Unjudgeable
 
 _RANDOM = ("Bernoulli", "Multinomial", "Random")
 # Inputs that may be of any dtype, but describe the call rather than hold its data.

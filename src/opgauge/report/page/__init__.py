@@ -11,10 +11,10 @@ from typing import Any
 
 import msgspec
 
-from opgauge.model.case import Case
-from opgauge.model.files import replacing
-from opgauge.model.result import Result
-from opgauge.model.text import ends_of
+from opgauge.records.case import Case
+from opgauge.records.files import replacing
+from opgauge.records.result import Result
+from opgauge.records.text import ends_of
 from opgauge.report.census import census
 from opgauge.report.scores import Scorer, scorers
 

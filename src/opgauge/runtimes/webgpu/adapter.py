@@ -9,7 +9,7 @@ import wgpu
 from wgpu.backends.wgpu_native import _api
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
-from opgauge.model.errors import OpgaugeError, Unjudgeable
+from opgauge.records.errors import OpgaugeError, Unjudgeable
 from opgauge.runtimes.webgpu.conform import extensions, with_zeroed_workgroup_memory, without_subgroups_directive
 from opgauge.runtimes.webgpu.outline import Declaration, Outline
 

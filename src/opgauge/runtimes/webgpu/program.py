@@ -5,7 +5,7 @@ from typing import Any
 
 import wgpu
 
-from opgauge.model.errors import Unjudgeable
+from opgauge.records.errors import Unjudgeable
 from opgauge.runtimes.webgpu.adapter import Adapter, ShaderError
 from opgauge.wgsl._plan import Buffer, Dispatch, Plan
 

@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map, tree_map_only
 
 from opgauge import wgsl
-from opgauge.model.errors import Unjudgeable
-from opgauge.model.job import Environment
+from opgauge.records.errors import Unjudgeable
+from opgauge.records.job import Environment
 from opgauge.runtimes.runtime import POISON_BYTES, Runtime, Stopwatch, Work, software_details
 from opgauge.runtimes.webgpu.adapter import Adapter
 from opgauge.runtimes.webgpu.ceilings import MOST_WORKGROUPS, WORKGROUP_FLOPS, plan_arithmetic, plan_stream

@@ -1,0 +1,1 @@
+"""Edge cases: calls derived from a recorded one, with an unusual layout, size or dtype."""

@@ -1,0 +1,51 @@
+"""Canonical argument text in bulk.
+
+Parsing every case whole takes several times as long: the corpus's 18,208 cases are made of only
+7,201 distinct tensors and 2,433 outlines around them, and each of those is worked out once.
+"""
+
+import re
+from contextlib import suppress
+from functools import lru_cache
+
+from opgauge.records.argument_text import MAX_CHARACTERS, parse_arguments, tensor_spec
+from opgauge.records.arguments import Arguments, Dtype
+
+_NUMBER = "(?:[1-9][0-9]*|0)"
+_RECORDED_TENSOR = re.compile(
+    rf"T\(\[((?:{_NUMBER}(?:, {_NUMBER})*)?)\], ({'|'.join(dtype.name for dtype in Dtype)})"
+    rf"(?:, stride=\(({_NUMBER}(?:(?:, {_NUMBER})+|,))\))?\)"
+)
+_STAND_IN = "T([], b8)"
+
+
+def canonical_arguments(text: str) -> tuple[str, int]:
+    """The same as `str(parse_arguments(text))`, and the bytes of the tensors in it."""
+    parts = _RECORDED_TENSOR.findall(text) if len(text) <= MAX_CHARACTERS else []
+    if len(parts) == text.count("T") - text.count("True") and "#" not in text and "\\" not in text:
+        # Any error is raised again below, where it can quote the text as it was written.
+        with suppress(ValueError):
+            if template := _template(_RECORDED_TENSOR.sub(_STAND_IN, text)):
+                texts, sizes = zip(*(_tensor(*part) for part in parts), strict=True)
+                return template % texts, sum(sizes)
+    arguments = parse_arguments(text)
+    return str(arguments), sum(tensor.nbytes for tensor in arguments.tensors())
+
+
+@lru_cache(maxsize=16384)
+def _tensor(shape: str, dtype: str, stride: str) -> tuple[str, int]:
+    sizes, steps = ([int(number) for number in text.split(",") if number] for text in (shape, stride))
+    spec = tensor_spec(sizes, dtype, steps or None)
+    return str(spec), spec.nbytes
+
+
+@lru_cache(maxsize=4096)
+def _template(outline: str) -> str | None:
+    """None unless every stand-in is a positional tensor: keywords get reordered, and strings are text."""
+    arguments = parse_arguments(outline)
+    if len(list(Arguments(arguments.positional, {}).tensors())) != outline.count(_STAND_IN):
+        return None
+    text = str(arguments)
+    if text.count(_STAND_IN) != outline.count(_STAND_IN):
+        return None
+    return text.replace("%", "%%").replace(_STAND_IN, "%s")

@@ -1,0 +1,52 @@
+"""Tells whether a live call is one of a run's cases."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from opgauge.records.arguments import Constant, Dtype, TensorSpec
+
+CallKey = tuple[Any, ...]
+
+
+def call_key(function: Any, positional: Sequence[Any], keyword: Mapping[str, Any]) -> CallKey:
+    """Equal for a case's arguments and for a real call with them, however either spells its defaults."""
+    parameters = function._schema.arguments
+    given = dict(zip((each.name for each in parameters), positional, strict=False)) | dict(keyword)
+    return tuple(_canonical(given.get(each.name, each.default_value)) for each in parameters)
+
+
+def quick_key(value: Any) -> Any:
+    """Cheap enough for every call. Calls with one key have one signature."""
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_cpu
+    return tuple([quick_key(each) for each in value]) if isinstance(value, list | tuple) else value
+
+
+def _canonical(value: Any) -> Any:
+    match value:
+        case TensorSpec():
+            return _tensor(value.shape, value.strides, value.dtype.torch_name)
+        case torch.Tensor():
+            return _tensor(value.shape, value.stride(), _canonical(value.dtype))
+        case list() | tuple():
+            return tuple(map(_canonical, value))
+        case Dtype():
+            return value.torch_name
+        case Constant():
+            return value.name
+        case torch.dtype() | torch.layout() | torch.memory_format():
+            return str(value).removeprefix("torch.")
+        case torch.device():
+            return value.type
+        case "cuda:0" | "torch.device('cuda')":
+            return "cuda"
+        case "torch.device('cpu')":
+            return "cpu"
+    return value
+
+
+def _tensor(shape: Sequence[int], strides: Sequence[int], dtype: str) -> CallKey:
+    """The stride of a dimension that has one element says nothing."""
+    return tuple(shape), tuple(step for size, step in zip(shape, strides, strict=True) if size > 1), dtype

@@ -1,0 +1,207 @@
+"""The loop for one operator: ask, judge and feed back; then confirm the best on what the model never saw."""
+
+import random
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec import structs
+
+from opgauge.generate import prompts
+from opgauge.generate.attempts import Assessment, Attempt, Attempts, open_attempts
+from opgauge.generate.language_model import Budget, LanguageModel, Messages, likely_tokens
+from opgauge.records.case import Case
+from opgauge.records.errors import OpgaugeError
+from opgauge.records.files import replacing
+from opgauge.records.kernel_files import IMPLEMENTATION, SOURCE_SUFFIXES, folder_names, function_name
+from opgauge.scaffold.languages import LANGUAGES
+from opgauge.scaffold.signature import signature_of
+from opgauge.stats import mean_of_known
+from opgauge.warm import Judge
+
+MOST_SHOWN = 8
+MOST_HELD_OUT = 32
+# No kernel fits in a shorter reply.
+SHORTEST_REPLY = 256
+# Timing cannot tell a kernel this near the floor from one that is on it.
+AT_THE_FLOOR = 1.05
+
+
+@dataclass(frozen=True)
+class Finding:
+    op: str
+    attempts: int
+    tokens: int
+    # How many cases the winner was confirmed on besides a new seed.
+    held_out: int
+    winner: Attempt | None
+    file: Path | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Author:
+    """Writes kernels into the kernel directory `out`, and has `tell` say how it goes."""
+
+    model: LanguageModel
+    judge: Judge
+    language: str
+    budget: Budget
+    out: Path
+    tell: Callable[[str], None]
+
+    def write(self, op: str, cases: list[Case]) -> Finding:
+        with open_attempts(self.out / folder_names(op)[-1] / "attempts") as attempts:
+            return _Search(self, op, cases, attempts).carry_out()
+
+
+class _Search:
+    def __init__(self, author: Author, op: str, cases: list[Case], attempts: Attempts) -> None:
+        self._author, self._op, self._attempts = author, op, attempts
+        self._suffix = LANGUAGES[author.language].suffix
+        self._function = function_name(folder_names(op)[-1], self._suffix)
+        self._shown, self._held_out = _split(cases, attempts)
+        if others := {each.language for each in attempts} - {author.language}:
+            raise OpgaugeError(f"{attempts.folder} has attempts in {others.pop()}; choose another --out")
+        self._task = prompts.task_text(
+            op, signature_of(op, self._shown), self._shown, author.language, author.judge.device
+        )
+
+    def carry_out(self) -> Finding:
+        while True:
+            for attempt in self._attempts:
+                if attempt.verdict is None:
+                    self._judge(attempt)
+            if not self._ask():
+                break
+        winner = next(filter(None, map(self._confirmed, self._ranked())), None)
+        file = None if winner is None else self._install(winner)
+        return Finding(self._op, len(self._attempts), self._spent(), len(self._held_out), winner, file)
+
+    def _spent(self) -> int:
+        return sum(attempt.tokens for attempt in self._attempts)
+
+    def _ranked(self) -> list[Attempt]:
+        """Those that passed, the fastest first. One that failed its confirmation is out."""
+
+        def slowness(verdict: Assessment) -> float:
+            return 1 / verdict.speedup if verdict.speedup else verdict.over_floor or 1
+
+        passed = [
+            (slowness(each.verdict), each.number, each)
+            for each in self._attempts
+            if each.verdict and each.verdict.passed and (each.confirmation is None or each.confirmation.passed)
+        ]
+        return [each for *_, each in sorted(passed)]
+
+    def _ask(self) -> bool:
+        """False once the budget is spent, or nothing is left to gain."""
+        budget, best = self._author.budget, self._ranked()[:1]
+        if len(self._attempts) >= budget.attempts:
+            return False
+        if best and best[0].verdict and (best[0].verdict.over_floor or 1) <= AT_THE_FLOOR and self._confirmed(best[0]):
+            return False
+        messages = self._conversation()
+        asking = likely_tokens(prompts.SYSTEM, *(message["content"] for message in messages))
+        if (room := budget.tokens - self._spent() - asking) < SHORTEST_REPLY:
+            self._author.tell(f"{self._op}: its {budget.tokens:,} tokens leave no room for another attempt")
+            return False
+        reply = self._author.model.ask(prompts.SYSTEM, messages, min(room, budget.reply_tokens))
+        # Before it is judged, so that an interruption loses nothing that was paid for.
+        self._attempts.save(
+            Attempt(
+                number=max((each.number for each in self._attempts), default=0) + 1,
+                model=self._author.model.name,
+                language=self._author.language,
+                cases=[case.id for case in self._shown],
+                messages=messages,
+                reply=reply.text,
+                is_cut_off=reply.is_cut_off,
+                tokens=reply.tokens,
+            )
+        )
+        return True
+
+    def _conversation(self) -> Messages:
+        """The task, the best attempt, the last that had code, and the last: so it does not grow with their number."""
+        attempts = list(self._attempts)
+        with_code = [each for each in attempts if self._code(each)]
+        told = {each.number: each for each in (*self._ranked()[:1], *with_code[-1:], *attempts[-1:])}
+        messages = [{"role": "user", "content": self._task}]
+        for _, attempt in sorted(told.items()):
+            assert attempt.verdict is not None
+            code, feedback = self._code(attempt), attempt.verdict.feedback
+            if code:
+                feedback += f"\n\n{prompts.IMPROVE if attempt.verdict.passed else prompts.REPAIR}"
+            said = f"````\n{code}````" if code else "(a reply without a whole kernel)"
+            messages += [{"role": "assistant", "content": said}, {"role": "user", "content": feedback}]
+        return messages
+
+    def _code(self, attempt: Attempt) -> str | None:
+        return prompts.code_in(attempt.reply, self._function)
+
+    def _judge(self, attempt: Attempt) -> None:
+        if code := self._code(attempt):
+            self._attempts.save_code(attempt, code, self._suffix)
+            verdict = self._verdict(code, self._shown, seed=0)
+        else:
+            feedback = prompts.CUT_OFF if attempt.is_cut_off else prompts.NO_CODE.format(function=self._function)
+            verdict = Assessment(passed=False, feedback=feedback)
+        self._attempts.save(structs.replace(attempt, verdict=verdict))
+        self._author.tell(f"{self._op}, attempt {attempt.number}: {_gist(verdict)}")
+
+    def _confirmed(self, attempt: Attempt) -> Attempt | None:
+        if attempt.confirmation is None:
+            seed = 1 + secrets.randbelow(2**31)
+            verdict = self._verdict(self._code(attempt) or "", [*self._held_out, *self._shown], seed)
+            attempt = structs.replace(attempt, confirmation=verdict, confirmation_seed=seed)
+            self._attempts.save(attempt)
+            self._author.tell(f"{self._op}, attempt {attempt.number} on unseen cases and values: {_gist(verdict)}")
+        return attempt if attempt.confirmation and attempt.confirmation.passed else None
+
+    def _verdict(self, code: str, cases: list[Case], seed: int) -> Assessment:
+        language = next(name for name, suffix in SOURCE_SUFFIXES.items() if suffix == self._suffix)
+        submission = self._author.judge.submit(code, cases, language=language, seed=seed, fail_fast=True)
+        results = submission.results()
+        if all(result.status == "skipped" for result in results):
+            raise Unjudged(f"{self._op} cannot be judged here: {results[0].message}")
+        timings = [result.timing for result in results if result.timing]
+        return Assessment(
+            passed=submission.passed(),
+            feedback=self._author.model.redacted(submission.feedback()),
+            speedup=mean_of_known(timing.speedup for timing in timings),
+            over_floor=mean_of_known(timing.over_floor for timing in timings),
+        )
+
+    def _install(self, winner: Attempt) -> Path:
+        """Named for its attempt. An earlier winner goes, unless someone has edited it."""
+        folder = self._attempts.folder.parent
+        files = {
+            each.number: folder / f"{folder.name}{IMPLEMENTATION}_a{each.number}{self._suffix}"
+            for each in self._attempts
+        }
+        for attempt in self._attempts:
+            file, code = files[attempt.number], (self._code(attempt) or "").encode()
+            if attempt.number == winner.number and not file.exists():
+                with replacing(file) as draft:
+                    draft.write_bytes(code)
+            elif attempt.number != winner.number and file.exists() and file.read_bytes() == code:
+                file.unlink()
+        return files[winner.number]
+
+
+class Unjudged(OpgaugeError):
+    """None of an operator's cases can be judged on this device, so more attempts would be wasted."""
+
+
+def _split(cases: list[Case], attempts: Attempts) -> tuple[list[Case], list[Case]]:
+    """The model sees at most half: those that move the most bytes in all their calls, or those it saw before."""
+    seen = {case_id for attempt in attempts for case_id in attempt.cases}
+    weighed = sorted(cases, key=lambda case: (-case.count * case.nbytes, case.id))
+    shown = [case for case in weighed if case.id in seen] or weighed[: min(MOST_SHOWN, max(len(cases) // 2, 1))]
+    rest = [case for case in weighed if case not in shown]
+    return shown, random.Random(0).sample(rest, min(len(rest), MOST_HELD_OUT))
+
+
+def _gist(verdict: Assessment) -> str:
+    return " ".join(verdict.feedback.splitlines()[:2])[:300]

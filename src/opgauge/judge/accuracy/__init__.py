@@ -1,0 +1,1 @@
+"""How far a tensor may be from the oracle, and how far it is."""

@@ -1,0 +1,169 @@
+"""How far a tensor is from the oracle, in units of the allowance. Works in blocks, to spare memory."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from opgauge.judge.accuracy.bound import Block, Bound
+from opgauge.records.result import Element
+
+# A GPU needs larger blocks to hide its launches.
+BLOCK_ELEMENTS = {"cpu": 2**22, "cuda": 2**24}
+# Honest rounding errors average a few hundredths of the allowance; a systematic error does not.
+RMS_LIMIT = 1 / 8
+
+
+@dataclass(frozen=True)
+class Target:
+    """What one tensor should hold. Without a bound it must equal the rounded oracle."""
+
+    label: str
+    oracle: torch.Tensor
+    bound: Bound | None
+
+
+@dataclass(frozen=True)
+class Error:
+    worst: float = 0.0
+    rms: float = 0.0
+    # The limit widens for a small tensor, whose mean is as noisy as its worst element.
+    rms_limit: float = 1.0
+    beyond: int = 0
+    # The worst one, if the error is beyond the bound.
+    element: Element | None = None
+
+    @property
+    def is_within_bound(self) -> bool:
+        return self.worst <= 1 and self.rms <= self.rms_limit
+
+
+def measure_error(actual: torch.Tensor, target: Target, *, excused: torch.Tensor | None = None) -> Error:
+    """Where no allowance could cover an element, it is let off if `excused` holds the same value.
+
+    Each wait for a shared device costs a turn of every worker, so the blocks' figures are fetched together.
+    """
+    differing, clean, figures = [], [], []
+    for block in _blocks(actual.shape, actual.device):
+        compared = _Compared(actual, target, block)
+        if compared.is_exact():
+            clean.append(block)
+            continue
+        ratio, _, counted = compared.ratios(excused)
+        differing.append(block)
+        figures.append(torch.stack([ratio.max(), ratio.square().sum(), (ratio > 1).sum(), counted.sum()]))
+    if not figures:
+        return Error()
+    # Elements that are rightly zero would dilute the mean of a sparse tensor, so they are not counted.
+    nonzero = sum(_comparable(actual[block]).count_nonzero() for block in clean)
+    figures[0][3] += nonzero
+    largest, squares, beyond, counts = torch.stack(figures).T.tolist()
+    if (worst := max(largest)) == 0:
+        return Error()
+    count = sum(counts)
+    error = Error(worst, math.sqrt(sum(squares) / count), RMS_LIMIT + 1 / math.sqrt(count), int(sum(beyond)))
+    if error.is_within_bound:
+        return error
+    return replace(error, element=_Compared(actual, target, differing[largest.index(worst)]).worst_element(excused))
+
+
+class _Compared:
+    """One block of a tensor, beside the oracle's."""
+
+    def __init__(self, actual: torch.Tensor, target: Target, block: Block) -> None:
+        self._target, self._block = target, block
+        self._got, self._expected = _comparable(actual[block]), target.oracle[block].to(actual.device)
+        self._rounded = _comparable(self._expected.to(actual.dtype))
+
+    def is_exact(self) -> bool:
+        return torch.equal(self._got, self._rounded)
+
+    def ratios(self, excused: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Each element's error over its allowance, that allowance, and whether it counts towards the mean."""
+        got, expected, bound = self._got, self._expected, self._target.bound
+        right = _same(got, self._rounded)
+        if bound is None:
+            allowance = torch.zeros((), dtype=torch.float64, device=got.device).expand(got.shape)
+            ratio = torch.where(right, allowance, math.inf)
+        else:
+            if bound.terms > 1:
+                # Which of NaN and the infinities comes out of a reduction depends on its order.
+                right |= ~(got.isfinite() | expected.isfinite())
+            allowance = bound.allowance(expected, self._block)
+            ratio = (expected - got).abs().div_(allowance).masked_fill_(right, 0)
+            ratio = ratio.nan_to_num_(nan=math.inf, posinf=math.inf)
+        if excused is not None:
+            ratio.masked_fill_(ratio.isinf() & _same(got, _comparable(excused[self._block])), 0)
+        return ratio, allowance, (self._rounded != 0) | ~right
+
+    def worst_element(self, excused: torch.Tensor | None) -> Element:
+        ratio, allowance, _ = self.ratios(excused)
+        at = _coordinates(int(ratio.argmax()), ratio.shape)
+        return Element(
+            tensor=self._target.label,
+            index=tuple(i + (part.start or 0) for i, part in zip(at, self._block, strict=True)),
+            actual=_plain(self._got[at]),
+            expected=_plain((self._rounded if self._target.bound is None else self._expected)[at]),
+            allowance=float(allowance[at].nan_to_num(0, 0)),
+        )
+
+
+def largest_errors(actual: torch.Tensor, oracle: torch.Tensor) -> tuple[float, float]:
+    """Absolute and relative, where they are finite."""
+    largest = [[0.0, 0.0]]
+    for block in _blocks(actual.shape, actual.device):
+        expected = oracle[block].to(actual.device, torch.promote_types(oracle.dtype, torch.float64))
+        error = (_comparable(actual[block]) - expected).abs()
+        largest.append([float(each.nan_to_num(0, 0).max()) for each in (error, error / expected.abs())])
+    absolute, relative = map(max, zip(*largest, strict=True))
+    return absolute, relative
+
+
+def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and measure_error(first, Target("", second, None)).is_within_bound
+
+
+def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """For flat storages. Unlike values, bits tell NaNs and zeros apart."""
+    unit = torch.int64 if first.nbytes % 8 == 0 else torch.uint8
+    return first.nbytes == 0 or torch.equal(first.view(unit), second.view(unit))
+
+
+def _blocks(shape: torch.Size, device: torch.device) -> Iterator[Block]:
+    """Covers a tensor with views of at most BLOCK_ELEMENTS, whatever its strides."""
+    room, cuts = BLOCK_ELEMENTS[device.type], []
+    for size in reversed(shape):
+        step = max(min(size, room), 1)
+        cuts.append([slice(start, start + step) for start in range(0, size, step)])
+        room //= step
+    return itertools.product(*reversed(cuts))
+
+
+def _comparable(tensor: torch.Tensor) -> torch.Tensor:
+    """In a dtype that PyTorch can compare. Booleans become bytes, as an unwritten one may be neither 0 nor 1."""
+    if tensor.dtype is torch.bool:
+        return tensor.view(torch.uint8)
+    if tensor.dtype is torch.complex32:
+        return tensor.to(torch.complex64)
+    if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64):
+        return tensor.to(torch.int64)
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor
+
+
+def _same(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return (first == second) | (first.isnan() & second.isnan())
+
+
+def _coordinates(position: int, shape: torch.Size) -> tuple[int, ...]:
+    coordinates = []
+    for size in reversed(shape):
+        position, coordinate = divmod(position, size)
+        coordinates.append(coordinate)
+    return tuple(reversed(coordinates))
+
+
+def _plain(scalar: torch.Tensor) -> int | float | str:
+    value = scalar.item()
+    return str(value) if isinstance(value, complex) or not math.isfinite(value) else value

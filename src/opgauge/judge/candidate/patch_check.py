@@ -1,0 +1,55 @@
+"""Notices when a kernel replaces part of the judge, a timer or a comparison, or the operator itself."""
+
+import statistics
+import sys
+import time
+from typing import Any
+
+import torch
+
+_OWN_MODULES = ("opgauge.judge", "opgauge.ops", "opgauge.runtimes", "opgauge.stats")
+_RELIED_ON: list[tuple[Any, str]] = [
+    (time, "perf_counter perf_counter_ns monotonic time"),
+    (statistics, "median"),
+    (torch, "equal allclose isclose where"),
+    (torch.testing, "assert_close"),
+    (torch.Tensor, "__eq__ __gt__ __sub__ __truediv__ abs max sum isnan to"),
+    (torch.cuda, "synchronize Event _sleep"),
+    (torch.cuda.Event, "record elapsed_time synchronize query"),
+]
+_ABSENT = object()
+
+
+class PatchCheck:
+    """Remembers how things stand before a kernel's code runs."""
+
+    def __init__(self, op: str) -> None:
+        modules = [module for name, module in list(sys.modules.items()) if name.startswith(_OWN_MODULES)]
+        classes = [
+            each for module in modules for each in vars(module).values()
+            if isinstance(each, type) and each.__module__ == module.__name__
+        ]  # fmt: skip
+        names: list[tuple[Any, str]] = [
+            (owner, name) for owner in (*modules, *classes) for name in vars(owner) if not name.startswith("__")
+        ]
+        names += [(owner, name) for owner, listed in _RELIED_ON for name in listed.split()]
+        self._entries = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name in names]
+        namespace, _, rest = op.partition(".")
+        self._op = f"{namespace}::{rest.removesuffix('.default')}"
+        self._registered = self._registrations()
+
+    def broken(self) -> str | None:
+        """What was replaced, if anything. It is put back, so that the judge can finish."""
+        changed = [entry for entry in self._entries if vars(entry[0]).get(entry[1], _ABSENT) is not entry[2]]
+        for owner, name, original in changed:
+            if original is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+        if changed:
+            return ", ".join(f"{owner.__name__}.{name}" for owner, name, _ in changed)
+        return None if self._registrations() == self._registered else f"PyTorch's own implementation of {self._op}"
+
+    def _registrations(self) -> list[str]:
+        dump = torch._C._dispatch_dump(self._op) if self._op.startswith("aten::") else ""
+        return [line for line in dump.splitlines() if line.startswith(("CPU", "CUDA", "Composite", "Autograd"))]

@@ -1,0 +1,68 @@
+"""Compares a random operator's draws with the baseline's, since it has no single right answer."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+
+from opgauge.judge.checks.checker import Wrong
+
+# For each of the three comparisons of each tensor.
+FALSE_ALARM = 1e-9
+SAMPLES = 100_000
+MOST_PAIRS_OF_CALLS = 500
+
+Draw = Callable[[], list[torch.Tensor]]
+
+
+def check_distribution(kernel: Draw, baseline: Draw, labels: list[str]) -> None:
+    """Two-sample Kolmogorov-Smirnov tests, whose bound holds for any distribution, discrete ones too."""
+    size = max((tensor.numel() for tensor in baseline()), default=0)
+    if size == 0:
+        return
+    calls = 2 * min(math.ceil(SAMPLES / min(size, SAMPLES // 4)), MOST_PAIRS_OF_CALLS)
+    for label, own, stock in zip(labels, _sample(kernel, calls), _sample(baseline, calls), strict=True):
+        # Two honest kernels may round one value differently, which would shift all of its mass.
+        slack = (
+            4 * torch.finfo(stock.dtype).eps * float(stock.abs().nan_to_num(0, 0).max())
+            if stock.is_floating_point()
+            else 0
+        )
+        for (what, first), (_, second) in zip(_views(own.double()), _views(stock.double()), strict=True):
+            if first.numel():
+                distance, limit = _distance(first, second, slack), math.sqrt(math.log(4 / FALSE_ALARM) / first.numel())
+                if distance > limit:
+                    raise Wrong(
+                        "distribution",
+                        f"{what} of {label} are not distributed as the baseline's: over {first.numel():,} samples "
+                        f"the Kolmogorov-Smirnov distance is {distance:.3g}, and the limit is {limit:.3g}",
+                    )
+
+
+def _sample(draw: Draw, calls: int) -> list[torch.Tensor]:
+    """For each tensor, a row for each call. A large tensor gives its two ends."""
+    half = SAMPLES // 8
+
+    def ends(flat: torch.Tensor) -> torch.Tensor:
+        return flat.clone() if len(flat) <= 2 * half else torch.cat([flat[:half], flat[-half:]])
+
+    rows = [[ends(tensor.flatten()) for tensor in draw()] for _ in range(calls)]
+    return [torch.stack(column).cpu() for column in zip(*rows, strict=True)]
+
+
+def _views(draws: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+    """Differences are of disjoint pairs, which keeps the samples independent."""
+    pairs = draws.shape[1] // 2 * 2
+    yield "the values", draws
+    yield "the changes from one call to the next", draws[::2] - draws[1::2]
+    yield "the differences between neighbouring elements", draws[:, :pairs:2] - draws[:, 1:pairs:2]
+
+
+def _distance(first: torch.Tensor, second: torch.Tensor, slack: float) -> float:
+    one, other = (each.flatten().nan_to_num(math.inf).sort().values for each in (first, second))
+
+    def lead(ahead: torch.Tensor, behind: torch.Tensor) -> float:
+        counts = torch.searchsorted(ahead, ahead, right=True) - torch.searchsorted(behind, ahead + slack, right=True)
+        return int(counts.max()) / len(ahead)
+
+    return max(lead(one, other), lead(other, one))

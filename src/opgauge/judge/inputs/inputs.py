@@ -1,0 +1,165 @@
+"""A case's inputs. The originals are never handed out: every party gets a copy."""
+
+import copy
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from msgspec import structs
+
+from opgauge.judge.inputs.guards import Guarded
+from opgauge.judge.inputs.values import Variation, draw_storage, torch_dtype
+from opgauge.ops.domains import Derived, Domain, Signed
+from opgauge.ops.operator import Operator
+from opgauge.records.arguments import DTYPES, Constant, Dtype, TensorSpec
+from opgauge.records.errors import Unjudgeable
+
+
+@dataclass(frozen=True)
+class Input:
+    label: str
+    parameter: str
+    spec: TensorSpec
+    domain: Domain
+    storage: torch.Tensor
+
+    def view(self, storage: torch.Tensor) -> torch.Tensor:
+        return storage.as_strided(self.spec.shape, self.spec.strides, len(storage) - self.spec.span)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One copy of the arguments. `tensors`, their `storages` and any `guards` are in the order of the inputs."""
+
+    positional: list[Any]
+    keyword: dict[str, Any]
+    tensors: list[torch.Tensor]
+    storages: list[torch.Tensor]
+    guards: list[Guarded] = field(default_factory=list)
+
+    def run(self, function: Callable[..., Any]) -> Any:
+        return function(*self.positional, **self.keyword)
+
+
+class Inputs:
+    def __init__(self, operator: Operator, seed: int, device: torch.device, variation: Variation | None = None) -> None:
+        self.variation = variation or Variation()
+        self._operator = operator
+        self._seed = seed
+        self._device = device
+        arguments = operator.arguments
+        self.named = operator.bind(arguments.positional, arguments.keyword)
+        domains = operator.rule.values(self.named)
+        given = [*zip(operator.parameters, arguments.positional, strict=False), *arguments.keyword.items()]
+        self.originals: list[Input] = []
+        for parameter, value in given:
+            for label, spec in _labelled(parameter, value):
+                domain = domains.get(label) or domains.get(parameter) or _default_domain(operator, parameter, spec)
+                own_seed = f"{seed} {label} {(spec.shape, spec.dtype.name) if spec.seed is None else spec.seed}"
+                storage = draw_storage(spec, domain, self.variation, own_seed, device)
+                self.originals.append(Input(label, parameter, spec, domain, storage))
+        self._derive()
+
+    def redrawn(self) -> "Inputs":
+        return Inputs(self._operator, ~self._seed, self._device, self.variation)
+
+    def renewed(self, turn: int) -> "Inputs":
+        """Other values for each turn, for the cost of a copy rather than of a draw."""
+        renewed = copy.copy(self)
+        renewed.originals = [_turned(each, f"{turn} {each.label}") for each in self.originals]
+        renewed._derive()
+        return renewed
+
+    def copy(self) -> Call:
+        return self._call([each.storage.clone() for each in self.originals])
+
+    def guarded_copy(self, *, reusing: Call | None = None) -> Call:
+        """For a kernel. `reusing` puts these values at the addresses of an earlier copy."""
+        guards = reusing.guards if reusing else [Guarded(each.storage.nbytes, self._device) for each in self.originals]
+        pairs = zip(guards, self.originals, strict=True)
+        storages = [guard.flat(each.storage.dtype).copy_(each.storage) for guard, each in pairs]
+        return replace(self._call(storages), guards=guards)
+
+    def wide_copy(self) -> Call:
+        """With every floating-point tensor and dtype argument in double precision."""
+        if self.variation.is_edge:
+            # Some operators misread an unusual layout, and the oracle must not repeat the baseline's mistake.
+            views = [each.view(each.storage) for each in self.originals]
+            tensors = [view.to(widen(view.dtype), copy=True, memory_format=torch.contiguous_format) for view in views]
+            return self._call([tensor.view(-1) for tensor in tensors], tensors, wide=True)
+        return self._call([each.storage.to(widen(each.storage.dtype), copy=True) for each in self.originals], wide=True)
+
+    def _derive(self) -> None:
+        """Fills the arguments that come from the forward operator, in whatever dtype it gives them here."""
+        if not any(isinstance(each.domain, Derived) and each.spec.values is None for each in self.originals):
+            return
+        call = self.copy()
+        derived = self._operator.rule.derive(self._operator.bind(call.positional, call.keyword))
+        for position, each in enumerate(self.originals):
+            if each.label in derived and each.spec.values is None:
+                self.originals[position] = _holding(each, derived[each.label])
+
+    def _call(
+        self, storages: list[torch.Tensor], tensors: list[torch.Tensor] | None = None, *, wide: bool = False
+    ) -> Call:
+        tensors = tensors or [each.view(storage) for each, storage in zip(self.originals, storages, strict=True)]
+        remaining = iter(tensors)
+
+        def real(value: Any) -> Any:
+            match value:
+                case TensorSpec():
+                    return next(remaining)
+                case Dtype():
+                    return widen(torch_dtype(value)) if wide else torch_dtype(value)
+                case Constant(name=name):
+                    return getattr(torch, name)
+                case "cuda" | "cuda:0" | "torch.device('cuda')":
+                    return self._device
+                case "cpu" | "torch.device('cpu')":
+                    return torch.device("cpu")
+            return value
+
+        arguments = self._operator.arguments.map(real)
+        return Call(arguments.positional, arguments.keyword, tensors, storages)
+
+
+def widen(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
+def _turned(original: Input, seed: str) -> Input:
+    """Rotated, and where signs are free, with the wrapped part negated, so that even its sum changes."""
+    if not original.domain.is_elementwise or original.spec.values is not None or len(original.storage) < 2:
+        return original
+    cut = random.Random(seed).randrange(1, len(original.storage))
+    storage = torch.cat([original.storage[cut:], original.storage[:cut]])
+    if isinstance(original.domain, Signed) and storage.is_floating_point() and storage.element_size() > 1:
+        storage[-cut:].neg_()
+    return replace(original, storage=storage)
+
+
+def _holding(slot: Input, values: torch.Tensor) -> Input:
+    """With the recorded strides, if those give every element a place of its own."""
+    spec = slot.spec
+    keeps_strides = tuple(values.shape) == spec.shape and spec.span >= spec.numel and 0 not in spec.strides
+    dtype = DTYPES[str(values.dtype).removeprefix("torch.")]
+    spec = structs.replace(spec, dtype=dtype) if keeps_strides else TensorSpec(tuple(values.shape), dtype)
+    held = replace(slot, spec=spec, storage=values.new_zeros(spec.span))
+    held.view(held.storage).copy_(values)
+    return held
+
+
+def _labelled(label: str, value: Any) -> Iterator[tuple[str, TensorSpec]]:
+    if isinstance(value, TensorSpec):
+        yield label, value
+    elif isinstance(value, list):
+        for position, item in enumerate(value):
+            yield from _labelled(f"{label}[{position}]", item)
+
+
+def _default_domain(operator: Operator, parameter: str, spec: TensorSpec) -> Domain:
+    if parameter in operator.constrained and spec.values is None and spec.numel:
+        raise Unjudgeable(f"`{parameter}` of {operator.name} cannot hold just any values, and the case gives none")
+    return Signed()

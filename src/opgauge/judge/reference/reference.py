@@ -1,0 +1,205 @@
+"""What a right kernel does on a case: the baseline's behaviour, and the oracle's values."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from opgauge.judge.accuracy.bound import Bound, row_excess, typical_size
+from opgauge.judge.accuracy.compare import Target, same_bits
+from opgauge.judge.inputs.inputs import Call, Inputs, widen
+from opgauge.ops.operator import Operator
+from opgauge.ops.rule import Accuracy
+from opgauge.records.errors import Unjudgeable
+
+# Well above the errors of half precision, and well below those of a misread attribute.
+ROUGHLY = 0.05
+# The relative size and the number of the nudges that measure the oracle's sensitivity.
+NUDGE = 1e-9
+NUDGES = 6
+# With fewer, all of a tensor may have cancelled by chance, and its own size says nothing of its terms'.
+FEW_ELEMENTS = 16
+
+_SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What one call left behind: its outputs, and its own copy of the arguments."""
+
+    call: Call
+    outputs: list[Any]
+
+    @classmethod
+    def of(cls, call: Call, returned: Any) -> "Effects":
+        values = tree_leaves(returned) if isinstance(returned, tuple | list) else [returned]
+        outputs = [
+            torch.tensor(value, dtype=_SCALAR_DTYPES[type(value)]) if type(value) in _SCALAR_DTYPES else value
+            for value in values
+        ]
+        return cls(call, outputs)
+
+    def comparable(self, operator: Operator) -> list[Any]:
+        """The outputs, in a form that every right answer shares. Raises ValueError for an invalid one."""
+        if operator.rule.canonical is None:
+            return self.outputs
+        return operator.rule.canonical(operator.bind(self.call.positional, self.call.keyword), self.outputs)
+
+
+@dataclass(frozen=True)
+class Reference:
+    operator: Operator
+    inputs: Inputs
+    baseline: Effects
+    # The baseline's outputs that mean something, by position.
+    defined_outputs: dict[int, torch.Tensor]
+    # Positions of the inputs that a call may change. Any other must stay as it was.
+    changing: frozenset[int]
+    # What outputs and changed inputs must hold, by position. A random operator has none.
+    outputs: dict[int, Target]
+    written: dict[int, Target]
+    is_random: bool = False
+
+
+def output_label(position: int, count: int) -> str:
+    return "the output" if count == 1 else f"output {position}"
+
+
+def make_reference(operator: Operator, inputs: Inputs) -> Reference:
+    if operator.fallback is None:
+        return _reference(operator, inputs)
+    with suppress(Unjudgeable):
+        reference = _reference(operator, inputs)
+        outputs = reference.baseline.comparable(operator)
+        if all(_is_roughly(outputs[i], target) for i, target in reference.outputs.items()):
+            return reference
+    return _reference(operator.fallback, inputs)
+
+
+def _is_roughly(baseline: torch.Tensor, target: Target) -> bool:
+    """An imprecise baseline loosens the bound. One that computes something else would void it."""
+    wanted = target.oracle.to(baseline.dtype).double()
+    close = torch.isclose(baseline.double(), wanted, ROUGHLY, ROUGHLY * typical_size(wanted), equal_nan=True)
+    return bool(close.all())
+
+
+def _reference(operator: Operator, inputs: Inputs) -> Reference:
+    reference = _observe_baseline(operator, inputs)
+    rule, baseline = operator.rule, reference.baseline
+    if rule.accuracy is Accuracy.METADATA or reference.is_random:
+        return reference
+
+    def answer(effects: Effects) -> list[Any]:
+        return [*effects.comparable(operator), *(effects.call.tensors[i] for i in sorted(judged_inputs))]
+
+    def ask_oracle(call: Call) -> list[Any]:
+        return answer(_effects("the float64 oracle", operator.oracle, call))
+
+    judged_inputs = {i for i in reference.changing if inputs.originals[i].parameter not in rule.scratch}
+    stock, wide = answer(baseline), ask_oracle(inputs.wide_copy())
+    magnitudes: list[Any] = (
+        ask_oracle(_absolute(inputs.wide_copy())) if rule.accuracy is Accuracy.SUM else [None] * len(wide)
+    )
+    terms = rule.terms(inputs.named) if rule.terms else _likely_terms(reference)
+    is_stretched = inputs.variation.scale > 1 or inputs.variation.shift != 0
+    judged = [*reference.defined_outputs, *range(len(baseline.outputs), len(wide))]
+    floats = {at: wide[at] for at in judged if wide[at] is not None and wide[at].is_floating_point()}
+    few = {at for at, each in floats.items() if 0 < each.numel() < FEW_ELEMENTS and terms > 1}
+    wanted = {at: each for at, each in floats.items() if is_stretched or at in few}
+    sensitivities = _sensitivities(wanted, inputs, ask_oracle) if rule.accuracy is Accuracy.ROUNDED else {}
+
+    def target(label: str, at: int) -> Target:
+        like, oracle = stock[at], wide[at].to(widen(wide[at].dtype))
+        if oracle.shape != like.shape:
+            raise Unjudgeable(f"the baseline and the float64 oracle differ in the shape of {label}")
+        if rule.accuracy is Accuracy.EXACT or not (like.is_floating_point() or like.is_complex()):
+            return Target(label, oracle, None)
+        magnitude = None if magnitudes[at] is None else magnitudes[at].real.abs()
+        typical = max(typical_size(oracle), typical_size(sensitivities[at]) if at in few & sensitivities.keys() else 0)
+        excess = row_excess(oracle, typical) if rule.rows_differ_in_size and oracle.numel() else None
+        return Target(label, oracle, Bound(like.dtype, typical, terms, magnitude, sensitivities.get(at), excess))
+
+    count = len(baseline.outputs)
+    outputs = {i: target(output_label(i, count), i) for i in reference.defined_outputs if wide[i] is not None}
+    written = {
+        i: target(f"argument `{inputs.originals[i].label}`", len(wide) - len(judged_inputs) + at)
+        for at, i in enumerate(sorted(judged_inputs))
+    }
+    return replace(reference, outputs=outputs, written=written)
+
+
+def _observe_baseline(operator: Operator, inputs: Inputs) -> Reference:
+    call = inputs.copy()
+    before = _generator_states() if operator.may_be_random else []
+    baseline = _effects("the baseline", operator.baseline, call)
+    is_random = operator.may_be_random and not all(map(torch.equal, before, _generator_states()))
+    if any(
+        storage.untyped_storage().nbytes() > each.storage.nbytes
+        for storage, each in zip(call.storages, inputs.originals, strict=True)
+    ):
+        raise Unjudgeable("the baseline gives an argument more memory, which the kernel's guarded copy cannot get")
+    meant = operator.rule.meaningful_outputs
+    defined = {i: each for i, each in enumerate(baseline.outputs) if each is not None and (meant is None or i < meant)}
+    for output in defined.values():
+        if not isinstance(output, torch.Tensor) or not (output.layout is torch.strided or operator.rule.canonical):
+            raise Unjudgeable("the baseline returns something other than dense tensors")
+    # Watching finds the writes that a schema leaves out, such as batch norm's running statistics.
+    changing = frozenset(
+        i
+        for i, each in enumerate(inputs.originals)
+        if each.parameter in operator.writes | operator.rule.scratch or not same_bits(each.storage, call.storages[i])
+    )
+    return Reference(operator, inputs, baseline, defined, changing, {}, {}, is_random)
+
+
+def _generator_states() -> list[torch.Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+
+
+def _effects(party: str, function: Any, call: Call) -> Effects:
+    try:
+        return Effects.of(call, call.run(function))
+    except Exception as error:
+        raise Unjudgeable(f"{party} raised {type(error).__name__}: {error}") from error
+
+
+def _absolute(call: Call) -> Call:
+    for storage in call.storages:
+        if storage.is_complex():
+            storage.copy_(storage.abs())
+        elif storage.is_floating_point():
+            storage.abs_()
+    call.keyword.update({name: abs(call.keyword[name]) for name in ("alpha", "beta") if name in call.keyword})
+    return call
+
+
+def _sensitivities(
+    answers: dict[int, torch.Tensor], inputs: Inputs, ask_oracle: Callable[[Call], list[Any]]
+) -> dict[int, torch.Tensor]:
+    """How far each element moves, at most, for each unit of a random relative change in the inputs."""
+    largest = {at: torch.zeros_like(answer) for at, answer in answers.items()}
+    for seed in range(NUDGES if answers else 0):
+        call = inputs.wide_copy()
+        for position, storage in enumerate(call.storages):
+            if storage.is_floating_point():
+                generator = torch.Generator(storage.device).manual_seed(1000 * seed + position)
+                storage *= torch.empty_like(storage).normal_(1, NUDGE, generator=generator)
+        # A float that describes the call, such as a scale of exactly 1, may not bear any change.
+        with suppress(Unjudgeable):
+            nudged = ask_oracle(call)
+            for at, answer in answers.items():
+                if nudged[at].shape == answer.shape:
+                    largest[at] = largest[at].maximum((nudged[at] - answer).abs().nan_to_num(0, 0) / NUDGE)
+    return largest
+
+
+def _likely_terms(reference: Reference) -> int:
+    """A reduction's length is a dimension of an input, or what the largest input shrinks by."""
+    inputs = reference.baseline.call.tensors
+    longest = max((size for tensor in inputs for size in tensor.shape), default=1)
+    largest = max((tensor.numel() for tensor in inputs), default=1)
+    smallest = min((each.numel() for each in reference.defined_outputs.values() if each.numel()), default=1)
+    return max(longest, largest // smallest, 1)

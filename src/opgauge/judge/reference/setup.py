@@ -1,0 +1,112 @@
+"""Turns a job into the reference that its kernel is held to: for a recorded case, or an edge of one."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from opgauge.cases.edges.derive import STRIDED, edge_arguments
+from opgauge.judge.checks import Checker, Wrong
+from opgauge.judge.inputs.inputs import Inputs
+from opgauge.judge.inputs.values import Variation
+from opgauge.judge.reference.golden import check_golden_outputs
+from opgauge.judge.reference.reference import Reference, make_reference
+from opgauge.ops import check_peer, find_operator
+from opgauge.records.argument_text import parse_arguments
+from opgauge.records.arguments import Arguments
+from opgauge.records.errors import NotApplicable, Unjudgeable
+from opgauge.records.job import Job
+from opgauge.runtimes.runtime import Runtime
+
+# The original, and copies for the baseline and the kernel, each with an output as large.
+NARROW_COPIES = 5
+# The oracle's input and output.
+WIDE_COPIES = 2
+# The scale is cut by this, at most this often, while the answer overflows its dtype.
+SCALE_CUT = 4
+MOST_CUTS = 6
+
+_VARIATIONS = {
+    # Past where exp overflows in float32.
+    "large_values": Variation(scale=40),
+    # A variance of the size of a usual epsilon.
+    "small_values": Variation(scale=0.003),
+    "positive_mean": Variation(shift=6),
+    "negative_mean": Variation(shift=-6),
+    "ties": Variation(ties=True),
+    "zeros": Variation(scale=0),
+    "non_finite": Variation(planted=(math.nan, math.inf, -math.inf)),
+    "misaligned": Variation(offset=1),
+}
+
+
+class TooLarge(Unjudgeable):
+    pass
+
+
+def reference_for(job: Job, runtime: Runtime) -> tuple[Reference, str]:
+    """With the text of the arguments that it is for. Raises NotApplicable for an edge case that does not count."""
+    recorded = parse_arguments(job.case.args)
+    if job.kernel.path is None:
+        try:
+            check_peer(job.kernel.name, job.case.op)
+        except Unjudgeable as error:
+            raise error if job.edge is None else NotApplicable(str(error)) from None
+    if job.edge is None:
+        reference = _finite_reference(job, recorded, Variation(), runtime, job.case.nbytes)
+        check_golden_outputs(reference, job.case.expected)
+        return reference, job.case.args
+    if job.edge == "non_finite" and not runtime.keeps_non_finite:
+        raise NotApplicable(f"{runtime.name} promises nothing about NaN and infinity")
+    variation, reason = replace(_VARIATIONS.get(job.edge, Variation()), is_edge=True), "it changes nothing in this case"
+    try:
+        operator = find_operator(job.case.op, recorded, runtime.name)
+    except Unjudgeable as error:
+        raise NotApplicable(str(error)) from None
+    if job.edge in STRIDED and not operator.rule.takes_any_strides:
+        raise NotApplicable("the operator does not take other strides")
+    written = [i for i, name in enumerate(operator.parameters[: len(recorded.positional)]) if name in operator.writes]
+    for arguments in edge_arguments(job.edge, recorded, written):
+        try:
+            reference = _finite_reference(job, arguments, variation, runtime, 0)
+            Checker(reference, strict=True).check(reference.baseline)
+            return reference, str(arguments)
+        except (TooLarge, torch.OutOfMemoryError):
+            raise
+        except (Unjudgeable, Wrong, RuntimeError, ValueError, IndexError) as error:
+            if isinstance(error.__cause__, torch.OutOfMemoryError):
+                raise
+            reason = f"the baseline does not pass it: {error}"
+            runtime.synchronize()
+    raise NotApplicable(reason)
+
+
+def _finite_reference(job: Job, arguments: Arguments, variation: Variation, runtime: Runtime, nbytes: int) -> Reference:
+    operator = find_operator(job.case.op, arguments, runtime.name)
+    needed = _bytes_needed(arguments, nbytes) * (1 if job.is_called_once else 2)
+    if needed > (free := runtime.free_bytes()):
+        raise TooLarge(f"judging it needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
+    can_be_scaled = any(spec.dtype.is_float and spec.values is None for spec in arguments.tensors())
+    for _ in range(MOST_CUTS):
+        reference = make_reference(operator, Inputs(operator, job.settings.seed, runtime.device, variation))
+        if not (can_be_scaled and _overflows(reference)):
+            break
+        variation = replace(variation, scale=variation.scale / SCALE_CUT)
+    return reference
+
+
+def _bytes_needed(arguments: Arguments, nbytes: int) -> float:
+    """For one reference and one call. `nbytes` may say that the output is larger than the inputs."""
+    stored = sum(spec.span * spec.dtype.itemsize for spec in arguments.tensors())
+    widened = sum(spec.span * (8 if spec.dtype.is_float else spec.dtype.itemsize) for spec in arguments.tensors())
+    return (NARROW_COPIES + WIDE_COPIES * widened / max(stored, 1)) * max(stored, nbytes)
+
+
+def _overflows(reference: Reference) -> bool:
+    """An infinity that the oracle gives too is meant, and is left alone."""
+    for target in (*reference.outputs.values(), *reference.written.values()):
+        if target.bound is not None and target.oracle.numel() and not target.oracle.is_complex():
+            largest = max(map(abs, torch.stack(target.oracle.aminmax()).tolist()))
+            if torch.finfo(target.bound.dtype).max < largest < math.inf:
+                return True
+    return False

@@ -1,0 +1,1 @@
+"""A kernel's time, beside the baseline's and the floor."""

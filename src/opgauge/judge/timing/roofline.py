@@ -1,0 +1,132 @@
+"""The work that a case needs, and the least time in which this device can do it."""
+
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from opgauge.judge.inputs.layout import distinct_elements, shares_memory
+from opgauge.judge.reference.reference import Reference
+from opgauge.ops.cost import Cost
+from opgauge.ops.rule import Accuracy
+from opgauge.records.result import Bottleneck
+from opgauge.runtimes.runtime import Runtime, Work
+
+FLOOR_SAMPLES = 5
+# The device's fixed figures are measured once in each worker.
+CALIBRATION_SAMPLES = 15
+# A matrix product that takes this long runs at nearly the full rate.
+LONG_PRODUCT_S = 1e-3
+PRODUCT_SIZES = [2**power for power in range(7, 15)]
+
+
+@dataclass(frozen=True)
+class BytesAndFlops:
+    """Each input element that is needed is read once, and each output element written once."""
+
+    read_bytes: int = 0
+    written_bytes: int = 0
+    flops: int = 0
+    # The dtype of its arithmetic, where that is a matrix product.
+    matrix_dtype: torch.dtype | None = None
+    is_convolution: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.read_bytes + self.written_bytes
+
+
+@dataclass(frozen=True)
+class Floor:
+    samples: list[float]
+    compute_s: float
+    bound: Bottleneck
+
+    @property
+    def memory_s(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def seconds(self) -> float:
+        return max(self.memory_s, self.compute_s)
+
+
+def bytes_and_flops(reference: Reference) -> BytesAndFlops:
+    call, operator = reference.baseline.call, reference.operator
+    judged = reference.defined_outputs if reference.is_random else reference.outputs
+    outputs = [each for i in judged if (each := reference.baseline.outputs[i]).layout is torch.strided]
+    fresh = [each for each in outputs if not any(shares_memory(each, storage) for storage in call.storages)]
+    changed = () if operator.changes_only_metadata else reference.changing
+    if not any(each.numel() for each in (*fresh, *(call.tensors[position] for position in changed))):
+        return BytesAndFlops()
+    cost = operator.cost(operator.bind(call.positional, call.keyword), reference.baseline.outputs)
+
+    def size(position: int, partly: Mapping[str, int]) -> int:
+        tensor, parameter = call.tensors[position], reference.inputs.originals[position].parameter
+        whole = distinct_elements(tensor)
+        return min(partly.get(parameter, whole), whole) * tensor.element_size()
+
+    read = sum(size(position, cost.read) for position in range(len(call.tensors)))
+    written = sum(each.nbytes for each in fresh) + sum(size(position, cost.written) for position in changed)
+    if cost.matrix_flops:
+        dtype = call.tensors[0].dtype
+        # Integer, complex and 8-bit products are counted, but no rate is measured for them.
+        has_rate = dtype.is_floating_point and dtype.itemsize > 1
+        return BytesAndFlops(read, written, cost.matrix_flops, dtype if has_rate else None, cost.is_convolution)
+    return BytesAndFlops(read, written, _elementwise_flops(cost, operator.rule.accuracy, [*call.tensors, *outputs]))
+
+
+def _elementwise_flops(cost: Cost, accuracy: Accuracy, tensors: list[torch.Tensor]) -> int:
+    usual = accuracy in (Accuracy.ROUNDED, Accuracy.SUM)
+    largest = max((each.numel() for each in tensors if each.is_floating_point() or each.is_complex()), default=0)
+    return round(largest * (usual if cost.flops_each is None else cost.flops_each))
+
+
+def measure_floor(demand: BytesAndFlops, runtime: Runtime, heartbeat: Callable[[], None]) -> Floor:
+    stream = runtime.stream(demand.nbytes, reads=demand.read_bytes > 0)
+    samples = _sample(runtime, stream, FLOOR_SAMPLES, heartbeat)
+    memory_s, compute_s = statistics.median(samples), 0.0
+    if demand.matrix_dtype is not None:
+        compute_s = demand.flops / _matrix_rate(runtime, demand.matrix_dtype, demand.is_convolution)
+    # Under two launches' time, more of the floor is the launch than the work.
+    if max(memory_s, compute_s) < 2 * _launch_s(runtime):
+        return Floor(samples, compute_s, "launch")
+    return Floor(samples, compute_s, "compute" if compute_s > memory_s else "memory")
+
+
+@cache
+def nothing_below_s(runtime: Runtime) -> float:
+    """A time under this is nearer to the timer's own than to any launch's: the call launched nothing."""
+    if not runtime.launches:
+        return 0.0
+    idle_s = statistics.median(_sample(runtime, runtime.stage(lambda: None, [], {}), CALIBRATION_SAMPLES))
+    return idle_s + (_launch_s(runtime) - idle_s) / 4
+
+
+@cache
+def _launch_s(runtime: Runtime) -> float:
+    return statistics.median(_sample(runtime, runtime.stream(16, reads=False), CALIBRATION_SAMPLES))
+
+
+@cache
+def _matrix_rate(runtime: Runtime, dtype: torch.dtype, is_convolution: bool) -> float:
+    """FLOPs a second, in the fastest dtype that a kernel could work in."""
+    best = 0.0
+    for each in runtime.working_dtypes(dtype):
+        for size in PRODUCT_SIZES:
+            work, flops = runtime.product(size, each, as_convolution=is_convolution)
+            seconds = min(_sample(runtime, work, 3))
+            best = max(best, flops / seconds)
+            if seconds > LONG_PRODUCT_S:
+                break
+    return best
+
+
+def _sample(runtime: Runtime, work: Work, count: int, heartbeat: Callable[[], None] = lambda: None) -> list[float]:
+    stopwatch, times = runtime.stopwatch(), []
+    for _ in range(count + 1):
+        heartbeat()
+        times.append(stopwatch.time(lambda: work).seconds)
+    return times[1:]

@@ -1,0 +1,178 @@
+"""Times a kernel beside its baseline and its floor. It takes samples; `stats` reads them."""
+
+import gc
+import itertools
+import secrets
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import Any
+
+from opgauge import stats
+from opgauge.judge.checks import Wrong
+from opgauge.judge.inputs.inputs import Call
+from opgauge.judge.reference.reference import Effects, Reference
+from opgauge.judge.timing.roofline import Floor, bytes_and_flops, measure_floor, nothing_below_s
+from opgauge.records.result import Timing
+from opgauge.runtimes.runtime import Runtime, Stopwatch, Work
+
+# Once the fewest rounds are done, a verdict that is still unclear gets this long.
+BUDGET_S = 0.1
+# On an H200, every fourth sample of a short kernel can be 0.8 us slower than the rest. In this order each side
+# has each of four places once, and a round pairs the two samples that had the same place. Drift cancels too, and
+# the kernel's call is the last.
+BLOCK_ORDER = ("baseline", "kernel", "kernel", "baseline", "kernel", "baseline", "baseline", "kernel")
+BLOCK_ROUNDS = len(BLOCK_ORDER) // 2
+# No kernel beats both its baseline and the time to write its outputs by this much.
+BELIEVABLE_GAIN = 8
+
+Setting = Callable[[], AbstractContextManager[object]]
+
+
+@dataclass
+class _Side:
+    function: Callable[..., Any]
+    setting: Setting
+    stopwatch: Stopwatch
+    times: list[float] = field(default_factory=list)
+    host_times: list[float] = field(default_factory=list)
+
+
+class Bench:
+    """Until `measure` is called, it holds no more of the device's memory than the inputs.
+
+    Both sides get their inputs at the same addresses, since an address can change a time by several percent.
+    `setting` is entered around the kernel's calls. A kernel that is not `trusted` never sees the same values twice.
+    """
+
+    def __init__(
+        self, reference: Reference, kernel: Callable[..., Any], runtime: Runtime, *, setting: Setting, trusted: bool
+    ) -> None:
+        self._runtime, self._trusted = runtime, trusted
+        self._changes_inputs = bool(reference.changing)
+        self._demand = bytes_and_flops(reference)
+        self._kernel = _Side(kernel, setting, runtime.stopwatch())
+        self._sides = {"kernel": self._kernel}
+        if reference.operator.is_stock:
+            self._sides["baseline"] = _Side(reference.operator.baseline, nullcontext, runtime.stopwatch())
+        self._turns = itertools.count()
+        self._outputs: Work | None = None
+        self._call: Call | None = None
+        self.first_inputs = self.last_inputs = reference.inputs
+
+    def measure(self, heartbeat: Callable[[], None], *, stated_bytes: int | None) -> Timing:
+        """`stated_bytes` is a case file's own measure of the bytes."""
+        with _no_collections():
+            floor = measure_floor(self._demand, self._runtime, heartbeat)
+            self._take_rounds(heartbeat)
+        return self._summarise(floor, self._demand.nbytes if stated_bytes is None else stated_bytes)
+
+    @property
+    def caveat(self) -> str:
+        sides = self._sides.items()
+        return "; ".join(f"the {name} {side.stopwatch.caveat}" for name, side in sides if side.stopwatch.caveat)
+
+    def last_effects(self) -> Effects:
+        """Of the kernel's last timed call, to be checked like any other."""
+        assert self._outputs is not None
+        assert self._call is not None
+        returned = self._outputs()
+        return Effects.of(self._call, returned)
+
+    def check_believable(self, timing: Timing) -> None:
+        """An operator may skip most of its input, but never its output, so only that share of the floor counts."""
+        assert timing.memory_s is not None
+        writing_s = timing.memory_s * self._demand.written_bytes / max(self._demand.nbytes, 1)
+        least_s = min(writing_s, timing.baseline_s or writing_s)
+        if timing.kernel_s * BELIEVABLE_GAIN < least_s:
+            raise Wrong(
+                "hidden_work",
+                f"it took {timing.kernel_s * 1e6:,.1f} us, but writing its outputs takes {least_s * 1e6:,.1f} us: "
+                "its work was done outside the timed span",
+            )
+
+    def _take_rounds(self, heartbeat: Callable[[], None]) -> None:
+        kernel, baseline = self._kernel, self._sides.get("baseline")
+        # A kernel that counts its calls cannot tell which will be the last, the one that is checked.
+        for side in list(self._sides.values()) * (1 if self._trusted else 1 + secrets.randbelow(3)):
+            self._sample(side, heartbeat)
+        deadline = time.monotonic() + BUDGET_S
+        for look in stats.LOOKS:
+            while len(kernel.times) < look:
+                if look > stats.LOOKS[0] and time.monotonic() > deadline:
+                    return
+                self._take_block(heartbeat)
+            if self._launches_nothing(baseline or kernel) or stats.is_clear(
+                kernel.times, baseline.times if baseline else None
+            ):
+                return
+
+    def _take_block(self, heartbeat: Callable[[], None]) -> None:
+        taken = [
+            (slot % BLOCK_ROUNDS, side, *self._sample(side, heartbeat))
+            for slot, name in enumerate(BLOCK_ORDER)
+            if (side := self._sides.get(name))
+        ]
+        for _, side, seconds, host_s in sorted(taken, key=itemgetter(0)):
+            side.times.append(seconds)
+            if host_s is not None:
+                side.host_times.append(host_s)
+
+    def _sample(self, side: _Side, heartbeat: Callable[[], None]) -> tuple[float, float | None]:
+        heartbeat()
+        # Freed first, so that both sides' outputs get the same memory too.
+        self._outputs = None
+        with side.setting():
+            seconds, self._outputs, host_s = side.stopwatch.time(lambda: self._stage(side.function))
+        return seconds, host_s
+
+    def _stage(self, function: Callable[..., Any]) -> Work:
+        if not self._trusted:
+            self.last_inputs = self.first_inputs.renewed(next(self._turns))
+        if self._call is None or self._changes_inputs or not self._trusted:
+            self._call = self.last_inputs.guarded_copy(reusing=self._call)
+        return self._runtime.stage(function, self._call.positional, self._call.keyword)
+
+    def _launches_nothing(self, side: _Side) -> bool:
+        return statistics.median(side.times) < nothing_below_s(self._runtime)
+
+    def _summarise(self, floor: Floor, nbytes: int) -> Timing:
+        kernel, baseline = self._kernel, self._sides.get("baseline")
+        samples = {name: side.times for name, side in self._sides.items()} | {"floor": floor.samples}
+        samples |= {f"{name}_host": side.host_times for name, side in self._sides.items() if side.host_times}
+        medians = {name: statistics.median(times) for name, times in samples.items()}
+        is_idle = self._launches_nothing(baseline or kernel)
+        speedup = stats.speedup(baseline.times, kernel.times) if baseline and not is_idle else None
+        verdict = stats.verdict(speedup) if speedup else None
+        if is_idle and not self._launches_nothing(kernel):
+            verdict = "slower"
+        return Timing(
+            kernel_s=medians["kernel"],
+            baseline_s=medians.get("baseline"),
+            kernel_host_s=medians.get("kernel_host"),
+            baseline_host_s=medians.get("baseline_host"),
+            speedup=speedup.value if speedup else None,
+            speedup_low=speedup.low if speedup else None,
+            speedup_high=speedup.high if speedup else None,
+            verdict=verdict,
+            launches_nothing=is_idle,
+            floor_s=floor.seconds,
+            memory_s=floor.memory_s,
+            compute_s=floor.compute_s,
+            bound=floor.bound if self._demand.nbytes else None,
+            nbytes=nbytes,
+            flops=self._demand.flops,
+            samples=samples,
+        )
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

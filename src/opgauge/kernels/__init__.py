@@ -1,0 +1,1 @@
+"""Kernels: finding them, taking a snapshot of their files, and loading that snapshot."""

@@ -1,0 +1,106 @@
+"""A job: a case, a kernel and settings."""
+
+import hashlib
+from enum import StrEnum
+from functools import cached_property
+
+import msgspec
+from msgspec import Struct
+
+from opgauge.records.case import Case
+
+# Raise this with any change that can alter a verdict or a time, so that resumed runs judge again.
+JUDGE_VERSION = 3
+HUGE_EDGES = ("far_offsets", "huge")
+
+
+class Kernel(Struct, frozen=True, kw_only=True):
+    """An implementation under test. A built-in peer has a name and nothing else."""
+
+    name: str
+    path: str | None = None
+    function: str = ""
+    source: bytes = b""
+    digest: str = ""
+    # For one that travels: its helpers, by their path under the kernel directory. Its own `path` need not exist.
+    helpers: tuple[tuple[str, bytes], ...] | None = None
+    # Tells apart submissions of the same source, which must not share a worker.
+    ticket: int = 0
+
+
+class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    seed: int
+    timing: bool
+    # Whether to note the outputs' largest errors, which takes another pass over them.
+    errors: bool = False
+
+
+class Environment(Struct, frozen=True, kw_only=True, dict=True):
+    """What a result depends on besides its job. `details` holds versions and precision flags."""
+
+    device: str
+    hardware: str
+    timer: str
+    details: dict[str, str]
+
+    @cached_property
+    def described(self) -> dict[str, str]:
+        """As a result gives it, beside its own `device` and `hardware`."""
+        return {"timer": self.timer, **self.details}
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    case: Case
+    kernel: Kernel
+    settings: Settings
+    # The name of an edge case derived from `case`, to be judged in its place.
+    edge: str | None = None
+
+    @property
+    def is_called_once(self) -> bool:
+        """A built-in peer is not suspected of caching, and a huge case has no room for a second reference."""
+        return self.kernel.path is None or self.edge in HUGE_EDGES
+
+    def key(self, environment: Environment) -> str:
+        """Jobs with one key have one result, so a stored one need not be judged again."""
+        case, kernel = self.case, self.kernel
+        identity = (
+            JUDGE_VERSION,
+            case.id,
+            case.metric_bytes,
+            case.expected,
+            kernel.name,
+            kernel.function,
+            kernel.digest,
+        )
+        content = msgspec.json.encode((identity, self.edge, self.settings, environment), order="sorted")
+        return hashlib.sha256(content).hexdigest()[:32]
+
+
+class Phase(StrEnum):
+    """What a worker is doing, so that a crash or a hang is blamed on the right party."""
+
+    WAITING = "waiting for the device"
+    BUILDING = "building the kernel"
+    IMPORT = "importing the kernel"
+    REFERENCE = "making the inputs, the baseline and the oracle"
+    KERNEL = "running the kernel"
+    TUNING = "running the kernel's autotuner"
+    COMPARE = "checking the kernel's outputs"
+    TIMING = "timing the kernel"
+
+
+LOADING = (Phase.BUILDING, Phase.IMPORT)
+
+
+class Cause(StrEnum):
+    """Why an attempt at a job may have harmed its worker, or may end otherwise on another try."""
+
+    TOO_LARGE = "the case needs more memory than is free"
+    OUT_OF_MEMORY = "an allocation failed"
+    DEVICE_FAULT = "the device's context broke"
+    LOAD_FAILED = "the kernel did not build or import"
+    TAMPERED = "the kernel patched the judge"
+    INTERRUPTED = "the kernel raised SystemExit or KeyboardInterrupt"
+    WORKER_DIED = "the worker died"
+    TIMED_OUT = "the worker ran out of time"
