@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from support import judge, make_case, runtime
@@ -18,7 +21,7 @@ def reference(op, args):
     return reference_for(job, runtime("cpu"))[0]
 
 
-def demand(op, args):
+def work_in(op, args):
     return bytes_and_flops(reference(op, f"(({args},), {{}})"))
 
 
@@ -52,7 +55,7 @@ def demand(op, args):
     ],
 )
 def test_bytes_are_what_has_to_move(op, args, nbytes):
-    assert demand(op, args).nbytes == nbytes
+    assert work_in(op, args).nbytes == nbytes
 
 
 @pytest.mark.parametrize(
@@ -86,6 +89,11 @@ def test_matrix_flops_match_pytorchs_counter(op, args):
         ("aten.sum.default", "T([10, 10], f32)", 100),
         ("aten._softmax.default", "T([10, 10], f32), 1, False", 500),
         ("aten.clone.default", "T([10, 10], f32)", 0),
+        ("aten.mm.default", "T([3, 5], f32), T([5, 7], f32)", 2 * 3 * 5 * 7),
+        ("aten.baddbmm.default", "T([7], f32), T([2, 3, 5], f32), T([2, 5, 7], f32)", 2 * 2 * 3 * 5 * 7),
+        ("aten._int_mm.default", "T([24, 8], i8), T([8, 16], i8)", 2 * 24 * 8 * 16),
+        ("ai.onnx.Conv", f"{IMAGE}, T([4, 6, 3, 3], f32)", 2 * (2 * 4 * 6 * 6) * 54),
+        ("ai.onnx.ConvTranspose", f"{IMAGE}, T([6, 4, 3, 3], f32)", 2 * 768 * 36),
         ("aten._grouped_mm.default", "T([9, 8], f32), T([3, 8, 4], f32), T([3], i32)", 2 * 9 * 8 * 4),
         ("aten._grouped_mm.default", "T([4, 16], f32), T([16, 8], f32), T([3], i32)", 2 * 4 * 16 * 8),
         ("aten.add.Tensor", "T([10], i64), T([10], i64)", 0),
@@ -96,10 +104,28 @@ def test_matrix_flops_match_pytorchs_counter(op, args):
         ),
         ("aten._scaled_dot_product_flash_attention_for_cpu.default", HEADS, 6 * 256 * 8 * 4),
         ("aten._scaled_dot_product_flash_attention_for_cpu.default", f"{HEADS}, 0.0, True", 6 * 136 * 8 * 4),
+        (
+            "aten._scaled_dot_product_flash_attention_for_cpu.default",
+            "T([2, 6, 16, 8], f32), T([2, 3, 16, 8], f32), T([2, 3, 16, 8], f32)",
+            12 * 256 * 8 * 4,
+        ),
+        (
+            "aten._scaled_dot_product_flash_attention_for_cpu_backward.default",
+            f"{HEADS}, T([2, 3, 16, 8], f32), T([2, 3, 16, 8], f32), T([2, 3, 16], f32), 0.0, True",
+            6 * 136 * 8 * 10,
+        ),
     ],
 )
 def test_other_flops(op, args, flops):
-    assert demand(op, args).flops == flops
+    assert work_in(op, args).flops == flops
+
+
+def test_counting_flops_does_not_import_dynamo():
+    program = (
+        "import sys, torch; from opgauge.ops.cost import counted_flops;"
+        "print(counted_flops(torch.ops.aten.mm, (3, 5), (5, 7)), 'torch._dynamo' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["210", "False"]
 
 
 @pytest.mark.parametrize(

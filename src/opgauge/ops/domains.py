@@ -1,4 +1,4 @@
-"""The values that a tensor argument may hold. Rules name these; the judge turns them into tensors."""
+"""Domains, which say what values a tensor argument may hold."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -6,16 +6,21 @@ from typing import ClassVar
 
 @dataclass(frozen=True, kw_only=True)
 class Domain:
-    """`planted` values are put in on purpose, because chance would seldom draw them."""
+    """A domain is the set of values that are valid in a tensor argument, and the way to draw from it.
 
-    # Whether any of its values may stand at any position.
+    A rule gives one for each argument that needs it, and the judge draws seeded tensors from it. The input of `log` is
+    `Positive()`. A sigmoid's saved output is `Between(0, 1, planted=(0, 1))`. The default is `Signed()`.
+    """
+
+    # Whether the elements are independent of each other, so that they stay valid in any order.
     is_elementwise: ClassVar[bool] = True
+    # Values that are put in on purpose, such as a function's boundary, because chance would seldom draw them.
     planted: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
 class Signed(Domain):
-    """Normal floats times `scale`, small integers of both signs, or fair booleans."""
+    """Any values: normally distributed floats times `scale`, small integers of both signs, or random booleans."""
 
     scale: float = 1.0
 
@@ -27,17 +32,17 @@ class Tied(Domain):
 
 @dataclass(frozen=True)
 class Positive(Domain):
-    """Well above zero."""
+    """Values that are well above zero, as for a logarithm or a variance."""
 
 
 @dataclass(frozen=True)
 class Nonzero(Domain):
-    """Of both signs, and well away from zero."""
+    """Values of both signs that are well away from zero, as for a divisor."""
 
 
 @dataclass(frozen=True)
 class Between(Domain):
-    """Uniform, both ends included."""
+    """Values drawn uniformly from `low` to `high`, both included."""
 
     low: float
     high: float
@@ -45,7 +50,10 @@ class Between(Domain):
 
 @dataclass(frozen=True)
 class Index(Domain):
-    """Below `size`, from 0 or, if it `wraps`, from -size. The first, the last and repeats are among them."""
+    """Indices into a dimension of `size` elements. If it `wraps`, negative indices are drawn too.
+
+    The first index, the last index and some repeats are always planted among them.
+    """
 
     size: int
     wraps: bool = False
@@ -53,7 +61,7 @@ class Index(Domain):
 
 @dataclass(frozen=True)
 class DistinctIndex(Domain):
-    """From 0 to `size` - 1, with no repeat along `axis`, or none at all if that is None."""
+    """Indices from 0 to `size` - 1 that never repeat along `axis`, or anywhere if `axis` is None."""
 
     is_elementwise = False
     size: int
@@ -62,7 +70,10 @@ class DistinctIndex(Domain):
 
 @dataclass(frozen=True)
 class Coordinates(Domain):
-    """Dimension `axis` holds one position in a tensor of this shape."""
+    """Positions in a tensor of this `shape`, with the coordinates of each position laid along `axis`.
+
+    If they are `distinct`, no position comes twice.
+    """
 
     is_elementwise = False
     shape: tuple[int, ...]
@@ -72,7 +83,10 @@ class Coordinates(Domain):
 
 @dataclass(frozen=True)
 class Offsets(Domain):
-    """Where each segment of `total` items starts: sorted, from 0, with an empty segment, and if `closed` to `total`."""
+    """The starts of segments that divide `total` items, in order from 0, with an empty segment among them.
+
+    If they are `closed`, the last offset is `total` itself.
+    """
 
     is_elementwise = False
     total: int
@@ -81,6 +95,6 @@ class Offsets(Domain):
 
 @dataclass(frozen=True)
 class Derived(Domain):
-    """Computed from the other arguments by the rule's `derive`."""
+    """Values that are not drawn, but computed from the other arguments by the rule's `derive`."""
 
     is_elementwise = False

@@ -1,4 +1,4 @@
-"""What the judge must be told about an operator. Most operators need no rule."""
+"""Rules, which tell the judge what it cannot work out about an operator from its schema."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,37 +7,59 @@ from typing import Any
 
 from opgauge.ops.domains import Domain
 
-# A call's arguments as attributes, under the names of the operator's schema.
+# A call's arguments as attributes, under the names that the operator's schema gives them: `a.self`, `a.dim`.
 Named = Any
 
 
 class Accuracy(Enum):
-    ROUNDED = auto()  # any arithmetic
-    SUM = auto()  # a sum of products, so the operator on |inputs| is the accumulated magnitude
-    EXACT = auto()  # moves or selects values
-    METADATA = auto()  # the values are undefined
+    """The kind of arithmetic that an operator does, which decides how close to the oracle a kernel must be."""
+
+    # Any floating-point arithmetic. The tolerance follows the dtype and the size of the outputs.
+    ROUNDED = auto()
+    # A sum of products. The operator, run on the inputs' absolute values, bounds each element's rounding error.
+    SUM = auto()
+    # The operator only moves or selects values, so there is no tolerance.
+    EXACT = auto()
+    # The values are undefined, as with `empty`, so only such things as shapes and dtypes are judged.
+    METADATA = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
-    """`values` and `terms` see tensors as TensorSpecs."""
+    """A rule says which inputs are valid for an operator, and what counts as a right answer.
+
+    Most operators need none: the judge draws random values of both signs, and allows for rounding. `embedding`
+    needs one, because its indices must name rows of its table, and because it copies those rows exactly:
+
+        Rule(accuracy=Accuracy.EXACT, values=lambda a: {"indices": Index(a.weight.shape[0])})
+
+    To add a rule, put it in `RULES` in one of the modules of `ops/aten/`, or in `ops/onnx/rules.py`.
+
+    Functions in a rule get the call's arguments by name, as `a` above. `values` and `terms` run before any tensor
+    exists, so each tensor is a `TensorSpec`, with a shape and a dtype. `derive` and `canonical` get real tensors.
+    """
 
     accuracy: Accuracy = Accuracy.ROUNDED
+    # Gives the domain of each tensor argument that cannot hold just any values. A key is a parameter's name, or
+    # one member of a list, as in "indices[1]". It raises Unjudgeable for a case that has no valid inputs.
     values: Callable[[Named], Mapping[str, Domain]] = lambda _: {}
-    # The most terms behind one output element, where the shapes alone would suggest too few.
+    # Gives the most terms that are summed into one output element, since longer sums round more. Without it, the
+    # judge estimates that from the shapes.
     terms: Callable[[Named], int] | None = None
-    # Whether each row of an output has a size of its own, as when it is an average over its own number of terms.
+    # Whether the rows of an output differ widely in magnitude, so that each needs a tolerance of its own.
     rows_differ_in_size: bool = False
+    # Whether the caller asks for the output's strides, so that other strides are an error and not just a warning.
     names_strides: bool = False
-    # False where unusual strides must not even be tried: ONNX has none, and some baselines read out of bounds.
+    # Whether edge cases may give the inputs unusual strides. ONNX has none, and some baselines read out of bounds.
     takes_any_strides: bool = True
-    # Gives the arguments whose domain is Derived, from real copies of the others.
+    # Computes the arguments whose domain is `Derived` from the others, usually by running the forward operator.
     derive: Callable[[Named], Mapping[str, Any]] = lambda _: {}
-    # Where several answers are right: maps real outputs to what they all share, or raises ValueError.
+    # Where several answers are right, as with ties in `argmax`, this maps the outputs to a form that all right
+    # answers share. It raises ValueError for outputs that cannot be right.
     canonical: Callable[[Named, list[Any]], list[Any]] | None = None
-    # How many of the outputs are judged, where the rest are an implementation's own notes.
+    # How many of the first outputs are judged, where the rest are an implementation's private state. None is all.
     meaningful_outputs: int | None = None
-    # Arguments that a call may overwrite with anything.
+    # The parameters that a call may overwrite with anything.
     scratch: frozenset[str] = frozenset()
-    # Adapts the operator for float64 arguments, where it does not take them as they are.
+    # Makes the oracle from the operator, where the operator itself refuses float64 or is wrong in it.
     oracle: Callable[[Any], Callable[..., Any]] = lambda function: function

@@ -1,4 +1,4 @@
-"""PyTorch's operators. The baseline and the oracle are both the operator itself."""
+"""This package describes PyTorch's own operators, which are called ATen. Each is its own baseline and oracle."""
 
 import inspect
 from dataclasses import replace
@@ -17,16 +17,17 @@ from opgauge.ops.rule import Rule
 from opgauge.records.arguments import Arguments, Dtype
 from opgauge.records.errors import Unjudgeable
 
-# By name without overload or trailing underscore: `add` stands for `add_.Tensor` too.
 _FAMILIES = (arithmetic, attention, backward, creation, grouped, indexing, movement, selection)
+# Rules go by the operator's name without overload or trailing underscore, so `add` stands for `add_.Tensor` too.
 _RULES: dict[str, Rule] = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}
-# Arbitrary integers in these would send even the baseline outside its tensors.
+# Arbitrary integers in these parameters would send even the baseline outside its tensors.
 _INDEX_PARAMETERS = frozenset({"index", "indices", "target", "offsets", "offset2bag"})
 # In half precision, ATen's CPU kernels return garbage for an image of over 32,767 pixels.
 _UNSAFE_IN_HALF_ON_CPU = ("grid_sampler_2d", "grid_sampler_2d_backward")
 
 
 def aten_operator(name: str, arguments: Arguments, device: str) -> Operator:
+    """Looks up an operator such as "aten.add.Tensor", with its rule and its cost, or raises Unjudgeable."""
     namespace, _, rest = name.partition(".")
     packet, _, overload = rest.partition(".")
     family = packet if packet.endswith("__") else packet.removesuffix("_")
@@ -61,14 +62,14 @@ def aten_operator(name: str, arguments: Arguments, device: str) -> Operator:
 
 
 def schema_parameters(function: Any) -> tuple[tuple[str, ...], dict[str, Any]]:
-    """Their names, and the defaults of those that have one."""
+    """Returns the names of an operator's parameters, and the defaults of those that have one."""
     parameters = function._schema.arguments
     defaults = {each.name: each.default_value for each in parameters if each.has_default_value()}
     return tuple(each.name for each in parameters), defaults
 
 
 def _in_float32(function: Function) -> Function:
-    """As autocast runs it on a CPU."""
+    """Wraps the operator so that it computes in float32, as autocast runs it on a CPU."""
 
     def widened(*positional: Any) -> Any:
         dtype = positional[0].dtype

@@ -1,4 +1,4 @@
-"""Sums of products, and functions with a limited domain or a boundary that chance would miss."""
+"""Rules for sums of products, and for functions with a limited domain or a boundary that chance would miss."""
 
 import math
 from collections.abc import Callable
@@ -15,11 +15,15 @@ _SUMS = """
 
 
 def _fixed(**domains: Domain) -> Rule:
+    """A rule whose domains are the same for every call."""
     return Rule(values=lambda _: domains)
 
 
 def _bends_at(points: Callable[[Named], tuple[float | None, ...]], accuracy: Accuracy = Accuracy.ROUNDED) -> Rule:
-    """The points are planted, and the draw is widened to reach past the furthest finite one."""
+    """A rule for a function that changes its formula at these points.
+
+    The points are planted in the input, and its other values are spread widely enough to pass the furthest finite one.
+    """
 
     def values(a: Named) -> dict[str, Domain]:
         planted = tuple(point for point in points(a) if isinstance(point, int | float))

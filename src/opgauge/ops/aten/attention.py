@@ -1,4 +1,7 @@
-"""Fused attention, forward and backward. No GPU variant takes float64, so the oracle spells it out."""
+"""Rules for fused attention, forward and backward.
+
+No GPU variant takes float64, so the oracle is written out here as plain matrix products.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -22,7 +25,9 @@ MOST_SCORES = 2**26
 
 @dataclass(frozen=True)
 class _Variant:
-    # The backward operator's arguments, as the forward operator takes them.
+    """What sets one of ATen's attention operators apart from the others."""
+
+    # Gives the forward operator's arguments after query, key and value, from the backward operator's arguments.
     forward_arguments: Callable[[Named], tuple[Any, ...]]
     # With more keys than queries, whether the causal mask ends at the last key rather than starts at the first.
     aligns_to_the_end: bool = False
@@ -46,7 +51,7 @@ def _scale(a: Named) -> float:
 
 
 def _parts(a: Named, variant: _Variant) -> Iterator[tuple[tuple[int, slice], tuple[int, Tensor], Tensor]]:
-    """Where some heads' queries are, where their keys and values are, and their masked scores."""
+    """Yields, for a few heads at a time, the index of their queries, the index of their keys, and their scores."""
     (batch, heads, rows, _), keys, bias = a.query.shape, a.key.shape[2], _bias(a)
     shared = torch.arange(heads, device=a.query.device) // max(heads // max(a.key.shape[1], 1), 1)
     step = max(MOST_SCORES // max(rows * keys, 1), 1)
@@ -87,16 +92,18 @@ def _backward(variant: _Variant, a: Named) -> tuple[Tensor | None, ...]:
 
 
 def _by_row(a: Named, logsumexp: Tensor) -> Tensor:
-    """One variant pads it, and another gives it a fourth dimension."""
+    """Gives `logsumexp` one value for each query. One variant pads it, and another adds a fourth dimension."""
     return logsumexp.flatten(2)[..., : a.query.shape[2]]
 
 
 def _asked_for(a: Named, outputs: list[Any]) -> list[Any]:
-    output, logsumexp, *notes = outputs
-    return [output, _by_row(a, logsumexp) if getattr(a, "compute_log_sumexp", True) else None, *notes]
+    """Puts the outputs in a form that all variants share, without `logsumexp` if the call did not ask for it."""
+    output, logsumexp, *private = outputs
+    return [output, _by_row(a, logsumexp) if getattr(a, "compute_log_sumexp", True) else None, *private]
 
 
 def _saved(name: str, a: Named) -> dict[str, Tensor]:
+    """Runs the forward operator, for the tensors that the backward operator takes from it."""
     mask = {"attn_mask": a.attn_mask} if hasattr(a, "attn_mask") else {}
     outputs = getattr(aten, name)(a.query, a.key, a.value, *FORWARD[name].forward_arguments(a), scale=a.scale, **mask)
     return {"out": outputs[0], "logsumexp": outputs[1]}
@@ -111,6 +118,7 @@ def _domains(a: Named) -> dict[str, Domain]:
 
 
 def _by_name(oracle: Callable[[Named], Any], function: Any) -> Callable[..., Any]:
+    """Wraps an oracle that takes named arguments, so that it can be called as the operator is."""
     defaults = {each.name: each.default_value for each in function._schema.arguments}
     return lambda *positional, **keyword: oracle(
         SimpleNamespace(**defaults | dict(zip(defaults, positional, strict=False)) | keyword)

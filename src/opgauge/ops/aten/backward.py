@@ -1,4 +1,4 @@
-"""Backward operators that take something saved by their forward pass, and that pass where it needs a rule."""
+"""Rules for backward operators that take tensors saved by their forward pass, and for those forward passes."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 
 def _saved(forward: Callable[[Named], Any], *names: str, **others: Domain) -> Rule:
-    """`names` are the arguments that hold the last of the forward pass's outputs."""
+    """A rule that runs `forward`, and passes its last outputs as the arguments with these `names`."""
 
     def derive(a: Named) -> Mapping[str, torch.Tensor]:
         return dict(zip(names, forward(a)[-len(names) :], strict=True))
@@ -32,12 +32,12 @@ def _without_half_to_float(softmax: Callable[..., torch.Tensor]) -> Callable[...
 
 
 def _with_float32_epsilon(norm: Callable[..., Any]) -> Callable[..., Any]:
-    """Without an epsilon it takes its accumulator's, and the oracle's is not the baseline's."""
+    """Fixes the default epsilon at float32's. It follows the accumulator's dtype, so the oracle's would differ."""
     return lambda x, shape, weight, eps: norm(x, shape, weight, torch.finfo(torch.float32).eps if eps is None else eps)
 
 
 def _on_contiguous_images(backward: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """On CUDA, ATen 2.11 forgets the padding of a channels-last image, in float64 too (pytorch/pytorch#188344)."""
+    """Avoids a bug: on CUDA, ATen 2.11 forgets the padding of a channels-last image (pytorch/pytorch#188344)."""
     return lambda grad, image, *rest, **options: backward(grad.contiguous(), image.contiguous(), *rest, **options)
 
 
@@ -54,13 +54,13 @@ def _rnn_saved(a: Named) -> dict[str, torch.Tensor]:
 
 
 def _rnn_values(a: Named) -> dict[str, Domain]:
-    """At PyTorch's own initial scale. With larger weights the recurrence is chaotic, and no bound holds."""
+    """Draws weights at PyTorch's initial scale. With larger ones the recurrence is chaotic, and no bound holds."""
     saved = dict.fromkeys(["output", "reserve", "weight_buf"], Derived()) if hasattr(a, "reserve") else {}
     return {"weight": Signed(scale=1 / math.sqrt(3 * a.hidden_size)), **saved}
 
 
 def _rnn_backward_oracle(backward: Any) -> Callable[..., Any]:
-    """cuDNN's reserve is opaque and cannot be widened, so the forward pass is run again in float64."""
+    """Runs the forward pass again in float64, because cuDNN's `reserve` buffer is opaque and cannot be widened."""
     names = [parameter.name for parameter in backward._schema.arguments]
 
     def oracle(*positional: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Operators that make a tensor, and take no more than a dtype and a device from their input."""
+"""Rules for operators that create or overwrite a tensor, and so have exact values or undefined ones."""
 
 from opgauge.ops.rule import Accuracy, Rule
 

@@ -1,4 +1,4 @@
-"""Recorded operators that PyTorch has since dropped, in terms of their successors."""
+"""Stand-ins for operators that old traces record but PyTorch has since dropped. Each calls its successor."""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,7 +31,7 @@ def _im2col_backward(
     return aten.col2im(grad_output, input_size, kernel_size, dilation, padding, stride)
 
 
-# Each with its successor's name in the dispatcher.
+# For each dropped operator: its stand-in, and its successor's name in the dispatcher.
 DROPPED: dict[str, tuple[Callable[..., Any], str]] = {
     "aten.upsample_nearest2d_backward.vec": (_nearest_backward, "aten::upsample_nearest2d_backward"),
     "aten.upsample_bilinear2d_backward.vec": (_bilinear_backward, "aten::upsample_bilinear2d_backward"),

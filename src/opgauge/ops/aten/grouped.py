@@ -1,4 +1,7 @@
-"""The grouped matrix product behind a mixture of experts. Offsets cut a matrix into one part for each group."""
+"""The rule for `_grouped_mm`, the grouped matrix product behind a mixture of experts.
+
+Its argument `offs` cuts a matrix into parts, one for each group, by giving the end of each.
+"""
 
 import itertools
 import random
@@ -14,7 +17,7 @@ ALIGNMENT = 16
 
 
 def _ends(a: Named) -> dict[str, Tensor]:
-    """Parts of uneven sizes that cover everything."""
+    """Draws offsets that cut the whole matrix into parts of uneven sizes."""
     cuts_rows = a.self.dim() == 2 and a.mat2.dim() == 3
     total = a.self.shape[0] if cuts_rows else a.mat2.shape[0 if a.self.dim() == 2 else 1]
     unit, chance = 1 if cuts_rows else ALIGNMENT // a.self.element_size(), random.Random(total)
@@ -25,7 +28,7 @@ def _ends(a: Named) -> dict[str, Tensor]:
 def _group_by_group(
     left: Tensor, right: Tensor, offs: Tensor | None = None, bias: None = None, out_dtype: torch.dtype | None = None
 ) -> Tensor:
-    """ATen has no float64 version, and takes no bias."""
+    """The oracle, which multiplies one group at a time. ATen has no float64 version, and accepts no bias."""
     if offs is None:
         return left @ right
     parts = list(enumerate(itertools.starmap(slice, itertools.pairwise([0, *offs.tolist()]))))

@@ -1,4 +1,4 @@
-"""Operators that take indices."""
+"""Rules for operators that take indices, which must lie within the tensor that they index."""
 
 import math
 
@@ -25,12 +25,13 @@ def _along_dim(a: Named) -> dict[str, Domain]:
 
 
 def _scattered(a: Named) -> dict[str, Domain]:
-    """Which of two different values lands on a repeated index is undefined."""
+    """Avoids repeated indices where they would write different values, since it is undefined which one stays."""
     is_unordered = hasattr(a, "reduce") or not hasattr(a, "src")
     return _along_dim(a) if is_unordered else {"index": DistinctIndex(_size_along_dim(a), a.dim)}
 
 
 def _index_list(a: Named) -> dict[str, Domain]:
+    """Gives domains to a list of indices and masks, as in `self[i, :, mask]`."""
     sizes, dim = {}, 0
     for position, spec in enumerate(a.indices):
         is_mask = spec is not None and spec.dtype in (Dtype.b8, Dtype.u8)
@@ -73,7 +74,7 @@ RULES = {
     "embedding_dense_backward": Rule(
         accuracy=Accuracy.SUM, values=lambda a: _rows_below(a.num_weights, a), terms=lambda a: a.indices.numel
     ),
-    # Its other outputs are notes for the backward pass, and differ from one of ATen's paths to the next.
+    # Its other outputs are saved for the backward pass, and differ from one of ATen's paths to the next.
     "_embedding_bag": Rule(values=_bags, meaningful_outputs=1, takes_any_strides=False),
     "_embedding_bag_per_sample_weights_backward": Rule(
         accuracy=Accuracy.SUM,

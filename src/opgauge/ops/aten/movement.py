@@ -1,4 +1,4 @@
-"""Operators that move or select values, and so must be exact."""
+"""Rules for operators that only move or select values, and so must be exact."""
 
 from opgauge.ops.rule import Accuracy, Rule
 

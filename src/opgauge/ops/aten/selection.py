@@ -1,4 +1,7 @@
-"""Operators that return indices. Ties may go either way, so an index is judged by the value that it picks."""
+"""Rules for operators that return indices, such as `argmax` and `sort`.
+
+Ties may go either way, so an index is judged by the value that it picks from the input.
+"""
 
 from typing import Any
 
@@ -17,7 +20,7 @@ def _picked(source: torch.Tensor, dim: int, indices: torch.Tensor) -> torch.Tens
 
 
 def _reduced(a: Named, outputs: list[Any]) -> list[Any]:
-    """For max and min along a dimension, and argmax and argmin. Their other overloads return no index."""
+    """Replaces the indices of max, min, argmax or argmin with their values. Some overloads return no index."""
     if not hasattr(a, "dim") or a.self.dim() == 0:
         return outputs
     source, dim = (a.self.flatten(), 0) if a.dim is None else (a.self, a.dim)
@@ -27,7 +30,7 @@ def _reduced(a: Named, outputs: list[Any]) -> list[Any]:
 
 
 def _ranked(a: Named, outputs: list[Any]) -> list[Any]:
-    """For topk and sort."""
+    """Replaces the indices of topk or sort with their values, unless a stable sort leaves only one right answer."""
     values, indices = outputs
     if a.self.dim() == 0 or getattr(a, "stable", False):
         return outputs
@@ -41,6 +44,7 @@ def _ranked(a: Named, outputs: list[Any]) -> list[Any]:
 
 
 def _pooled(a: Named, outputs: list[Any]) -> list[Any]:
+    """Replaces the indices of max pooling with their values, and checks that each lies in its own window."""
     values, indices = outputs
     picked = _picked(a.self.flatten(-2), -1, indices.flatten(-2)).view(indices.shape)
     width = a.self.shape[-1]

@@ -1,4 +1,4 @@
-"""ONNX's operators. Scan needs only PyTorch; the others need the `onnx` extra."""
+"""This package describes ONNX's operators. Scan needs only PyTorch, and the others need the `onnx` extra."""
 
 from importlib.util import find_spec
 

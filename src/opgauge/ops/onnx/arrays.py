@@ -1,4 +1,4 @@
-"""Tensors to numpy arrays and back, including the dtypes that numpy has only through ml_dtypes."""
+"""Conversions between tensors and numpy arrays, including the dtypes that numpy has only through ml_dtypes."""
 
 from typing import Any
 
@@ -18,6 +18,7 @@ def numpy_dtype(dtype: Dtype) -> Any:
 
 
 def is_exotic(dtype: Dtype) -> bool:
+    """Whether numpy itself lacks this dtype, so that its values must cross as raw bits."""
     return dtype is Dtype.bf16 or dtype.torch_name.startswith("float8")
 
 

@@ -1,4 +1,8 @@
-"""Bytes and FLOPs of ONNX's operators, by operator type."""
+"""The cost models of ONNX's operators, by operator type.
+
+PyTorch's FLOP counter knows only ATen's operators. Its formula for a convolution fits ONNX's too, and the other
+products are counted here.
+"""
 
 import math
 
@@ -13,7 +17,7 @@ def _gemm(a: Named, outputs: list[Tensor]) -> Cost:
 
 
 def _einsum(a: Named, outputs: list[Tensor]) -> Cost:
-    """Two operands are one product. With more, the cheapest order is not worked out."""
+    """Counts two operands as one matrix product. With more, the cost depends on their order, and is not counted."""
     operands = [value for value in vars(a).values() if isinstance(value, Tensor)]
     if len(operands) != 2 or "." in a.equation:
         return Cost()
@@ -24,6 +28,12 @@ def _einsum(a: Named, outputs: list[Tensor]) -> Cost:
         for letter, size in zip(term, operand.shape, strict=True)
     }
     return Cost(matrix_flops=2 * math.prod(sizes.values()))
+
+
+def _convolution(*, transposed: bool) -> CostModel:
+    return lambda a, outputs: Cost(
+        matrix_flops=convolution_flops(a.X, a.W, outputs[0], transposed=transposed), is_convolution=True
+    )
 
 
 def _attention(a: Named, outputs: list[Tensor]) -> Cost:
@@ -53,8 +63,8 @@ COSTS: dict[str, CostModel] = {
     "Gemm": _gemm,
     "Einsum": _einsum,
     "Attention": _attention,
-    "Conv": lambda a, outputs: Cost(matrix_flops=convolution_flops(outputs[0], a.W), is_convolution=True),
-    "ConvTranspose": lambda a, _: Cost(matrix_flops=convolution_flops(a.X, a.W), is_convolution=True),
+    "Conv": _convolution(transposed=False),
+    "ConvTranspose": _convolution(transposed=True),
     "Gather": _gather,
     **dict.fromkeys(["GatherElements", "GatherND", "Slice"], _as_many_as_written),
     **dict.fromkeys(["Shape", "Size"], lambda *_: Cost(read={"data": 0}, flops_each=0)),

@@ -1,6 +1,7 @@
-"""PyTorch's equivalents of ONNX operators, for floating-point inputs.
+"""PyTorch functions that compute the same as some ONNX operators do on floating-point inputs.
 
-Each is the baseline on its device, and in float64 the oracle, at sizes where ONNX's reference would crawl.
+Where there is one, it is the baseline, and in float64 it is the oracle. ONNX's own reference is too slow for large
+cases.
 """
 
 from collections.abc import Callable
@@ -69,6 +70,7 @@ _EQUIVALENTS = {
 
 
 def torch_equivalent(node: Node) -> Function | None:
+    """Returns a PyTorch function that computes this node, or None if there is none for its attributes and dtypes."""
     if node.op_type not in _EQUIVALENTS or any(spec and spec.dtype not in _FLOATS for spec in node.inputs):
         return None
     # Until opset 7, broadcasting was asked for by an attribute, and meant something else.

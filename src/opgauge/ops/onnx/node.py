@@ -1,4 +1,4 @@
-"""A case as a one-node ONNX model."""
+"""This module turns a case into an ONNX model of one node, which ONNX's reference and ONNX Runtime can run."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +19,10 @@ OLDEST_ALIKE_OPSET = 13
 
 
 class Node:
-    """Raises Unjudgeable if the case is not a valid call of a standard operator."""
+    """A node is one call of a standard ONNX operator, checked against the operator's schema.
+
+    Creating one raises Unjudgeable if the case is not a valid call.
+    """
 
     def __init__(self, op_type: str, arguments: Arguments) -> None:
         keyword = dict(arguments.keyword)
@@ -40,7 +43,7 @@ class Node:
 
     @property
     def parameters(self) -> tuple[str, ...]:
-        """A list of any length gets a name for each of its members."""
+        """The names of the inputs. A variadic input gets one for each of its members, as in `inputs[1]`."""
         names = [formal.name for formal in self.schema.inputs]
         if names and self.schema.inputs[-1].option == _Option.Variadic:
             return (*names[:-1], *(f"{names[-1]}[{i}]" for i in range(len(self.inputs) - len(names) + 1)))
@@ -59,7 +62,7 @@ class Node:
 
     @property
     def integer_parameters(self) -> frozenset[str]:
-        """Those that can only hold integers of 32 or 64 bits: shapes, axes, counts and indices."""
+        """The inputs that can hold only integers of 32 or 64 bits, which are shapes, axes, counts and indices."""
         allowed = {each.type_param_str: each.allowed_type_strs for each in self.schema.type_constraints}
         return frozenset(
             formal.name
@@ -68,7 +71,7 @@ class Node:
         )
 
     def models(self) -> Iterator[Any]:
-        """The newest first. A case that names no opset also goes in the older ones that a runtime may know."""
+        """Yields the model in its own opset and, unless the case names one, in older ones that a runtime may know."""
         yield self.model()
         if not self._is_pinned:
             history = (
@@ -78,7 +81,7 @@ class Node:
             yield from map(self.model, sorted(older, reverse=True))
 
     def model(self, opset: int | None = None, dtypes: list[Any] | None = None, **changes: Any) -> Any:
-        """Optionally in another opset, or with other input dtypes and attributes."""
+        """Builds the model, optionally in another opset, or with other input dtypes and attributes."""
         names = ["" if spec is None else f"input{i}" for i, spec in enumerate(self.inputs)]
         outputs = [f"output{i}" for i in range(self.output_count)]
         node = helper.make_node(self.op_type, names, outputs)
@@ -109,7 +112,7 @@ class Node:
         return value
 
     def _infer_dtypes(self) -> list[Dtype | None]:
-        """None for an output whose dtype ONNX cannot work out."""
+        """Validates the node and returns its outputs' dtypes, with None for any that ONNX cannot work out."""
         try:
             model = self.model()
             context = onnx.checker.C.CheckerContext()
@@ -129,7 +132,7 @@ class Node:
 
 
 def scan_model(arguments: Arguments) -> Any:
-    """The standard Scan that equals Hugging Face's. To reverse it, both directions must be set."""
+    """Builds a standard Scan that computes Hugging Face's prefix sum. To reverse it, both directions must be set."""
     state, rows, *rest = arguments.positional
     if rows.shape[0] == 0:
         raise NotImplementedError("ONNX Runtime's Scan needs at least one step")

@@ -1,4 +1,4 @@
-"""ONNX's reference implementation, made accurate to float64."""
+"""The oracle for ONNX's operators, which is ONNX's reference implementation made to compute in float64."""
 
 import importlib.util
 import warnings
@@ -21,7 +21,7 @@ _DEFINED_BY_DTYPE = frozenset(
     {"BitCast", "Cast", "CastLike", "DequantizeLinear", "DequantizePacked", "DynamicQuantizeLinear"}
     | {"QLinearConv", "QLinearMatMul", "QuantizeLinear"}
 )
-# Their reference code rounds to float32 on the way, whatever it is given. By operator: its module.
+# The reference rounds to float32 inside these operators, whatever it is given. Each maps to its module there.
 _ROUNDING = {
     "CausalConvWithState": "op_causal_conv_with_state",
     "LinearAttention": "op_linear_attention",
@@ -30,7 +30,7 @@ _ROUNDING = {
     "RMSNormalization": "op_rms_normalization",
     "LayerNormalization": "op_layer_normalization",
 }
-# Attributes that name the precision of a step, where the reference takes any.
+# These operators have an attribute that sets the precision of a step, and the reference accepts float64 in it.
 _PRECISIONS = {
     "Attention": "softmax_precision",
     "GroupNormalization": "stash_type",
@@ -39,13 +39,15 @@ _PRECISIONS = {
 
 
 class Erf(OpRun):
-    """Gelu is defined through it. The reference's own returns float32."""
+    """An Erf that keeps float64. The reference's own returns float32, and Gelu is defined through it."""
 
     def _run(self, x: Any) -> tuple[Any]:
         return (torch.erf(to_tensor(x.astype(numpy.float64))).numpy().astype(x.dtype),)
 
 
 class _DoubleNumpy:
+    """A stand-in for the numpy module, in which `float32` means float64."""
+
     float32 = numpy.float64
 
     def __getattr__(self, name: str) -> Any:
@@ -54,7 +56,7 @@ class _DoubleNumpy:
 
 @cache
 def _in_double(op_type: str, opset: int) -> type[OpRun]:
-    """From a private copy of the operator's module, in which `float32` means float64."""
+    """Loads the reference's class for an operator from a private copy of its module, which uses `_DoubleNumpy`."""
     spec = importlib.util.find_spec(f"onnx.reference.ops.{_ROUNDING[op_type]}")
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
@@ -66,7 +68,7 @@ def _in_double(op_type: str, opset: int) -> type[OpRun]:
 
 
 def reference_oracle(node: Node, device: torch.device) -> Function:
-    """Takes float64 tensors, and returns floating-point outputs in float64."""
+    """Makes a function that takes float64 tensors, and returns its floating-point outputs in float64."""
     dtypes = [
         spec and (numpy.dtype("float64") if _widens(node, spec.dtype.is_float) else numpy_dtype(spec.dtype))
         for spec in node.inputs

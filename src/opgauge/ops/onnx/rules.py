@@ -1,4 +1,4 @@
-"""What the judge must be told about ONNX's operators, by operator type."""
+"""Rules for ONNX's operators, by operator type."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -25,7 +25,7 @@ def _divisor(a: Named) -> Mapping[str, Domain]:
 
 
 def _scatter(a: Named) -> Mapping[str, Domain]:
-    """Without a reduction, the result of a repeated index is undefined."""
+    """Avoids repeated indices unless there is a reduction, since their result would be undefined."""
     size = a.data.shape[a.axis]
     repeats = getattr(a, "reduction", "none") != "none"
     return {"indices": Index(size, wraps=True) if repeats else DistinctIndex(size, a.axis)}

@@ -1,4 +1,4 @@
-"""Scan as Hugging Face's WebGPU kernels define it: a prefix sum, with no body graph."""
+"""The operator Scan as Hugging Face's WebGPU kernels define it: a prefix sum, with no body graph."""
 
 from typing import Any
 

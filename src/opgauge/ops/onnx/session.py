@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU, as a function of tensors."""
+"""This module wraps an ONNX Runtime session on the CPU as a function of tensors."""
 
 import ctypes
 from collections.abc import Callable, Iterable
@@ -15,7 +15,7 @@ from opgauge.records.errors import missing_extra
 
 
 def onnxruntime_function(models: Callable[[], Iterable[Any]]) -> Function:
-    """Runs the first of the models that ONNX Runtime accepts, or raises NotImplementedError."""
+    """Makes a function that runs the first model that ONNX Runtime accepts, or raises NotImplementedError."""
     opened = cache(lambda: _open(models))
     return lambda *tensors, **_: opened()(*tensors)
 

@@ -1,4 +1,8 @@
-"""Any single standard operator: picks its oracle and its baseline."""
+"""This module chooses the oracle and the baseline for a standard ONNX operator.
+
+The baseline is PyTorch's equivalent if there is one, and otherwise ONNX Runtime on a CPU. With neither, the oracle
+stands in, and is not timed.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -58,7 +62,7 @@ def _is_random(node: Node) -> bool:
 
 
 def _rounded(oracle: Function, node: Node) -> Function:
-    """Stands in where there is no stock implementation: it shows the outputs' shapes and dtypes."""
+    """Rounds the oracle's outputs to their dtypes, to stand in for a baseline where there is no stock one."""
 
     def baseline(*tensors: torch.Tensor | None, **attributes: Any) -> list[torch.Tensor]:
         wide = [each.double() if each is not None and each.is_floating_point() else each for each in tensors]
