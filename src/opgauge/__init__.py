@@ -3,25 +3,6 @@
 The names in `__all__`, here and in `opgauge.wgsl`, are the whole public API. See docs/python.md.
 """
 
-import os
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING
-
-from opgauge.cases import Filters, read_sources
-from opgauge.records.case import Case
-from opgauge.records.errors import OpgaugeError
-from opgauge.records.result import Result
-from opgauge.runs.execute import DEFAULT_OUT, Options, execute
-from opgauge.runs.jobs import Scope
-from opgauge.store import read_results
-from opgauge.warm import Judge, Submission
-from opgauge.workers.device import DEFAULT_TIMEOUT_S, WorkerOptions
-
-if TYPE_CHECKING:
-    from opgauge.deploy.session import Session
-    from opgauge.tracing.recording import Recording
-
 __all__ = [
     "Case",
     "Judge",
@@ -36,92 +17,30 @@ __all__ = [
     "trace",
 ]
 
-
-def load_cases(
-    *sources: str | os.PathLike[str],
-    ops: str | Sequence[str] = (),
-    models: str | Sequence[str] = (),
-    preset: str | None = None,
-    case: str | Sequence[str] = (),
-    max_bytes: int | str | None = None,
-    topn: int | None = None,
-    sample: int | None = None,
-    seed: int = 0,
-    synthetic: bool = False,
-) -> list[Case]:
-    """The distinct cases of files, folders and bundled suites; with no source, the starter suite's."""
-    filters = Filters(
-        ops=ops,
-        models=models,
-        preset=preset,
-        case=case,
-        max_bytes=max_bytes,
-        topn=topn,
-        sample=sample,
-        seed=seed,
+# This file runs before the command can catch Ctrl-C. So it imports nothing, not even `typing`, until a name is used.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from opgauge.api import (
+        Case,
+        Judge,
+        OpgaugeError,
+        Result,
+        Submission,
+        disable,
+        enable,
+        load_cases,
+        load_results,
+        run,
+        trace,
     )
-    return filters.apply(read_sources(sources or ["starter"], synthetic=synthetic))
+else:
 
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'opgauge' has no attribute {name!r}")
+        from opgauge import api
 
-def run(
-    cases: Iterable[Case],
-    *,
-    kernels: str | os.PathLike[str] = "library",
-    device: str | None = None,
-    out: str | os.PathLike[str] = DEFAULT_OUT,
-    timeout: float = DEFAULT_TIMEOUT_S,
-    seed: int = 0,
-    timing: bool = True,
-    workers: int | None = None,
-    rerun: bool = False,
-    edge: bool | str = True,
-    other_dtypes: bool = False,
-    huge: bool = False,
-    warm_cache: bool = False,
-    ray: str | None = None,
-) -> list[Result]:
-    """Judges the kernels on the cases, resuming the run folder `out`. Returns one result for each job."""
-    options = Options(
-        kernels=kernels,
-        out=out,
-        scope=Scope(seed=seed, timing=timing, edge=edge, other_dtypes=other_dtypes, huge=huge),
-        worker_options=WorkerOptions(device=device, workers=workers, timeout=timeout, warm_cache=warm_cache),
-        rerun=rerun,
-        ray=ray,
-    )
-    return execute(cases, options, samples=True).results
+        return getattr(api, name)
 
-
-def load_results(run: str | os.PathLike[str], *, superseded: bool = False) -> list[Result]:
-    """The results in a run folder, even while the run goes on."""
-    return read_results(Path(run), superseded=superseded)
-
-
-def enable(
-    kernels: str | os.PathLike[str] = "library",
-    *,
-    run: str | os.PathLike[str] | None = None,
-    device: str | None = None,
-    ops: str | Sequence[str] = (),
-) -> "Session":
-    """Puts kernels into PyTorch's dispatcher, until `disable` or the end of a `with` block. This imports torch.
-
-    With a `run`, only kernels that passed there are installed, and each gets only the calls that it won.
-    """
-    from opgauge.deploy.session import open_session
-
-    return open_session(kernels, run, device, ops.split(",") if isinstance(ops, str) else ops)
-
-
-def disable() -> None:
-    """Takes out whatever `enable` put in."""
-    from opgauge.deploy.session import close_session
-
-    close_session()
-
-
-def trace(model: str = "model") -> "Recording":
-    """A context manager that records the ATen calls made inside it, as cases of this `model`. This imports torch."""
-    from opgauge.tracing.recording import Recording
-
-    return Recording(model)
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

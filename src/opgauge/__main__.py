@@ -1,4 +1,6 @@
+"""This module makes `python -m opgauge` the same as the `opgauge` command."""
+
 from opgauge.cli import main
 
 if __name__ == "__main__":
-    main(prog_name="opgauge")
+    main()

@@ -7,7 +7,9 @@ from pathlib import Path
 import click
 
 from opgauge.cases import Filters
-from opgauge.cli.options import EXIT_FAILED, tell, with_worker_options
+from opgauge.cli.ending import EXIT_FAILED
+from opgauge.cli.options import with_worker_options
+from opgauge.cli.streams import tell
 from opgauge.generate.language_model import PROVIDERS, Budget, LanguageModel
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError

@@ -14,7 +14,8 @@ from opgauge.backendbench.files import write_files
 from opgauge.backendbench.scores import by_operator, score_lines
 from opgauge.backendbench.suites import FACTO_NOTICE, SUITES, suite_cases, suite_scope
 from opgauge.cases import Filters
-from opgauge.cli.options import non_negative, tell
+from opgauge.cli.options import non_negative
+from opgauge.cli.streams import tell
 from opgauge.generate.language_model import Budget, LanguageModel
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError

@@ -1,4 +1,4 @@
-"""What several commands share."""
+"""These are the options that several commands share."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,10 +9,7 @@ import click
 
 from opgauge.cases import Filters, read_sources
 from opgauge.report.rows import FORMATS
-from opgauge.report.text import inert
 from opgauge.workers.device import DEFAULT_TIMEOUT_S, DEVICES, WorkerOptions
-
-EXIT_FAILED = 1
 
 format_option = click.option("--format", type=click.Choice(FORMATS, case_sensitive=False), default="table")
 
@@ -34,10 +31,6 @@ _WORKER_OPTIONS = [
     click.option("--ray", metavar="ADDRESS|local", help="Use a Ray cluster's devices, or start a private cluster."),
     click.option("--warm-cache", is_flag=True, help="Do not flush the GPU's L2 before each timed call."),
 ]
-
-
-def tell(message: str) -> None:
-    click.echo(f"opgauge: {inert(message)}", err=True)
 
 
 def non_negative(context: click.Context, option: click.Parameter, value: float | None) -> float | None:

@@ -1,0 +1,65 @@
+"""`opgauge trace` records the operator calls of a script or a model as a case file."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from opgauge.cases.writing import check_writable, write_case_file
+from opgauge.records.errors import OpgaugeError
+from opgauge.report.text import counted, inert
+
+
+@click.command("trace")
+@click.argument("target")
+@click.argument("script_arguments", nargs=-1, metavar="[-- ARGUMENT...]")
+@click.option(
+    "--out", type=click.Path(path_type=Path), metavar="FILE", help="Its suffix is its format. [default: NAME.jsonl]"
+)
+@click.option("--name", metavar="NAME", help="The model's name in the cases. [default: from TARGET]")
+@click.option("--mode", type=click.Choice(["train", "infer", "decode"]), default="train", help="For a model by name.")
+@click.option("--batch", type=click.IntRange(1), default=1, metavar="N", help="Also an ONNX file's open first size.")
+@click.option(
+    "--length", type=click.IntRange(1), default=512, metavar="N", help="Tokens, and an ONNX file's other open sizes."
+)
+@click.option(
+    "--dtype", type=click.Choice(["bfloat16", "float16", "float32"]), default="bfloat16", help="For a model by name."
+)
+def trace_command(
+    target: str, script_arguments: tuple[str, ...], out: Path | None, name: str | None, **workload: Any
+) -> None:
+    """Record a model's operators as cases.
+
+    TARGET is script.py, model.onnx, transformers:NAME or timm:NAME. A model by name needs no weights and no GPU.
+    """
+    library, _, model = target.partition(":")
+    is_named, path, failure = library in ("transformers", "timm") and bool(model), Path(target), None
+    if not is_named and not (path.is_file() and path.suffix.lower() in (".py", ".onnx")):
+        raise OpgaugeError(f"{target}: expected a .py or .onnx file that exists, transformers:NAME or timm:NAME")
+    if script_arguments and (is_named or path.suffix.lower() != ".py"):
+        raise click.UsageError("only a script takes arguments")
+    name = name or (Path(model).name if is_named else path.stem)
+    out = (out or Path(f"{name.replace('/', '_')}.jsonl")).absolute()
+    check_writable(out)
+    if is_named:
+        from opgauge.tracing.models import Workload, record_model
+
+        cases = record_model(library, model, Workload(**workload), name).cases
+    elif path.suffix.lower() == ".onnx":
+        from opgauge.cases.readers.onnx_model import read_onnx_model
+
+        cases = read_onnx_model(path, name, batch=workload["batch"], length=workload["length"])
+    else:
+        from opgauge.tracing.script import record_script
+
+        recording, failure = record_script(path, script_arguments, name)
+        cases = recording.cases
+    if failure and (not cases or out.exists()):
+        # An earlier, whole recording is worth more than part of one.
+        out = out.with_stem(f"{out.stem}-partial")
+    if cases or not failure:
+        write_case_file(cases, out)
+        operators = counted(len({case.op for case in cases}), "operator")
+        click.echo(inert(f"{counted(len(cases), 'case')} of {operators} in {out}"), err=True)
+    if failure:
+        raise OpgaugeError(f"{target} {failure}, so the recording ends there")
