@@ -7,9 +7,10 @@ import click
 
 from opgauge.cases import read_sources
 from opgauge.cli.options import format_option
-from opgauge.records.case import Case
+from opgauge.records.case import Case, merged_cases
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.result import Result
+from opgauge.records.text import valid_text
 from opgauge.report.rows import write_answer
 from opgauge.report.text import inert
 from opgauge.store import is_run, read_cases, read_results
@@ -18,11 +19,13 @@ _synthetic_option = click.option("--synthetic", is_flag=True, help="Include the 
 
 
 def _read(sources: tuple[str, ...], synthetic: bool) -> tuple[list[Case], dict[str, list[Result]]]:
-    """Distinct cases, and each run's results."""
-    runs = {source: read_results(Path(source), samples=False) for source in sources if is_run(Path(source))}
-    files = [source for source in sources if source not in runs]
+    """The distinct cases of run folders and sources together, and each run's results."""
+    # A folder that is named twice, however it is spelled, counts once.
+    folders = {Path(source).resolve(): source for source in sources if is_run(Path(source))}
+    runs = {source: read_results(Path(source), samples=False) for source in folders.values()}
+    files = [source for source in sources if not is_run(Path(source))]
     cases = [*(case for run in runs for case in read_cases(Path(run))), *read_sources(files, synthetic=synthetic)]
-    return list({case.id: case for case in cases}.values()), runs
+    return merged_cases(cases), runs
 
 
 @click.command("sql")
@@ -51,6 +54,6 @@ def report_command(sources: tuple[str, ...], out: Path | None, synthetic: bool) 
     out = out or Path(next(iter(runs), ".")) / "report.html"
     if out.suffix.lower() not in (".html", ".htm") and out.exists():
         raise OpgaugeError(f"{out}: it exists and is not an HTML file; choose another --out")
-    title = ", ".join(Path(source).resolve().name for source in sources).encode(errors="replace").decode()
+    title = valid_text(", ".join(Path(source).resolve().name for source in sources))
     write_page(out, title, cases, next(iter(runs.values()), []))
     click.echo(inert(str(out)))

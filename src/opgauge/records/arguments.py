@@ -7,6 +7,9 @@ from typing import Any
 
 from msgspec import Struct
 
+# The largest integer that PyTorch, Parquet and the messages to a worker can all hold.
+MAX_INTEGER = 2**63 - 1
+
 
 class Dtype(Enum):
     """Named as in argument text; each knows PyTorch's name for it and its size in bytes."""

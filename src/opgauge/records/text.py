@@ -1,7 +1,15 @@
-"""Shortening what a kernel or a compiler said."""
+"""These helpers make text from outside, such as a file's name or a compiler's message, fit to be stored."""
+
+
+def valid_text(text: str) -> str:
+    """The text with each lone surrogate spelled out, as in `\\udce9`, so that it can be encoded.
+
+    Python makes those of a file name's bytes that are not UTF-8, and of a JSON escape such as `\\ud800`.
+    """
+    return text.encode(errors="backslashreplace").decode()
 
 
 def ends_of(text: str, kept: int) -> str:
-    """Past `kept` characters, only that many, from its two ends: a message has its cause at one or the other."""
+    """Shortens a text to `kept` characters by cutting out its middle, since a message has its cause at one end."""
     half = kept // 2
     return text if len(text) <= kept else f"{text[:half]} ... {text[len(text) - half :]}"

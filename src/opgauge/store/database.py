@@ -1,4 +1,4 @@
-"""A run's SQLite file: one writer, any number of readers, one commit for each result."""
+"""This module reads and writes a run's SQLite file. It has one writer, which commits each result, and any readers."""
 
 import errno
 import fcntl
@@ -15,10 +15,11 @@ from typing import Self
 import msgspec
 from msgspec import structs
 
-from opgauge.records.case import Case
+from opgauge.records.case import Case, merged_cases
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.job import Environment, Job
 from opgauge.records.result import Result
+from opgauge.store.journal import is_on_network
 
 FILE_NAME = "results.db"
 FORMAT_VERSION = 1
@@ -40,7 +41,11 @@ PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
-_ASK = "INSERT INTO jobs VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET key = excluded.key"
+# This needs SQLite 3.24, and is the newest SQL here. Without the columns' names it would need 3.35.
+_UPSERT_JOB = """
+INSERT INTO jobs VALUES (?, ?, ?, ?, ?)
+ON CONFLICT (case_id, edge, kernel, function) DO UPDATE SET key = excluded.key
+"""
 _decode_result = msgspec.json.Decoder(Result).decode
 _decode_case = msgspec.json.Decoder(Case).decode
 _NO_SAMPLES: dict[str, list[float]] = {}
@@ -71,7 +76,7 @@ def read_cases(folder: Path) -> list[Case]:
 
 
 def without_samples(result: Result) -> Result:
-    """They are most of a result's size."""
+    """The result without its raw times, which are most of its size."""
     return (
         structs.replace(result, timing=structs.replace(result.timing, samples=_NO_SAMPLES)) if result.timing else result
     )
@@ -84,7 +89,11 @@ def _rows(folder: Path, query: str) -> Iterator[Iterable[tuple[str, ...]]]:
         if not path.is_file():
             raise OpgaugeError(f"{folder}: not a run folder, since it has no {FILE_NAME}")
         with closing(sqlite3.connect(path, timeout=BUSY_WAIT_S)) as database:
-            yield [] if _is_blank(database, path) else database.execute(query)
+            if _is_blank(database, path):
+                yield []
+            else:
+                # Without a write-ahead log, the writer must wait until the last row has been fetched.
+                yield database.execute(query).fetchall() if is_on_network(folder) else database.execute(query)
 
 
 def _result(record: str, environment: str) -> Result:
@@ -97,7 +106,7 @@ def _described(environment: str) -> dict[str, str]:
 
 
 class RunWriter:
-    """A context manager that holds the folder against a second run."""
+    """The only writer of a run folder. It is a context manager, and locks the folder against a second run."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -110,8 +119,8 @@ class RunWriter:
             self._database = opened.enter_context(closing(sqlite3.connect(folder / FILE_NAME, timeout=BUSY_WAIT_S)))
             if _is_blank(self._database, folder / FILE_NAME):
                 self._database.executescript(_SCHEMA)
-            self._database.execute("PRAGMA journal_mode = WAL")
-            # With a write-ahead log, this loses nothing when the process dies, and spares a sync a result.
+            self._database.execute(f"PRAGMA journal_mode = {'DELETE' if is_on_network(folder) else 'WAL'}")
+            # This loses nothing when the process dies, and spares a sync for each result.
             self._database.execute("PRAGMA synchronous = NORMAL")
             self._opened = opened.pop_all()
 
@@ -119,7 +128,7 @@ class RunWriter:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # Without the log the file opens from a read-only folder too. A reader may be in the way; no harm.
+        # Without the log, the file opens from a read-only folder too. If a reader is in the way, the log stays.
         with self._opened, suppress(sqlite3.Error):
             self._database.execute("PRAGMA busy_timeout = 0")
             self._database.execute("PRAGMA journal_mode = DELETE")
@@ -128,14 +137,15 @@ class RunWriter:
         """Makes these jobs, given by key, the current ones. Yields the results that they already have."""
         with _errors_named(self._folder):
             with self._database as database:
-                database.executemany("REPLACE INTO cases VALUES (?, ?)", ((case.id, _json(case)) for case in cases))
-                database.executemany(_ASK, itertools.starmap(_asked, jobs.items()))
+                for case in cases:
+                    self._store_case(case)
+                database.executemany(_UPSERT_JOB, itertools.starmap(_job_row, jobs.items()))
             for key, record, environment in database.execute("SELECT key, record, environment FROM results"):
                 if key in jobs:
                     yield key, _result(record, environment)
 
     def current_keys(self) -> set[str]:
-        """Of the results that `read_results` gives."""
+        """The keys of the results that `read_results` gives."""
         with _errors_named(self._folder):
             return {key for (key,) in self._database.execute("SELECT key FROM jobs JOIN results USING (key)")}
 
@@ -145,12 +155,18 @@ class RunWriter:
             # A kernel that prints or compiles fails on a full disk, through no fault of its own.
             if result.status != "passed" and shutil.disk_usage(self._folder).free < LEAST_FREE_BYTES:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            database.execute(_ASK, _asked(key, job))
+            database.execute(_UPSERT_JOB, _job_row(key, job))
             row = (key, _json(structs.replace(result, environment={})), job.kernel.digest, _json(environment))
             database.execute("REPLACE INTO results VALUES (?, ?, ?, ?)", row)
 
+    def _store_case(self, case: Case) -> None:
+        """Another source may have had the same case, and its models keep their calls."""
+        stored = self._database.execute("SELECT record FROM cases WHERE id = ?", (case.id,))
+        (merged,) = merged_cases([*(_decode_case(record) for (record,) in stored), case])
+        self._database.execute("REPLACE INTO cases VALUES (?, ?)", (case.id, _json(merged)))
 
-def _asked(key: str, job: Job) -> tuple[str, ...]:
+
+def _job_row(key: str, job: Job) -> tuple[str, ...]:
     return job.case.id, job.edge or "", job.kernel.name, job.kernel.function, key
 
 
