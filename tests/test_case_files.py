@@ -149,6 +149,64 @@ def test_metric_expressions_are_not_code(text):
         evaluate_metric(text, {"x": [3]}, {})
 
 
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("-7 % 4", -3),
+        (".5 * 2. + 1.25e2", 126),
+        ("attrs.values + shapes.x[1]", 11),
+        ("2 if attrs.values > 1 else 3", 2),
+    ],
+)
+def test_metric_expressions_are_as_their_authors_mean_them(text, value):
+    assert evaluate_metric(text, {"x": [3, 9]}, {"values": 2}) == value
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("numel(shapes.y)", "there is no 'y'"),
+        ("absent", "'absent' is undefined"),
+        ("[1] * 999999999999", "expected a number"),
+        ("numel(['a', 999999999999])", "expected a number"),
+        ("'%999999999999d' % 1", "expected a number"),
+        ("'a' | center(999999999999)", "No filter named 'center'"),
+        ("'a'.center(999999999999)", "there is no 'center'"),
+        ("numel.__globals__", "there is no '__globals__'"),
+        ("range(9)", "'range' is undefined"),
+        ("lipsum(999999999)", "'lipsum' is undefined"),
+        ("1 }}{% for x in shapes.x %}{% endfor %}{{ 1", "chunk after expression"),
+        ("1e20 * 1e20 / 1e20", "beyond 1e\\+30"),
+        ("(" * 400 + "1" + ")" * 400, "nested too deeply"),
+        ("1+" * 600 + "1", "the limit is 1,000"),
+        ("shapes.x", "expected a number"),
+    ],
+)
+def test_a_metric_expression_reaches_nothing_and_stays_small(text, cause):
+    with pytest.raises(ValueError, match=f"metric .*{cause}"):
+        evaluate_metric(text, {"x": [3]}, {})
+
+
+def test_a_line_is_found_past_braces_in_strings_and_nested_objects(tmp_path):
+    good = json.dumps(bench(name='}{"{\\', note=float("nan"))["cases"][0], indent=1)
+    text = f'Title\n{{"op": "ai.onnx.Scan", "cases": [{good},\n{{"name": "x", "attrs": {{\n}}}}]}}'
+    with pytest.raises(OpgaugeError, match=f"line {len(good.splitlines()) + 2}: case 'x'"):
+        load(tmp_path, text, "bench.json")
+
+
+def test_the_suffix_chooses_the_reader(tmp_path):
+    """The title alone would pass for the start of a trace."""
+    title, record = "Operator: relu\n", json.dumps({"op": "aten.relu", "args": RELU})
+    for name, text in [("a.jsonl", record), ("a.json", f"[{record}]"), ("a.tsv", f"op\targs\naten.relu\t{RELU}")]:
+        assert [case.args for case in load(tmp_path, title + text, name)] == [RELU]
+
+
+@pytest.mark.parametrize("name", ["a.md", "a.csv", "a.json", "a.log"])
+def test_a_file_with_nothing_of_its_suffixes_format_is_read_like_a_txt(tmp_path, name):
+    for text in (TRACE, f"{RELU}\tm\taten.relu.default\n{ADD}\tm\taten.add.Tensor\n"):
+        assert [(case.op, case.args) for case in load(tmp_path, text, name)] == BOTH
+
+
 def test_every_format_of_the_corpus_gives_the_same_cases(data):
     def facts(source, *names):
         return {case.id: [getattr(case, name) for name in names] for case in load_cases(data / source)}

@@ -93,7 +93,9 @@ def _parquet(records: Records, path: Path) -> None:
     import pyarrow.parquet
 
     rows = [record | {"calls": json.dumps(record["calls"])} for record in records]
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    # pyarrow itself cannot open a path that is not UTF-8.
+    with path.open("wb") as file:
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
 
 
 _WRITERS: dict[str, Callable[[Records, Path], None]] = {

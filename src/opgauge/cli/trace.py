@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from opgauge.cases.writing import check_writable, write_case_file
+from opgauge.records.arguments import MAX_INTEGER
 from opgauge.records.errors import OpgaugeError
 from opgauge.report.text import counted, inert
 
@@ -18,9 +19,15 @@ from opgauge.report.text import counted, inert
 )
 @click.option("--name", metavar="NAME", help="The model's name in the cases. [default: from TARGET]")
 @click.option("--mode", type=click.Choice(["train", "infer", "decode"]), default="train", help="For a model by name.")
-@click.option("--batch", type=click.IntRange(1), default=1, metavar="N", help="Also an ONNX file's open first size.")
 @click.option(
-    "--length", type=click.IntRange(1), default=512, metavar="N", help="Tokens, and an ONNX file's other open sizes."
+    "--batch", type=click.IntRange(1, MAX_INTEGER), default=1, metavar="N", help="Also an ONNX file's open first size."
+)
+@click.option(
+    "--length",
+    type=click.IntRange(1, MAX_INTEGER),
+    default=512,
+    metavar="N",
+    help="Tokens, and an ONNX file's other open sizes.",
 )
 @click.option(
     "--dtype", type=click.Choice(["bfloat16", "float16", "float32"]), default="bfloat16", help="For a model by name."

@@ -1,4 +1,4 @@
-"""Parses `((positional, ...), {keyword: value})`. The text is never evaluated."""
+"""This module parses argument text, `((positional, ...), {keyword: value})`, and never evaluates it."""
 
 import ast
 import math
@@ -6,13 +6,12 @@ from typing import Any
 
 from msgspec import structs
 
-from opgauge.records.arguments import DTYPES, Arguments, Constant, Dtype, TensorSpec, contiguous_strides
+from opgauge.records.arguments import DTYPES, MAX_INTEGER, Arguments, Constant, Dtype, TensorSpec, contiguous_strides
 
 # The longest recorded text has 5,240 characters; ONNX's tests, which spell out values, reach 37,000.
 MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 16
 MAX_RANK = 64
-MAX_INTEGER = 2**63 - 1
 
 _SHORT_DTYPES = {dtype.name: dtype for dtype in Dtype}
 _NAMES: dict[str, Any] = {**_SHORT_DTYPES, "inf": math.inf, "nan": math.nan}
@@ -25,7 +24,7 @@ _TENSOR_FIELDS = ("shape", "dtype", "stride", "seed", "scale", "values")
 
 def parse_arguments(text: str) -> Arguments:
     """Raises ValueError, with the cause, for anything but plain data."""
-    match parse_expression(text, limit=MAX_CHARACTERS):
+    match _syntax_tree(text):
         case ast.Tuple(elts=[ast.Tuple() | ast.List() as positional, ast.Dict() as keyword]):
             return Arguments(_value(positional, 0), _keywords(keyword))
         case ast.Tuple(elts=[_, ast.Dict()]):
@@ -33,18 +32,20 @@ def parse_arguments(text: str) -> Arguments:
     raise ValueError("arguments must look like ((positional, ...), {keyword: value})")
 
 
-def parse_expression(text: str, *, limit: int) -> ast.expr:
-    if len(text) > limit:
-        raise ValueError(f"the text has {len(text):,} characters; the limit is {limit:,}")
+def _syntax_tree(text: str) -> ast.expr:
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"the text has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}")
     try:
         return ast.parse(text.strip(), mode="eval").body
     except SyntaxError as error:
         raise ValueError(f"cannot parse {_shorten(text)}: {error.msg}") from None
+    except UnicodeEncodeError:
+        raise ValueError(f"{_shorten(text)} is not valid text") from None
     except (RecursionError, MemoryError):
         raise ValueError("the text is nested too deeply") from None
 
 
-def not_allowed(node: ast.expr) -> ValueError:
+def _not_allowed(node: ast.expr) -> ValueError:
     try:
         return ValueError(f"{_shorten(ast.unparse(node))} is not allowed here")
     except RecursionError:
@@ -54,7 +55,7 @@ def not_allowed(node: ast.expr) -> ValueError:
 def tensor_spec(
     shape: Any = None, dtype: Any = None, stride: Any = None, seed: Any = None, scale: Any = None, values: Any = None
 ) -> TensorSpec:
-    """A TensorSpec from unchecked values."""
+    """Makes a TensorSpec of values from a file. Raises ValueError, with the cause, if they describe no tensor."""
     sizes = _extents("shape", shape)
     if type(dtype) is not Dtype:
         if not isinstance(dtype, str) or dtype.lower() not in DTYPES:
@@ -117,7 +118,7 @@ def _keywords(node: ast.Dict) -> dict[str, Any]:
 def _value(node: ast.expr, depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise ValueError(f"lists are nested more than {MAX_DEPTH} deep")
-    # Plain tests for the commonest kinds: they are several times faster than `match`.
+    # The commonest kinds get plain tests, which are several times faster than `match`.
     if type(node) is ast.Constant:
         value = node.value
         if type(value) in (int, bool, float) or value is None:
@@ -144,7 +145,7 @@ def _value(node: ast.expr, depth: int) -> Any:
                 return Constant(name)
             if name in ("inf", "nan"):
                 return _NAMES[name]
-    raise not_allowed(node)
+    raise _not_allowed(node)
 
 
 def _tensor(call: ast.Call, depth: int) -> TensorSpec:

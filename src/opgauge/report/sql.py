@@ -8,9 +8,11 @@ import duckdb
 import pyarrow
 
 from opgauge.cases.shapes import tensors_of
+from opgauge.records.arguments import MAX_INTEGER
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.result import Result
+from opgauge.records.text import valid_text
 from opgauge.report.rows import RESULT_FIELDS, result_record
 
 _TEXT, _WHOLE, _REAL, _FLAG = pyarrow.string(), pyarrow.int64(), pyarrow.float64(), pyarrow.bool_()
@@ -34,13 +36,14 @@ _RESULT_TYPES = {
 _RESULTS = pyarrow.schema(
     {name: _RESULT_TYPES.get(name, _REAL if name.endswith("_s") else _TEXT) for name in (*RESULT_FIELDS, "run")}
 )
-_LARGEST = 2**63 - 1
 
 
 def query(
     text: str, cases: Sequence[Case], runs: Mapping[str, Sequence[Result]]
 ) -> tuple[list[str], list[tuple[Any, ...]]]:
     """The answer's columns and rows."""
+    if valid_text(text) != text:
+        raise OpgaugeError("the query is not UTF-8 text")
     # A query must not make it download anything.
     with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
         database.register("cases", pyarrow.Table.from_pylist(list(map(_case_row, cases)), _CASES))
@@ -55,15 +58,15 @@ def query(
 
 
 def _case_row(case: Case) -> dict[str, Any]:
-    tensors, nbytes = tensors_of(case.args), min(case.nbytes, _LARGEST)
+    tensors, nbytes = tensors_of(case.args), min(case.nbytes, MAX_INTEGER)
     return {
         **{name: getattr(case, name) for name in ("id", "op", "args", "models", "name", "preset")},
         "shapes": [shape for shape, _ in tensors],
         "dtypes": [dtype for _, dtype in tensors],
         "bytes": nbytes,
         "nbytes": nbytes,
-        "count": min(case.count, _LARGEST),
-        "calls": [(model, min(count, _LARGEST)) for model, count in case.calls],
+        "count": min(case.count, MAX_INTEGER),
+        "calls": [(model, min(count, MAX_INTEGER)) for model, count in case.calls],
     }
 
 
@@ -71,4 +74,4 @@ def _result_rows(runs: Mapping[str, Sequence[Result]]) -> Iterator[dict[str, Any
     for run, results in runs.items():
         for result in results:
             record = result_record(result)
-            yield record | {"run": run, "worst": record["worst"] and json.dumps(record["worst"])}
+            yield record | {"run": valid_text(run), "worst": record["worst"] and json.dumps(record["worst"])}

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from opgauge.cases import read_sources
 from opgauge.cases.hub import PREFIX
-from opgauge.cases.sources import CASE_SUFFIXES, ONNX_SUITE, SUITES
+from opgauge.cases.readers.formats import CASE_SUFFIXES
+from opgauge.cases.sources import ONNX_SUITE, SUITES
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 

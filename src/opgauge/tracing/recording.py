@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opgauge.cases.merging.rows import CaseCollector, Row
+from opgauge.cases.sources import source_of
 from opgauge.cases.writing import write_case_file
 from opgauge.records.arguments import DTYPES, Arguments, Constant, TensorSpec
 from opgauge.records.case import Case
@@ -75,7 +76,7 @@ class Recording(TorchDispatchMode):
     def save(self, path: str | os.PathLike[str]) -> None:
         """In the format that the suffix names."""
         write_case_file(self.cases, Path(path))
-        self._source = str(Path(path).absolute())
+        self._source = source_of(Path(path))
 
     def _described(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):

@@ -7,16 +7,18 @@ from msgspec import Struct
 
 from opgauge.cases.merging.canonical import canonical_arguments
 from opgauge.cases.merging.size import stated_output_bytes
+from opgauge.records.arguments import MAX_INTEGER
 from opgauge.records.case import Case, Expected, case_id
 from opgauge.records.errors import CaseFileError
+from opgauge.records.text import valid_text
 
 _OPERATOR = re.compile(r"[A-Za-z_]\w*(\.\w+)+", re.ASCII)
-# The one dropped name whose arguments did not change with it.
+# PyTorch has renamed this operator and kept its arguments, so both names mean the same cases.
 _RENAMED = {"aten.sum.SymInt": "aten.sum.dim_IntList"}
 
 
-class Benchmark(Struct, frozen=True):
-    """What a benchmark or test file says of a case besides its arguments."""
+class CaseMetadata(Struct, frozen=True):
+    """What a file such as bench.json says of a case besides its arguments. The fields are those of `Case`."""
 
     name: str | None = None
     preset: str | None = None
@@ -25,17 +27,19 @@ class Benchmark(Struct, frozen=True):
     expected: tuple[Expected, ...] = ()
 
 
-_NO_BENCHMARK = Benchmark()
+_NO_METADATA = CaseMetadata()
 
 
 class Row(Struct, frozen=True):
+    """One mention of a case, as its file spells it. `place` is where it stands, such as "line 3"."""
+
     place: str
     op: str
     args: str
     model: str | None = None
     count: int | None = None
     synthetic: bool = False
-    benchmark: Benchmark | None = None
+    metadata: CaseMetadata | None = None
 
 
 @lru_cache(maxsize=4096)
@@ -51,47 +55,54 @@ def operator_name(text: str) -> str:
 
 
 class _Tally(Struct):
+    """What the rows of one case add up to so far."""
+
     op: str
     args: str
     nbytes: int
     source: str
-    benchmark: Benchmark | None = None
+    metadata: CaseMetadata | None = None
     calls: dict[str, int | None] = {}
+    # The calls in rows that name no model.
     total: int | None = None
+    synthetic: bool = True
 
     def add(self, row: Row) -> None:
-        self.benchmark = self.benchmark or row.benchmark
-        if row.model and row.count is not None:
-            self.calls[row.model] = (self.calls.get(row.model) or 0) + row.count
-        elif row.model:
-            self.calls.setdefault(row.model)
+        self.metadata = self.metadata or row.metadata
+        self.synthetic &= row.synthetic
+        model = row.model and valid_text(row.model)
+        if model and row.count is not None:
+            self.calls[model] = (self.calls.get(model) or 0) + row.count
+        elif model:
+            self.calls.setdefault(model)
         elif row.count is not None:
             self.total = (self.total or 0) + row.count
 
     def case(self) -> Case:
         # A model that is named without a count made the call at least once.
-        calls = {model: 1 if count is None else count for model, count in self.calls.items()}
+        calls = {model: 1 if count is None else min(count, MAX_INTEGER) for model, count in self.calls.items()}
         # The data set's totals count the same calls as the traces do, so the two are not added.
         count = max(sum(calls.values()), self.total or 0) if calls or self.total is not None else 1
-        benchmark = self.benchmark or _NO_BENCHMARK
+        metadata = self.metadata or _NO_METADATA
         return Case(
             id=case_id(self.op, self.args),
             op=self.op,
             args=self.args,
-            count=count,
-            nbytes=self.nbytes,
+            count=min(count, MAX_INTEGER),
+            nbytes=min(self.nbytes, MAX_INTEGER),
             calls=tuple(sorted(calls.items())),
             source=self.source,
-            name=benchmark.name,
-            preset=benchmark.preset,
-            primary=benchmark.primary,
-            metric_bytes=benchmark.metric_bytes,
-            expected=benchmark.expected,
+            name=metadata.name and valid_text(metadata.name),
+            preset=metadata.preset and valid_text(metadata.preset),
+            primary=metadata.primary,
+            metric_bytes=metadata.metric_bytes,
+            expected=metadata.expected,
+            synthetic=self.synthetic,
         )
 
 
 class CaseCollector:
-    """Merges rows, in the order of their first mention."""
+    """A collector takes rows from any number of files, and gives their distinct cases in order of first mention."""
 
     def __init__(self) -> None:
         self._by_case: dict[tuple[str, str], _Tally] = {}

@@ -7,7 +7,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from opgauge.cases.merging.rows import Benchmark, Row
+from opgauge.cases.merging.rows import CaseMetadata, Row
 from opgauge.records.errors import CaseFileError
 
 _FIELDS = {
@@ -73,14 +73,14 @@ def _rows(given: Mapping[str, Any], place: str) -> Iterator[Row]:
             raise ValueError(f"the row has no {what}: `{field}` is empty, or is not text")
     name, preset = (_text(given[field]) if field in given else None for field in ("name", "preset"))
     primary, synthetic = _flag(given, "primary"), _flag(given, "synthetic")
-    benchmark = Benchmark(name, preset, primary) if name or preset or primary else None
+    metadata = CaseMetadata(name, preset, primary) if name or preset or primary else None
 
     # As copied from a web page.
     args = given["args"].replace("\u00a0", " ")
 
     def row(model: Any, count: Any) -> Row:
         model, count = None if model is None else _text(model), None if count is None else _count(count)
-        return Row(place, given["op"], args, model, count, synthetic, benchmark)
+        return Row(place, given["op"], args, model, count, synthetic, metadata)
 
     calls, count = _structured(given.get("calls", {})), given.get("count")
     if not isinstance(calls, dict):

@@ -1,6 +1,5 @@
-"""Case tables as JSON: a list of objects, alone or under `cases`, or one object a line."""
+"""This module reads case tables in JSON: a list of objects, alone or under `cases`, or one object a line."""
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -11,12 +10,17 @@ from opgauge.cases.readers.located_json import LocatedObject, decode_located
 from opgauge.records.errors import CaseFileError
 
 _START = re.compile(r"^[^\S\n]*[\[{]", re.MULTILINE)
-# bench.json and test.json have no such key.
+# This key tells a table from bench.json and test.json, which do not have it.
 _ARGUMENTS_KEY = re.compile(r'"\s*arg(ument)?s\s*"\s*:\s*"', re.IGNORECASE)
 
 
+def has_json(text: str) -> bool:
+    """Whether a line opens a list or an object."""
+    return _START.search(text) is not None
+
+
 def is_json_table(text: str) -> bool:
-    return _START.search(text) is not None and _ARGUMENTS_KEY.search(text) is not None
+    return has_json(text) and _ARGUMENTS_KEY.search(text) is not None
 
 
 def read_json_table(text: str) -> Iterator[Row]:
@@ -32,27 +36,16 @@ def read_json_table(text: str) -> Iterator[Row]:
                 "expected a JSON object or list", place=f"line {line + between.count(chr(10), 0, blank)}"
             )
         line += between.count("\n")
-        value, end = _decode(text, start.end() - 1, line)
+        value, end = decode_located(text, start.end() - 1, line)
         yield from _rows(value, line)
         position, line = end, line + text.count("\n", start.start(), end)
-
-
-def _decode(text: str, start: int, line: int) -> tuple[Any, int]:
-    try:
-        value, end = json.JSONDecoder().raw_decode(text, start)
-        # Only a value of several lines needs the slower decoder, which notes where each object starts.
-        return decode_located(text[start:end], 0)[0] if text.find("\n", start, end) >= 0 else value, end
-    except json.JSONDecodeError as error:
-        raise CaseFileError(f"not valid JSON: {error.msg}", place=f"line {error.lineno}") from None
-    except (RecursionError, ValueError):
-        raise CaseFileError("the JSON is nested too deeply, or holds an endless number", place=f"line {line}") from None
 
 
 def _rows(value: Any, line: int) -> Iterator[Row]:
     if isinstance(value, dict):
         value = next((each for key, each in value.items() if key.lower() == "cases"), value)
     for record in value if isinstance(value, list) else [value]:
-        place = f"line {line + (record.line - 1 if isinstance(record, LocatedObject) else 0)}"
+        place = f"line {record.line if isinstance(record, LocatedObject) else line}"
         if isinstance(record, dict):
             yield from rows_of(fields_of(record, place), record.values(), place)
         elif record is not None:

@@ -1,32 +1,52 @@
-"""JSON whose objects know their line, so that a message can point at a bad case."""
+"""This module decodes JSON into objects that know their line, so that a message can point at a bad case.
+
+It uses `json`, since msgspec takes neither the NaN that Python programs write nor a value amid a copied page's text.
+"""
 
 import json
-import json.decoder
-import json.scanner
+import re
+from collections.abc import Iterator
 from typing import Any
+
+from opgauge.records.errors import CaseFileError
+
+_STRING_OR_BRACE = re.compile(r'"(?:[^"\\]++|\\.)*+"|[{}]')
 
 
 class LocatedObject(dict[str, Any]):
-    line = 1
+    """A JSON object, with the line of its file on which it opens."""
+
+    line: int
 
 
-def decode_located(text: str, start: int) -> tuple[Any, int]:
-    """The value that begins at `start`, and the offset of its end. Text around it is left alone."""
-    offset, line = 0, 1
+def decode_located(text: str, start: int, line: int) -> tuple[Any, int]:
+    """The value that begins at offset `start`, which is on this `line`, and the offset of its end."""
+    objects: list[LocatedObject] = []
 
-    def parse_object(position: tuple[str, int], *rest: Any) -> tuple[LocatedObject, int]:
-        nonlocal offset, line
-        line += text.count("\n", offset, position[1])
-        offset = position[1]
-        located = LocatedObject()
-        located.line = line
-        fields, end = json.decoder.JSONObject(position, *rest)  # type: ignore[attr-defined]
-        located.update(fields)
-        return located, end
+    def keep(pairs: list[tuple[str, Any]]) -> LocatedObject:
+        objects.append(LocatedObject(pairs))
+        objects[-1].line = line
+        return objects[-1]
 
-    # Only the standard library's Python scanner lets a caller see offsets.
-    decoder: Any = json.JSONDecoder()
-    decoder.parse_object = parse_object
-    decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
-    value, end = decoder.raw_decode(text, start)
+    try:
+        value, end = json.JSONDecoder(object_pairs_hook=keep).raw_decode(text, start)
+    except json.JSONDecodeError as error:
+        raise CaseFileError(f"not valid JSON: {error.msg}", place=f"line {error.lineno}") from None
+    except (RecursionError, ValueError):
+        raise CaseFileError("the JSON is nested too deeply, or holds an endless number", place=f"line {line}") from None
+    if text.find("\n", start, end) >= 0:
+        for located, opening_line in zip(objects, _opening_lines(text, start, end, line), strict=True):
+            located.line = opening_line
     return value, end
+
+
+def _opening_lines(text: str, start: int, end: int, line: int) -> Iterator[int]:
+    """The line on which each object opens. They come in the order in which they close, as they do from the decoder."""
+    still_open = []
+    for token in _STRING_OR_BRACE.finditer(text, start, end):
+        if token[0] == "{":
+            line += text.count("\n", start, token.start())
+            start = token.start()
+            still_open.append(line)
+        elif token[0] == "}":
+            yield still_open.pop()

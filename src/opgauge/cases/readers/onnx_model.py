@@ -9,6 +9,7 @@ from typing import Any
 
 from opgauge.cases.merging.rows import CaseCollector, Row
 from opgauge.cases.readers.onnx_suite import NotACase, node_arguments, spelled_out
+from opgauge.cases.sources import source_of
 from opgauge.records.arguments import DTYPES, TensorSpec
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError, missing_extra
@@ -37,7 +38,7 @@ def read_onnx_model(path: Path, name: str, *, batch: int, length: int) -> list[C
     for node in model.graph.node:
         try:
             if (args := graph.follow(node)) is not None:
-                collector.add(Row(f"node {node.name}", f"ai.onnx.{node.op_type}", args, name, 1), str(path))
+                collector.add(Row(f"node {node.name}", f"ai.onnx.{node.op_type}", args, name, 1), source_of(path))
         except NotACase as reason:
             left_out[f"{node.op_type} for {reason}"] += 1
     if left_out:

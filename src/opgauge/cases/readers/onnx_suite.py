@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from opgauge.cases.merging.rows import Benchmark, Row
+from opgauge.cases.merging.rows import CaseMetadata, Row
 from opgauge.records.argument_text import tensor_spec
 from opgauge.records.arguments import DTYPES, OPSET, OUTPUT_COUNT, Arguments, TensorSpec
 from opgauge.records.case import Expected
@@ -71,7 +71,9 @@ def node_test_row(test: Any) -> Row:
         if name and all(tensor is None or tensor.values is not None for tensor in tensors)
     )
     arguments = node_arguments(node, tensors, test.model.opset_import[0].version)
-    return Row(test.name, f"ai.onnx.{node.op_type}", str(arguments), benchmark=Benchmark(test.name, expected=expected))
+    return Row(
+        test.name, f"ai.onnx.{node.op_type}", str(arguments), metadata=CaseMetadata(test.name, expected=expected)
+    )
 
 
 def node_arguments(node: Any, tensors: list[TensorSpec | None], opset: int) -> Arguments:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from opgauge.cases.merging.rows import Benchmark
+from opgauge.cases.merging.rows import CaseMetadata
 from opgauge.cases.readers.webgpu.metric import evaluate_metric
 from opgauge.cases.readers.webgpu.ports import SCAN, arrange_ports
 from opgauge.records.argument_text import tensor_spec
@@ -57,7 +57,7 @@ _PORT_FIELDS = {*_Port.__struct_fields__, "allowNaN"}
 
 class Converted(Struct):
     arguments: Arguments
-    benchmark: Benchmark
+    metadata: CaseMetadata
     unsupported: set[str]
     # Whether an input asked for a formula, and got seeded values instead.
     has_formula: bool
@@ -75,7 +75,7 @@ def convert_case(op: str, entry: Any, fixtures: Any) -> Converted:
     expected = tuple(_expected(outputs, case, fixtures)) if all_given else ()
     return Converted(
         Arguments(tensors, case.attrs | counted),
-        Benchmark(case.name, case.preset, case.bench.primary, _metric_bytes(case), expected),
+        CaseMetadata(case.name, case.preset, case.bench.primary, _metric_bytes(case), expected),
         set(_unsupported(entry, case)),
         any(_kind(port) == "fillfloat32" for port in case.inputs.values()),
     )

@@ -1,6 +1,5 @@
-"""Hugging Face's bench.json and test.json, as clean files or as their pages copied from a browser."""
+"""This module reads a whole bench.json or test.json, as a clean file or as its page copied from a browser."""
 
-import json
 import logging
 import re
 from collections.abc import Iterator
@@ -19,11 +18,11 @@ _OBJECT_START = re.compile(r'\{\s*"')
 _CASES_KEY = re.compile(r'"cases"\s*:', re.IGNORECASE)
 
 
-def is_kernel_json(text: str) -> bool:
+def has_cases_key(text: str) -> bool:
     return _CASES_KEY.search(text) is not None
 
 
-def read_kernel_json(text: str, path: Path) -> Iterator[Row]:
+def read_webgpu_cases(text: str, path: Path) -> Iterator[Row]:
     document = _document(text)
     op = _operator(document, path)
     unsupported, seeded = set(document) - {"op", "cases", "fixtureArrays"}, 0
@@ -31,10 +30,10 @@ def read_kernel_json(text: str, path: Path) -> Iterator[Row]:
         place = f"line {entry.line if isinstance(entry, LocatedObject) else document.line}"
         try:
             case = convert_case(op, entry, document.get("fixtureArrays", {}))
-        except (ValueError, msgspec.ValidationError) as error:
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
             name = entry.get("name") if isinstance(entry, dict) else None
             raise CaseFileError(f"case {name!r}: {error}" if name else str(error), place=place) from None
-        yield Row(place, op, str(case.arguments), benchmark=case.benchmark)
+        yield Row(place, op, str(case.arguments), metadata=case.metadata)
         unsupported |= case.unsupported
         seeded += case.has_formula
     if unsupported:
@@ -44,13 +43,8 @@ def read_kernel_json(text: str, path: Path) -> Iterator[Row]:
 
 
 def _document(text: str) -> LocatedObject:
-    start = _OBJECT_START.search(text)
-    try:
-        document, end = decode_located(text, start.start() if start else 0)
-    except json.JSONDecodeError as error:
-        raise CaseFileError(f"not valid JSON: {error.msg}", place=f"line {error.lineno}") from None
-    except (RecursionError, ValueError):
-        raise CaseFileError("the JSON is nested too deeply, or holds an endless number") from None
+    start = found.start() if (found := _OBJECT_START.search(text)) else 0
+    document, end = decode_located(text, start, text.count("\n", 0, start) + 1)
     if more := _CASES_KEY.search(text, end):
         line = text.count("\n", 0, more.start()) + 1
         raise CaseFileError("a second list of cases: keep one in each file", place=f"line {line}")
