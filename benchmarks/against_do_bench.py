@@ -18,15 +18,15 @@ from opgauge.judge.inputs.inputs import Inputs
 from opgauge.ops import find_operator
 from opgauge.records.argument_text import parse_arguments
 from opgauge.records.job import Job, Kernel, Settings
-from opgauge.workers.device import WorkerOptions
-from opgauge.workers.placement import placed
+from opgauge.workers.options import WorkerOptions
+from opgauge.workers.placement import start_workers
 from opgauge.workers.pool import Pool
 
 
 def with_opgauge(warm_up: list[opgauge.Case], sample: list[opgauge.Case]) -> tuple[float, float]:
     kernel, settings, times = Kernel(name="aten"), Settings(seed=0, timing=True), [time.perf_counter()]
-    with placed(WorkerOptions(device="cuda", workers=None, timeout=120, warm_cache=False), None) as crews:
-        pool = Pool(crews)
+    with start_workers(WorkerOptions(device="cuda", workers=None, timeout=120, warm_cache=False), None) as devices:
+        pool = Pool(devices)
         pool.open()
         for cases in (warm_up, sample):
             pool.add([Job(case=case, kernel=kernel, settings=settings) for case in cases])

@@ -1,4 +1,4 @@
-"""The parent's peak memory and its time for a job, as the cases are multiplied.
+"""A benchmark of the parent's peak memory and its processor time for each job, as the number of cases grows.
 
 usage: python benchmarks/parent.py SOURCE COPIES
 
@@ -36,13 +36,13 @@ def answer_at_once(channel: Connection) -> None:
     timing = Timing(**figures, speedup=1.0, verdict="same", nbytes=10**7, flops=10**7, bound="memory", samples=samples)
     while channel.recv_bytes():
         for phase in PHASES:
-            channel.send_bytes(protocol.encode(protocol.Entered(phase)))
-        finished = protocol.Finished(Outcome(status="passed", timing=timing), False, False, False)
+            channel.send_bytes(protocol.encode(protocol.PhaseStarted(phase)))
+        finished = protocol.AttemptEnded(Outcome(status="passed", timing=timing), cause=None, is_timing_due=False)
         channel.send_bytes(protocol.encode(finished))
 
 
 def write_copies(source: str, copies: int, folder: Path) -> int:
-    """Each copy differs by a keyword, which a stand-in never looks at."""
+    """Writes copies of the cases, and returns their number. Copies differ by a keyword, which a stand-in ignores."""
     cases = opgauge.load_cases(source)
     for copy in range(copies):
         with (folder / f"model_{copy}.txt").open("w") as file:

@@ -1,4 +1,4 @@
-"""Untimed jobs a second with one CPU worker and with two, each on one thread. A run's start is counted.
+"""A benchmark of untimed jobs a second with one CPU worker and with two, each on one thread, start-up included.
 
 usage: python benchmarks/scaling.py SOURCE SAMPLE
 """

@@ -1,4 +1,4 @@
-"""Many candidates through one warm judge, a tenth of them crashing, hanging or leaking.
+"""A soak test that sends many candidates through one warm judge. A tenth of them crash, hang or leak.
 
 usage: python benchmarks/soak.py [CANDIDATES [WORKERS]]. Exits with 1 on a wrong outcome or a stray process.
 """
@@ -75,7 +75,7 @@ def main(candidates: int, workers: int) -> None:
             while len(flying) > (0 if is_checkpoint else IN_FLIGHT):
                 land()
             if is_checkpoint:
-                # Time for the seats to get fresh workers.
+                # Time for the slots to get fresh workers.
                 time.sleep(1)
                 others = marked(mark)
                 print(

@@ -9,7 +9,8 @@ from support import make_case, relu_trace, write_kernel
 import opgauge
 from opgauge.records.job import Job, Settings
 from opgauge.records.kernel_files import read_kernel
-from opgauge.workers.device import LocalWorkers, WorkerOptions, visible_gpus
+from opgauge.workers.local import LocalWorkers, visible_gpus
+from opgauge.workers.options import WorkerOptions
 from opgauge.workers.pool import Pool
 
 
@@ -30,7 +31,7 @@ def test_visible_gpus(tmp_path, monkeypatch, chosen, names):
     ("device", "gpus"), [("cpu", ["4", "7"]), pytest.param("cuda", ["0", "0"], marks=pytest.mark.gpu)]
 )
 def test_every_device_is_used_and_has_one_timed_call_at_a_time(tmp_path, device, gpus):
-    """Two crews on one real GPU are as two runs are, and must take turns too."""
+    """Two sets of workers on one real GPU are like two runs, and must take turns too."""
     body = f"""
         is_timed, start = not torch._C._len_torch_dispatch_stack(), time.monotonic()
         time.sleep(0.02)

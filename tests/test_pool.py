@@ -13,9 +13,9 @@ import opgauge
 from opgauge.records.job import Environment, Job, Kernel, Settings
 from opgauge.records.result import Outcome
 from opgauge.runs import execute
-from opgauge.workers.device import DeviceLost
+from opgauge.workers.device_workers import DeviceLost, JobOutcome
 from opgauge.workers.pool import Pool
-from opgauge.workers.supervisor import Judged
+from opgauge.workers.retry import Step
 
 CASES = [make_case("aten.relu.default", f"((T([{size}], f32),), {{}})") for size in range(1, 9)]
 
@@ -25,12 +25,12 @@ def jobs_of(*kernels):
     return [Job(case=case, kernel=Kernel(name=name), settings=options) for name in kernels for case in CASES]
 
 
-class FlakyCrew:
-    """Holds jobs back as a worker does for timing, and is lost by chance or to the kernel `killer`."""
+class FlakyDevice:
+    """A stand-in for a device's workers. It defers jobs at random, and is lost by chance or to the kernel `killer`."""
 
-    def __init__(self, name, seats=1, loss_rate=0.0, lives=999, seed=0):
+    def __init__(self, name, slots=1, loss_rate=0.0, lives=999, seed=0):
         self.name, self.lives, self.tries, self.loss_rate = name, lives, Counter(), loss_rate
-        self.held, self.chance, self.is_lost = [[] for _ in range(seats)], random.Random(seed), False
+        self.held, self.chance, self.is_lost = [[] for _ in range(slots)], random.Random(seed), False
 
     def open(self):
         self.lives -= 1
@@ -39,19 +39,24 @@ class FlakyCrew:
         self.held, self.is_lost = [[] for _ in self.held], False
         return Environment(device="cpu", hardware=self.name, timer="none", details={}), len(self.held)
 
-    def judge(self, seat, job):
+    def judge(self, slot, job):
         self.tries[job.kernel.name] += 1
-        self.held[seat].append(job)
+        self.held[slot].append(job)
         if job.kernel.name == "killer" or self.chance.random() < self.loss_rate:
             self.is_lost = True
-        return self.finish(seat) if self.is_lost or self.chance.random() < 0.5 else []
+        return self.finish(slot) if self.is_lost or self.chance.random() < 0.5 else []
 
-    def finish(self, seat):
-        self.retire(seat, False)
-        ended, self.held[seat] = self.held[seat], []
-        return [Judged(job, Outcome(status="passed"), job.case.args, self.chance.random() < 0.1) for job in ended]
+    def judge_alone(self, slot, job):
+        return [each._replace(next_step=Step.FINAL) for each in self.judge(slot, job) + self.finish(slot)]
 
-    def retire(self, seat, renew):
+    def finish(self, slot):
+        self.stop_worker(slot, False)
+        ended, self.held[slot] = self.held[slot], []
+        steps = self.chance.choices([Step.FINAL, Step.RETRY_ON_EMPTY_DEVICE], [9, 1], k=len(ended))
+        passed = Outcome(status="passed")
+        return [JobOutcome(job, passed, job.case.args, step) for job, step in zip(ended, steps, strict=True)]
+
+    def stop_worker(self, slot, renew):
         if self.is_lost:
             raise DeviceLost("gone")
 
@@ -59,8 +64,8 @@ class FlakyCrew:
         pass
 
 
-def outcomes(crews, jobs, stays_warm=False):
-    pool, found = Pool(crews, stays_warm=stays_warm), []
+def outcomes(devices, jobs, stays_warm=False):
+    pool, found = Pool(devices, stays_warm=stays_warm), []
     pool.open()
     pool.add(jobs)
     for judged, _ in pool.outcomes():
@@ -74,31 +79,31 @@ def outcomes(crews, jobs, stays_warm=False):
 @given(
     st.lists(st.integers(1, 3), min_size=1, max_size=3), st.sampled_from([0, 0.05, 0.3]), st.booleans(), st.integers()
 )
-def test_every_job_ends_exactly_once(seats, loss_rate, stays_warm, seed):
-    crews = [
-        FlakyCrew(str(at), count, loss_rate, lives=2 if at else 999, seed=seed + at) for at, count in enumerate(seats)
+def test_every_job_ends_exactly_once(slots, loss_rate, stays_warm, seed):
+    devices = [
+        FlakyDevice(str(at), count, loss_rate, lives=2 if at else 999, seed=seed + at) for at, count in enumerate(slots)
     ]
     jobs = jobs_of("a", "killer", "b")
-    found = outcomes(crews, jobs, stays_warm)
+    found = outcomes(devices, jobs, stays_warm)
     assert Counter(each.job for each in found) == Counter(jobs)
     assert {each.outcome.status for each in found if each.job.kernel.name == "killer"} == {"crashed"}
-    assert sum(crew.tries["killer"] for crew in crews) <= 3 * len(CASES)
+    assert sum(device.tries["killer"] for device in devices) <= 3 * len(CASES)
     if not loss_rate:
         assert {each.outcome.status for each in found if each.job.kernel.name != "killer"} == {"passed"}
 
 
 def test_with_no_device_left_it_says_so():
     with pytest.raises(opgauge.OpgaugeError, match="every device has been lost"):
-        outcomes([FlakyCrew("only", lives=1)], jobs_of("killer"))
+        outcomes([FlakyDevice("only", lives=1)], jobs_of("killer"))
 
 
 def test_a_run_on_unlike_devices_resumes_whichever_answered(tmp_path, monkeypatch):
     def run(*names):
-        crews = [FlakyCrew(name) for name in names]
-        monkeypatch.setattr(execute, "placed", lambda *_: nullcontext(crews))
+        devices = [FlakyDevice(name) for name in names]
+        monkeypatch.setattr(execute, "start_workers", lambda *_: nullcontext(devices))
         results = opgauge.run(CASES, kernels="aten", edge=False, out=tmp_path)
         assert results == opgauge.load_results(tmp_path)
-        return results, sum(crew.tries["aten"] for crew in crews)
+        return results, sum(device.tries["aten"] for device in devices)
 
     first, _ = run("H100", "H200")
     assert {result.hardware for result in first} == {"H100", "H200"}

@@ -225,14 +225,20 @@ def store_far(pointer, offset):
     tl.store(pointer + offset, 1.0)
 
 @triton.jit
-def spin(pointer):
-    while tl.load(pointer, volatile=True) != 12345.0:
-        pass
+def store_one(pointer):
+    tl.store(pointer, 1.0)
+
+def launch_for_ever(x):
+    # The endless loop is on the host. Each launch is short and is waited for, so the GPU itself never hangs.
+    scratch = x.new_zeros(1)
+    while True:
+        store_one[(1,)](scratch)
+        torch.cuda.synchronize()
 """
 GPU_HARMS = {
     "illegal_address": ("store_far[(1,)](x, 2**44)", "crashed", "context broke"),
     "device_assert": ("x[torch.tensor([99], device=x.device)]", "crashed", "context broke"),
-    "spins": ("spin[(1,)](x)", "timeout", "still running the kernel"),
+    "launches_for_ever": ("launch_for_ever(x)", "timeout", "still running the kernel"),
     "takes_all_memory": ("x.new_empty(2**44)", "error", "out of memory"),
 }
 

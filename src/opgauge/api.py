@@ -13,7 +13,7 @@ from opgauge.runs.execute import DEFAULT_OUT, Options, execute
 from opgauge.runs.jobs import Scope
 from opgauge.store import read_results
 from opgauge.warm import Judge, Submission
-from opgauge.workers.device import DEFAULT_TIMEOUT_S, WorkerOptions
+from opgauge.workers.options import DEFAULT_TIMEOUT_S, WorkerOptions
 
 if TYPE_CHECKING:
     from opgauge.deploy.session import Session

@@ -19,8 +19,8 @@ from opgauge.records.kernel_files import SOURCE_SUFFIXES, folder_names, kernel_o
 from opgauge.records.result import Outcome, Result
 from opgauge.report.feedback import USUAL_CHARACTERS, feedback_text
 from opgauge.runs.jobs import Scope, listed_cases, plan_jobs, result_of
-from opgauge.workers.device import DEFAULT_TIMEOUT_S, WorkerOptions
-from opgauge.workers.placement import placed
+from opgauge.workers.options import DEFAULT_TIMEOUT_S, WorkerOptions
+from opgauge.workers.placement import start_workers
 from opgauge.workers.pool import Pool
 
 _NOT_TRIED = Outcome(status="skipped", message="not tried, since another case had failed")
@@ -94,7 +94,7 @@ class Judge:
         self._tickets = itertools.count(1)
         with ExitStack() as stack:
             worker_options = WorkerOptions(device=device, workers=workers, timeout=timeout, warm_cache=warm_cache)
-            pool = Pool(stack.enter_context(placed(worker_options, ray)), stays_warm=True)
+            pool = Pool(stack.enter_context(start_workers(worker_options, ray)), stays_warm=True)
             self.device = pool.open()[0].device
             self._dispatcher = _Dispatcher(pool)
             stack.callback(self._dispatcher.stop)

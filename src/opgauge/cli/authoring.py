@@ -16,7 +16,7 @@ from opgauge.records.errors import OpgaugeError
 from opgauge.report.text import filled_table, inert, ratio
 from opgauge.scaffold.languages import LANGUAGES
 from opgauge.scaffold.targets import cases_by_operator
-from opgauge.workers.device import WorkerOptions
+from opgauge.workers.options import WorkerOptions
 
 _targets_argument = click.argument("targets", nargs=-1, required=True, metavar="OP|SOURCE...")
 _language_option = click.option(

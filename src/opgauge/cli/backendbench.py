@@ -23,7 +23,7 @@ from opgauge.records.result import Result
 from opgauge.runs.execute import DEFAULT_OUT, Options, execute
 from opgauge.runs.jobs import listed_cases
 from opgauge.scaffold import targets
-from opgauge.workers.device import DEFAULT_TIMEOUT_S, WorkerOptions
+from opgauge.workers.options import DEFAULT_TIMEOUT_S, WorkerOptions
 
 log = logging.getLogger(__name__)
 

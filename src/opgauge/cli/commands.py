@@ -18,7 +18,7 @@ from opgauge.records.errors import OpgaugeError
 from opgauge.report.summary import summary_text
 from opgauge.runs.execute import DEFAULT_OUT, Options, execute
 from opgauge.runs.jobs import Scope
-from opgauge.workers.device import WorkerOptions
+from opgauge.workers.options import WorkerOptions
 
 
 @click.group(

@@ -10,7 +10,7 @@ from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 from opgauge.scaffold.languages import LANGUAGES
 from opgauge.warm import Judge
-from opgauge.workers.device import WorkerOptions
+from opgauge.workers.options import WorkerOptions
 
 WARNING = "generated code runs with your rights, and the judge is no sandbox"
 

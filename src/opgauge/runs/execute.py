@@ -14,8 +14,8 @@ from opgauge.records.result import Result
 from opgauge.records.summary import Summary
 from opgauge.runs.jobs import Scope, listed_cases, plan_jobs, result_of
 from opgauge.store import RunWriter, without_samples
-from opgauge.workers.device import DEFAULT_TIMEOUT_S, WorkerOptions
-from opgauge.workers.placement import placed
+from opgauge.workers.options import DEFAULT_TIMEOUT_S, WorkerOptions
+from opgauge.workers.placement import start_workers
 from opgauge.workers.pool import JOBS_WORTH_A_WORKER, Pool
 
 DEFAULT_OUT = "opgauge-run"
@@ -48,8 +48,8 @@ def execute(
     )
     kept = (lambda result: result) if samples else without_samples
 
-    with RunWriter(folder) as store, placed(worker_options, options.ray, folder) as crews:
-        pool = Pool(crews)
+    with RunWriter(folder) as store, start_workers(worker_options, options.ray, folder) as devices:
+        pool = Pool(devices)
         environments = pool.open()
         device = environments[0].device
         jobs = _by_key([job for job in planned if kernels.runs_on(job.kernel, device)], environments, store)

@@ -10,7 +10,7 @@ from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.job import Environment, Job, Kernel, Settings
 from opgauge.records.result import Result
-from opgauge.workers.supervisor import Judged
+from opgauge.workers.device_workers import JobOutcome
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,7 @@ def plan_jobs(cases: Sequence[Case], assigned: Mapping[str, Sequence[Kernel]], s
     return [job for jobs in by_kernel.values() for job in jobs]
 
 
-def result_of(judged: Judged, environment: Environment, reproduce: str = "") -> Result:
+def result_of(judged: JobOutcome, environment: Environment, reproduce: str = "") -> Result:
     job = judged.job
     return Result(
         **msgspec.structs.asdict(judged.outcome),

@@ -1,4 +1,4 @@
-"""Which job a free worker gets next."""
+"""The queue of jobs that have not started, which chooses the next job for a free worker."""
 
 from collections import Counter, deque
 from collections.abc import Iterable
@@ -7,11 +7,13 @@ from opgauge.records.job import Job, Kernel
 
 
 class Backlog:
-    """A worker keeps to one kernel while it has jobs, since another kernel needs a fresh process.
+    """The jobs that have not started, in one queue for each kernel.
 
-    A kernel's jobs go operator by operator. Timing waits for the slowest of the checks that run together, and
+    A worker keeps to one kernel while that has jobs, since another kernel needs a fresh process. It joins other
+    workers on a kernel only if each of them would then have `least_to_share` jobs.
+
+    A kernel's jobs are grouped by operator. Timing waits for the slowest of the checks that run together, and the
     checks of one operator take about as long as each other.
-    A worker joins another on a kernel only if each would then have `least_to_share` jobs.
     """
 
     def __init__(self, jobs: Iterable[Job], *, least_to_share: int = 0) -> None:
@@ -38,7 +40,10 @@ class Backlog:
         return kernel in self._queues
 
     def take(self, *, after: Job | None) -> Job | None:
-        """`after` is the worker's last job. A worker that changes kernel starts a new one, or helps the busiest."""
+        """The next job for a worker whose last job was `after`, or None if there is none for it.
+
+        When its kernel has no jobs left, a worker takes a kernel that has no worker, or else helps the busiest.
+        """
         if not self._queues:
             return None
         if after is not None and after.kernel in self._queues:
@@ -54,7 +59,7 @@ class Backlog:
         return job
 
     def leave(self, kernel: Kernel) -> None:
-        """One of its workers takes no more of it."""
+        """Notes that one of the kernel's workers will take no more of its jobs."""
         self._workers[kernel] -= 1
         if not self._workers[kernel]:
             del self._workers[kernel]
@@ -62,9 +67,11 @@ class Backlog:
                 self._unserved.appendleft(kernel)
 
     def drop(self, kernel: Kernel) -> Iterable[Job]:
+        """Removes all of the kernel's jobs, and returns them."""
         if kernel in self._queues and kernel not in self._workers:
             self._unserved.remove(kernel)
         return self._queues.pop(kernel, ())
 
     def _jobs_each(self, kernel: Kernel) -> float:
+        """How many jobs each of the kernel's workers would have if one more joined them."""
         return len(self._queues[kernel]) / (self._workers[kernel] + 1)

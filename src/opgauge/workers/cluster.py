@@ -1,4 +1,8 @@
-"""Crews on a Ray cluster. Ray places each on a device and carries its calls; the supervising is the same."""
+"""The workers of the devices in a Ray cluster.
+
+Each device gets one Ray actor, which holds the same `LocalWorkers` that a run without Ray would use. Ray only places
+the actors and carries the calls.
+"""
 
 import logging
 import socket
@@ -17,10 +21,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.job import JUDGE_VERSION, Environment, Job
-from opgauge.workers.device import MAX_WORKERS, DeviceLost, DeviceWorkers, LocalWorkers, WorkerOptions
-from opgauge.workers.supervisor import Judged
+from opgauge.workers.device_workers import DeviceLost, DeviceWorkers, JobOutcome
+from opgauge.workers.local import LocalWorkers
+from opgauge.workers.options import MAX_WORKERS, WorkerOptions
 
-# A device that Ray has not handed over by then is in another program's use.
+# If Ray has not handed a device over after this long, another program is using it.
 PLACEMENT_WAIT_S = 60
 CLOSING_WAIT_S = 30
 # Ray would otherwise try a wrong address for many minutes.
@@ -29,7 +34,7 @@ CONNECTION_WAIT_S = 30
 
 @contextmanager
 def connected(address: str) -> Iterator[None]:
-    """A program that is on a cluster already keeps its own connection."""
+    """Connects to a cluster for the length of the block. A program that is connected already keeps its connection."""
     if ray.is_initialized():
         if address != "auto":
             raise OpgaugeError(f'this program is connected to Ray already, so its address is "auto", not {address!r}')
@@ -52,16 +57,16 @@ def connected(address: str) -> Iterator[None]:
         yield
 
 
-def crews(worker_options: WorkerOptions) -> Iterator[DeviceWorkers]:
-    """One for each GPU; or, on the CPU, for each node that has one."""
+def on_every_node(worker_options: WorkerOptions) -> Iterator[DeviceWorkers]:
+    """Yields the workers of each GPU for a CUDA run, and otherwise those of each node."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
     has_gpus = any(node["Resources"].get("GPU") for node in nodes)
     worker_options = replace(worker_options, device=worker_options.device or ("cuda" if has_gpus else "cpu"))
     resource = "GPU" if worker_options.device == "cuda" or (worker_options.device == "webgpu" and has_gpus) else "CPU"
-    able = [(node, count) for node in nodes if (count := int(node["Resources"].get(resource, 0)))]
-    if not able:
+    usable = [(node, count) for node in nodes if (count := int(node["Resources"].get(resource, 0)))]
+    if not usable:
         raise OpgaugeError(f"the Ray cluster has no {resource}")
-    for node, count in able:
+    for node, count in usable:
         name = f"node {node['NodeID'][:8]} ({node['NodeManagerAddress']})"
         if worker_options.device == "cuda":
             for number in range(count):
@@ -69,29 +74,35 @@ def crews(worker_options: WorkerOptions) -> Iterator[DeviceWorkers]:
                     f"GPU {number} of {name}", node["NodeID"], worker_options, count, num_gpus=1, num_cpus=0
                 )
         else:
-            # All of it: timing cannot share a CPU, and WebGPU chooses its own adapter.
+            # The actor takes the whole node, because timing cannot share a CPU and WebGPU chooses its own adapter.
             yield _RemoteWorkers(
                 name, node["NodeID"], worker_options, 1, **{"num_cpus": 0, f"num_{resource.lower()}s": count}
             )
 
 
-class _Hosted(LocalWorkers):
+class _Actor(LocalWorkers):
+    """The Ray actor that holds one device's workers on that device's node."""
+
     def judge_version(self) -> int:
         return JUDGE_VERSION
 
 
 class _RemoteWorkers:
-    def __init__(self, name: str, node: str, worker_options: WorkerOptions, neighbours: int, **resources: int) -> None:
+    """The `DeviceWorkers` of a device in a cluster. It forwards each call to an actor, which `open` starts anew."""
+
+    def __init__(
+        self, name: str, node: str, worker_options: WorkerOptions, devices_on_host: int, **resources: int
+    ) -> None:
         self.name = name
-        self._worker_options, self._neighbours = worker_options, neighbours
-        self._placed = ray.remote(_Hosted).options(
+        self._worker_options, self._devices_on_host = worker_options, devices_on_host
+        self._actor_class = ray.remote(_Actor).options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
             max_concurrency=(worker_options.workers or MAX_WORKERS) + 1,
             **resources,
         )
         self._actor: Any = None
-        self._is_closed = self._is_placed = False
-        # The node's own trouble, such as a full disk. Bringing it back would get its jobs blamed for that.
+        self._is_closed = self._is_reachable = False
+        # A fault of the node itself, such as a full disk. If the node came back, its jobs would be blamed for it.
         self._fault: str | None = None
         self._changing = threading.Lock()
 
@@ -103,26 +114,29 @@ class _RemoteWorkers:
                 ray.kill(self._actor)
             if self._fault is not None:
                 raise DeviceLost(self._fault)
-            self._actor = self._placed.remote(self._worker_options, neighbours=self._neighbours)
+            self._actor = self._actor_class.remote(self._worker_options, devices_on_host=self._devices_on_host)
         if (theirs := self._call("judge_version", limit_s=PLACEMENT_WAIT_S)) != JUDGE_VERSION:
             raise OpgaugeError(f"its judge is version {theirs}, and this one is {JUDGE_VERSION}")
         opened: tuple[Environment, int] = self._call("open")
         return opened
 
-    def judge(self, seat: int, job: Job) -> list[Judged]:
-        return list(self._call("judge", seat, job))
+    def judge(self, slot: int, job: Job) -> list[JobOutcome]:
+        return list(self._call("judge", slot, job))
 
-    def finish(self, seat: int) -> list[Judged]:
-        return list(self._call("finish", seat))
+    def judge_alone(self, slot: int, job: Job) -> list[JobOutcome]:
+        return list(self._call("judge_alone", slot, job))
 
-    def retire(self, seat: int, renew: bool) -> None:
-        self._call("retire", seat, renew)
+    def finish(self, slot: int) -> list[JobOutcome]:
+        return list(self._call("finish", slot))
+
+    def stop_worker(self, slot: int, renew: bool) -> None:
+        self._call("stop_worker", slot, renew)
 
     def close(self) -> None:
         with self._changing:
             was_closed, self._is_closed = self._is_closed, True
         if self._actor is not None and not was_closed:
-            if self._is_placed:
+            if self._is_reachable:
                 with suppress(DeviceLost):
                     self._call("close", limit_s=CLOSING_WAIT_S)
             ray.kill(self._actor)
@@ -131,19 +145,19 @@ class _RemoteWorkers:
         try:
             answer = ray.get(getattr(self._actor, method).remote(*arguments), timeout=limit_s)
         except GetTimeoutError:
-            self._is_placed = False
+            self._is_reachable = False
             raise DeviceLost(f"Ray did not hand it over within {limit_s} s; is another program using it?") from None
         except RayTaskError as error:
             self._fault = str(error.cause)
             raise DeviceLost(self._fault) from None
         except RayError as error:
-            self._is_placed = False
-            raise DeviceLost(_cause(error)) from None
-        self._is_placed = True
+            self._is_reachable = False
+            raise DeviceLost(_describe(error)) from None
+        self._is_reachable = True
         return answer
 
 
-def _cause(error: RayError) -> str:
+def _describe(error: RayError) -> str:
     if "ModuleNotFoundError" in str(error):
         return f"opgauge is not installed on it ({str(error).strip().splitlines()[-1]})"
     return str(error).strip().splitlines()[-1][:300]
@@ -159,6 +173,7 @@ def _check_listening(address: str) -> None:
 
 @contextmanager
 def _private_cluster() -> Iterator[str]:
+    """Starts a cluster of one node on this machine, and yields its address."""
     command = [sys.executable, "-P", "-m", "opgauge.workers.private_ray"]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True

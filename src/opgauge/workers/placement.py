@@ -1,4 +1,4 @@
-"""Puts a crew on every device, of this machine or of a Ray cluster."""
+"""The code that starts workers on every device of this machine, or of a Ray cluster."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -7,23 +7,30 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from opgauge.records.errors import OpgaugeError, missing_extra
-from opgauge.workers.device import DeviceWorkers, LocalWorkers, WorkerOptions, visible_gpus
+from opgauge.workers.device_workers import DeviceWorkers
+from opgauge.workers.local import LocalWorkers, visible_gpus
+from opgauge.workers.options import WorkerOptions
 
 
 @contextmanager
-def placed(worker_options: WorkerOptions, ray: str | None, logs: Path | None = None) -> Iterator[list[DeviceWorkers]]:
-    """No worker outlives it. `ray` is a cluster's address, or "local"."""
+def start_workers(
+    worker_options: WorkerOptions, ray: str | None, logs: Path | None = None
+) -> Iterator[list[DeviceWorkers]]:
+    """Yields the workers of each device, and stops them all when the block ends.
+
+    `ray` is a cluster's address, "local" for a private cluster, or None for this machine without Ray.
+    """
     with ExitStack() as stack:
         if ray is None:
-            crews = _on_this_machine(worker_options, logs)
+            devices = _on_this_machine(worker_options, logs)
         else:
             if find_spec("ray") is None:
                 raise OpgaugeError(missing_extra("--ray", "ray"))
             from opgauge.workers import cluster
 
             stack.enter_context(cluster.connected(ray))
-            crews = cluster.crews(worker_options)
-        yield [stack.enter_context(closing(crew)) for crew in crews]
+            devices = cluster.on_every_node(worker_options)
+        yield [stack.enter_context(closing(device)) for device in devices]
 
 
 def _on_this_machine(worker_options: WorkerOptions, logs: Path | None) -> Iterator[DeviceWorkers]:
@@ -32,6 +39,6 @@ def _on_this_machine(worker_options: WorkerOptions, logs: Path | None) -> Iterat
         yield LocalWorkers(worker_options, logs=logs)
         return
     for number, gpu in enumerate(gpus):
-        # If this torch has no CUDA, only the first may settle for the CPU.
+        # If this torch has no CUDA, only the first device's workers may fall back to the CPU.
         own = replace(worker_options, device="cuda") if number else worker_options
-        yield LocalWorkers(own, logs=logs, label=f"gpu{number}-", gpu=gpu, neighbours=len(gpus))
+        yield LocalWorkers(own, logs=logs, label=f"gpu{number}-", gpu=gpu, devices_on_host=len(gpus))

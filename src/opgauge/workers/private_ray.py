@@ -1,4 +1,4 @@
-"""A Ray node that keeps to this machine. It prints the cluster's address, and ends when its stdin closes.
+"""A program that runs a Ray node on loopback alone. It prints the cluster's address, and ends when its stdin closes.
 
 usage: python -m opgauge.workers.private_ray [ADDRESS]. With an address it joins another such node's cluster.
 """
@@ -20,8 +20,10 @@ def main(address: str | None) -> None:
     from ray._private.parameter import RayParams
 
     class QuietNode(Node):  # type: ignore[misc]
+        """A node without the API server, which contacts clouds' metadata services even with the dashboard off."""
+
         def start_api_server(self, **_: object) -> None:
-            """Even with the dashboard and usage statistics off, that process asks clouds' metadata services."""
+            """Starts nothing."""
 
     ensure_token_if_auth_enabled(create_token_if_missing=True)
     with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as folder:

@@ -1,4 +1,4 @@
-"""The parent's handle on a local launcher and its current worker."""
+"""The parent's handle on a launcher process and on the worker that it has forked."""
 
 import json
 import os

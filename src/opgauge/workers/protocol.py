@@ -1,73 +1,90 @@
-"""What a supervisor and its worker say to each other, on a socket that kernels' output never touches."""
+"""The messages between a supervisor and its worker. They travel on a socket that kernels' output never touches.
+
+The supervisor sends a `Setup`, and then one order at a time. The worker answers each with any number of
+`PhaseStarted` and `EdgeArguments`, and then with one last report.
+"""
 
 from msgspec import Struct, msgpack
 
-from opgauge.records.job import Environment, Job, Phase
+from opgauge.records.job import Cause, Environment, Job, Phase
 from opgauge.records.result import Outcome
 
-# While timing, a worker repeats its phase no more often than this: each message wakes the parent.
+# While it times, a worker repeats its phase no more often than this, because each message wakes the parent.
 HEARTBEAT_S = 0.5
 
 
 class Setup(Struct, frozen=True, kw_only=True):
-    """A worker's first message. Workers that share a device share its `lock`, unless the device has its own."""
+    """The first message to a worker, which says what device to open and how it is shared."""
 
     device: str | None
-    # The only GPU that it may see.
+    # The only GPU that the worker may see, as CUDA_VISIBLE_DEVICES names it.
     gpu: str | None
+    # How many workers share the device.
     workers: int
-    # If not, the worker lowers that number to what suits the device.
+    # If false, the worker lowers that number to what suits the device.
     is_exact: bool
     warm_cache: bool
+    # The path of the lock that those workers share, unless the device has a lock of its own.
     lock: str
 
 
-class Judge(Struct, frozen=True, tag=True):
+class JudgeJob(Struct, frozen=True, tag=True):
+    """An order to judge a job. With `may_defer`, the worker may check it now and time it later."""
+
     job: Job
     may_defer: bool
 
 
-class TimeNext(Struct, frozen=True, tag=True):
-    """Finish the job that has been deferred longest."""
+class TimeNextJob(Struct, frozen=True, tag=True):
+    """An order to time the job that has been deferred longest."""
 
 
 class Ready(Struct, tag=True):
+    """A report that the worker has opened its device, with the number of workers and the lock that it chose."""
+
     environment: Environment
     workers: int
     lock: str
 
 
-class Refused(Struct, tag=True):
+class SetupFailed(Struct, tag=True):
+    """A report that the device cannot be used, with a message for the user."""
+
     message: str
 
 
-class Entered(Struct, tag=True):
+class PhaseStarted(Struct, tag=True):
+    """A report of what the worker does next, which decides the time limit and who is blamed for a crash."""
+
     phase: Phase
 
 
-class Derived(Struct, tag=True):
-    """An edge case's arguments, sent before the kernel gets a chance to crash on them."""
+class EdgeArguments(Struct, tag=True):
+    """A report of an edge case's arguments, sent before the kernel has a chance to crash on them."""
 
     args: str
 
 
-class Deferred(Struct, tag=True):
-    """The job passed its checks and waits to be timed. Once `due`, all that wait must be timed before any other."""
+class TimingDeferred(Struct, tag=True):
+    """A report that the job has passed its checks, and waits in the worker to be timed."""
 
-    due: bool
+    # If true, all the deferred jobs must be timed before the worker gets another.
+    is_timing_due: bool
 
 
-class Finished(Struct, tag=True):
+class AttemptEnded(Struct, tag=True):
+    """A report of a job's outcome. From `cause`, the retry policy decides whether that outcome is final."""
+
     outcome: Outcome
-    spoiled: bool
-    # It ran short of memory while other workers were using some.
-    crowded: bool
-    due: bool
+    cause: Cause | None
+    # As in `TimingDeferred`.
+    is_timing_due: bool
 
 
-Report = Ready | Refused | Entered | Derived | Deferred | Finished
+Order = JudgeJob | TimeNextJob
+Report = Ready | SetupFailed | PhaseStarted | EdgeArguments | TimingDeferred | AttemptEnded
 
 encode = msgpack.encode
 decode_setup = msgpack.Decoder(Setup).decode
-decode_order = msgpack.Decoder(Judge | TimeNext).decode
+decode_order = msgpack.Decoder(Order).decode
 decode_report = msgpack.Decoder(Report).decode

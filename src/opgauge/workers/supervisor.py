@@ -1,4 +1,4 @@
-"""Gets exactly one outcome for each job, whatever the kernel does to its worker."""
+"""The supervisor of one slot, which gets exactly one outcome for each job whatever the kernel does to its worker."""
 
 import shutil
 import signal
@@ -7,55 +7,54 @@ from collections import deque
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec import structs
 
 from opgauge.records.errors import OpgaugeError
-from opgauge.records.job import LOADING, Job, Kernel, Phase
+from opgauge.records.job import LOADING, Cause, Job, Kernel, Phase
 from opgauge.records.kernel_files import lay_out
 from opgauge.records.result import Outcome
-from opgauge.workers.lock import DeviceLock
+from opgauge.workers import retry
+from opgauge.workers.device_workers import JobOutcome
+from opgauge.workers.lock import DeviceLock, LockMode
 from opgauge.workers.process import WorkerDied, WorkerProcess
 from opgauge.workers.protocol import (
     HEARTBEAT_S,
-    Deferred,
-    Derived,
-    Entered,
-    Finished,
-    Judge,
+    AttemptEnded,
+    EdgeArguments,
+    JudgeJob,
+    Order,
+    PhaseStarted,
     Ready,
-    Refused,
     Setup,
-    TimeNext,
+    SetupFailed,
+    TimeNextJob,
+    TimingDeferred,
 )
+from opgauge.workers.retry import Step, WorkerState
 
-# For the judge's own work, which a short --timeout is not meant for.
+# The time limit for the judge's own work, which a short --timeout is not meant for.
 OWN_WORK_LIMIT_S = 600.0
-# After this many failed imports in a row, a kernel's other jobs get the same outcome without waiting.
-IMPORT_ATTEMPTS = 2
-
-
-class Judged(NamedTuple):
-    job: Job
-    outcome: Outcome
-    # The arguments that were judged, which for an edge case only the worker can work out.
-    args: str
-    # It ran short of memory while other workers held some, so this outcome is not final.
-    crowded: bool = False
+# A crash or a hang in these phases is not the kernel's fault, so the job is `skipped`.
+_BLAMELESS_PHASES = (Phase.WAITING, Phase.REFERENCE)
 
 
 @dataclass(frozen=True)
-class _Attempt:
-    # None if the job waits to be timed.
+class _Reply:
+    """What came of one order, whether the worker reported it, died or ran out of time."""
+
+    # None if the job's timing was deferred.
     outcome: Outcome | None
     phase: Phase
-    spoiled: bool
-    crowded: bool = False
+    cause: Cause | None = None
 
 
 class Supervisor:
-    """A kernel that travels is laid out in `scratch` for as long as its worker lives."""
+    """The parent's side of one slot. It sends orders to the slot's worker, holds it to time limits and replaces it.
+
+    `DeviceWorkers` describes the methods that it shares with this class. A kernel that was sent from another machine
+    is written to `scratch`, and stays there for as long as its worker lives.
+    """
 
     def __init__(self, process: WorkerProcess, setup: Setup, timeout_s: float, scratch: Path) -> None:
         self._scratch = scratch
@@ -63,75 +62,51 @@ class Supervisor:
         self._setup = setup
         self._timeout_s = timeout_s
         self._ready: Ready | None = None
-        # Whose code the current worker has run.
+        # The kernel whose code the current worker has run.
         self._kernel: Kernel | None = None
         self._laid_out: Kernel | None = None
+        # The current job's arguments, and the time that its reference took.
         self._args = ""
-        # Of the latest kernel alone, since kernels may keep coming.
-        self._failed_imports: dict[Kernel, list[Outcome]] = {}
-        # Jobs that wait in the worker to be timed, with what their reference took; and those that died with it.
-        self._deferred: deque[tuple[Job, float]] = deque()
-        self._lost: deque[Job] = deque()
-        self._is_due = False
         self._reference_s = 0.0
+        # This holds the latest kernel alone, since a warm judge gets new kernels without end.
+        self._failed_loads: dict[Kernel, list[Outcome]] = {}
+        # The jobs that wait in the worker to be timed, each with the time that its reference took.
+        self._deferred: deque[tuple[Job, float]] = deque()
+        self._is_timing_due = False
+        # The deferred jobs whose worker has stopped, and which must be judged again from the start.
+        self._to_repeat: deque[Job] = deque()
 
     def ready(self) -> Ready:
-        """What its first worker found."""
+        """What a worker found out about the device. This starts one if none has run yet."""
         return self._ready or self._start()
 
-    def join(self, workers: int) -> None:
-        """Takes the number of workers that another supervisor's has settled on."""
+    def set_worker_count(self, workers: int) -> None:
+        """Fixes the number of workers that share the device, once the first of them has chosen it."""
         self._setup = structs.replace(self._setup, workers=workers, is_exact=True)
 
-    def judge(self, job: Job) -> list[Judged]:
-        """The jobs that ended meanwhile. This one may come from a later call, or from `finish`.
-
-        The caller has it `finish` one kernel's jobs before it gives it another's.
-        """
+    def judge(self, job: Job) -> list[JobOutcome]:
         if self._kernel not in (None, job.kernel):
-            self.retire()
-        judged = self._judge(job, may_defer=True)
-        return judged + (self.finish() if self._is_due or self._lost else [])
+            self.stop_worker()
+        ended = self._judge(job, may_defer=True)
+        return ended + (self.finish() if self._is_timing_due or self._to_repeat else [])
 
-    def finish(self) -> list[Judged]:
-        """Ends every job that it has been given."""
-        judged = []
-        while self._deferred or self._lost:
-            if not self._deferred:
-                judged += self._judge(self._lost.popleft(), may_defer=False)
-                continue
-            job, self._reference_s = self._deferred.popleft()
-            attempt = self._attempt(TimeNext())
-            assert attempt.outcome is not None
-            if attempt.spoiled and attempt.outcome.status == "skipped" and not attempt.crowded:
-                self._lost.append(job)
-            else:
-                judged.append(Judged(job, attempt.outcome, job.case.args, attempt.crowded))
-        return judged
+    def judge_alone(self, job: Job) -> list[JobOutcome]:
+        return self._judge(job, may_defer=False, is_alone=True)
 
-    def _judge(self, job: Job, *, may_defer: bool) -> list[Judged]:
-        self._args, self._reference_s = job.case.args, 0.0
-        failed_imports = self._failed_imports.get(job.kernel, [])
-        self._failed_imports = {job.kernel: failed_imports}
-        if len(failed_imports) >= IMPORT_ATTEMPTS:
-            return [Judged(job, failed_imports[-1], self._args)]
-        was_used = self._kernel is not None
-        attempt = self._attempt(Judge(job, may_defer))
-        is_skipped = attempt.outcome is not None and attempt.outcome.status == "skipped"
-        if was_used and attempt.spoiled and is_skipped and not attempt.crowded:
-            # An earlier job may have leaked or overwritten what this one needed.
-            attempt = self._attempt(Judge(job, False))
-        if attempt.phase not in LOADING:
-            failed_imports.clear()
-        if attempt.outcome is None:
-            self._deferred.append((job, self._reference_s))
-            return []
-        if attempt.phase in LOADING:
-            failed_imports.append(attempt.outcome)
-        # A baseline that dies or hangs on an edge case has not passed it.
-        is_moot = job.edge is not None and attempt.spoiled and attempt.phase is Phase.REFERENCE
-        outcome = structs.replace(attempt.outcome, moot=True) if is_moot else attempt.outcome
-        return [Judged(job, outcome, self._args, attempt.crowded)]
+    def finish(self) -> list[JobOutcome]:
+        ended = []
+        while self._deferred or self._to_repeat:
+            ended += self._time_next() if self._deferred else self._judge(self._to_repeat.popleft(), may_defer=False)
+        return ended
+
+    def stop_worker(self, *, renew: bool = False) -> None:
+        if self._process.is_running and not (renew and self._worker_state is WorkerState.FRESH):
+            # Tearing a context down is work for the device, so it must not happen while another worker times.
+            with closing(DeviceLock(self.ready().lock)) as lock:
+                lock.acquire(LockMode.SHARED)
+                self._stop()
+        if renew and not self._process.is_running:
+            self._start()
 
     def interrupt(self) -> None:
         self._process.interrupt()
@@ -139,59 +114,77 @@ class Supervisor:
     def close(self) -> None:
         self._process.close()
 
-    def _start(self) -> Ready:
-        self._process.start()
-        self._process.send(self._setup)
-        limit: float | None = OWN_WORK_LIMIT_S
-        try:
-            while isinstance(report := self._process.receive(limit), Entered):
-                limit = None if report.phase is Phase.WAITING else OWN_WORK_LIMIT_S
-        except (WorkerDied, TimeoutError):
-            ending = _ending(self._stop())
-            raise OpgaugeError(f"a worker could not start: it {ending}\n{self._process.last_output()}") from None
-        if isinstance(report, Refused):
-            raise OpgaugeError(report.message)
-        assert isinstance(report, Ready)
-        self._ready = report
-        return report
+    @property
+    def _worker_state(self) -> WorkerState:
+        if not self._process.is_running:
+            return WorkerState.STOPPED
+        return WorkerState.FRESH if self._kernel is None else WorkerState.USED
 
-    def retire(self, *, renew: bool = False) -> None:
-        """Ends its worker, which is work for the device too. With `renew`, leaves a fresh one ready."""
-        if self._process.is_running and not (renew and self._kernel is None):
-            with closing(DeviceLock(self.ready().lock)) as lock:
-                lock.share()
-                self._stop()
-        if renew and not self._process.is_running:
-            self._start()
+    def _judge(self, job: Job, *, may_defer: bool, is_alone: bool = False) -> list[JobOutcome]:
+        self._args, self._reference_s = job.case.args, 0.0
+        failed_loads = self._failed_loads.get(job.kernel, [])
+        self._failed_loads = {job.kernel: failed_loads}
+        if len(failed_loads) >= retry.MAX_FAILED_LOADS:
+            return [JobOutcome(job, failed_loads[-1], self._args)]
+        reply, step = self._attempt(job, JudgeJob(job, may_defer), is_alone=is_alone)
+        if step is Step.RETRY_IN_FRESH_WORKER:
+            reply, step = self._attempt(job, JudgeJob(job, may_defer=False), is_alone=is_alone)
+        if reply.phase not in LOADING:
+            failed_loads.clear()
+        if reply.outcome is None:
+            self._deferred.append((job, self._reference_s))
+            return []
+        if reply.phase in LOADING:
+            failed_loads.append(reply.outcome)
+        if step is Step.NOT_APPLICABLE:
+            return [JobOutcome(job, structs.replace(reply.outcome, moot=True), self._args)]
+        return [JobOutcome(job, reply.outcome, self._args, step)]
 
-    def _stop(self) -> int:
-        self._kernel = self._laid_out = None
-        self._lost += [job for job, _ in self._deferred]
-        self._deferred.clear()
-        code = self._process.stop()
-        shutil.rmtree(self._scratch, ignore_errors=True)
-        return code
+    def _time_next(self) -> list[JobOutcome]:
+        job, self._reference_s = self._deferred.popleft()
+        reply, step = self._attempt(job, TimeNextJob(), is_alone=False)
+        assert reply.outcome is not None
+        if step is Step.RETRY_IN_FRESH_WORKER:
+            self._to_repeat.append(job)
+            return []
+        return [JobOutcome(job, reply.outcome, job.case.args, step)]
 
-    def _attempt(self, order: Judge | TimeNext) -> _Attempt:
-        if isinstance(order, Judge):
+    def _attempt(self, job: Job, order: Order, *, is_alone: bool) -> tuple[_Reply, Step]:
+        """Has the order carried out, and looks up the job's next step."""
+        worker = self._worker_state
+        reply = self._send_with_kernel(order)
+        attempt = retry.Attempt(
+            cause=reply.cause,
+            phase=reply.phase,
+            is_skipped=reply.outcome is not None and reply.outcome.status == "skipped",
+            is_edge_case=job.edge is not None,
+            worker=worker,
+            has_contention=self.ready().workers > 1 and not is_alone,
+        )
+        return reply, retry.after_attempt(attempt)
+
+    def _send_with_kernel(self, order: Order) -> _Reply:
+        """Makes sure that there is a worker and that it can find the kernel's files, and then sends the order."""
+        if isinstance(order, JudgeJob):
             if not self._process.is_running:
                 self._start()
             self._kernel = order.job.kernel
             self._laid_out = self._laid_out or lay_out(self._kernel, self._scratch)
-            order = Judge(structs.replace(order.job, kernel=self._laid_out), order.may_defer)
-        attempt = self._carry_out(order)
-        if attempt.outcome is None or str(self._scratch) not in attempt.outcome.message:
-            return attempt
-        message = attempt.outcome.message.replace(f"{self._scratch}/", "")
-        return replace(attempt, outcome=structs.replace(attempt.outcome, message=message))
+            order = JudgeJob(structs.replace(order.job, kernel=self._laid_out), order.may_defer)
+        reply = self._send(order)
+        if reply.outcome is None or str(self._scratch) not in reply.outcome.message:
+            return reply
+        message = reply.outcome.message.replace(f"{self._scratch}/", "")
+        return replace(reply, outcome=structs.replace(reply.outcome, message=message))
 
-    def _carry_out(self, order: Judge | TimeNext) -> _Attempt:
+    def _send(self, order: Order) -> _Reply:
+        """Sends the order and follows the worker through its phases. A worker that needs a restart is stopped."""
         self._process.send(order)
         phase, started = Phase.WAITING, time.monotonic()
         limit: float | None = OWN_WORK_LIMIT_S
         try:
-            while isinstance(report := self._process.receive(limit), Entered | Derived):
-                if isinstance(report, Derived):
+            while isinstance(report := self._process.receive(limit), PhaseStarted | EdgeArguments):
+                if isinstance(report, EdgeArguments):
                     self._args = report.args
                     continue
                 if phase is Phase.REFERENCE:
@@ -200,19 +193,43 @@ class Supervisor:
                 limit = self._limit(phase)
         except TimeoutError:
             self._stop()
-            return _Attempt(self._timed_out(phase, limit), phase, True)
+            return _Reply(self._timed_out(phase, limit), phase, Cause.TIMED_OUT)
         except WorkerDied:
-            message = f"the worker {_ending(self._stop())} while {phase}\n{self._process.last_output()}".strip()
-            return _Attempt(Outcome(status="skipped" if _is_own(phase) else "crashed", message=message), phase, True)
-        assert isinstance(report, Deferred | Finished)
-        self._is_due = report.due
-        if isinstance(report, Deferred):
-            return _Attempt(None, phase, False)
-        if report.spoiled:
+            return _Reply(self._died(phase, self._stop()), phase, Cause.WORKER_DIED)
+        assert isinstance(report, TimingDeferred | AttemptEnded)
+        self._is_timing_due = report.is_timing_due
+        if isinstance(report, TimingDeferred):
+            return _Reply(None, phase)
+        if retry.needs_restart(report.cause):
             self._stop()
-        return _Attempt(report.outcome, phase, report.spoiled, report.crowded)
+        return _Reply(report.outcome, phase, report.cause)
+
+    def _start(self) -> Ready:
+        self._process.start()
+        self._process.send(self._setup)
+        limit: float | None = OWN_WORK_LIMIT_S
+        try:
+            while isinstance(report := self._process.receive(limit), PhaseStarted):
+                limit = None if report.phase is Phase.WAITING else OWN_WORK_LIMIT_S
+        except (WorkerDied, TimeoutError):
+            ending = _describe_exit(self._stop())
+            raise OpgaugeError(f"a worker could not start: it {ending}\n{self._process.last_output()}") from None
+        if isinstance(report, SetupFailed):
+            raise OpgaugeError(report.message)
+        assert isinstance(report, Ready)
+        self._ready = report
+        return report
+
+    def _stop(self) -> int:
+        self._kernel = self._laid_out = None
+        self._to_repeat += [job for job, _ in self._deferred]
+        self._deferred.clear()
+        code = self._process.stop()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        return code
 
     def _limit(self, phase: Phase) -> float | None:
+        """How many seconds the worker may stay silent in this phase. None means for ever."""
         if phase is Phase.WAITING:
             return None
         if phase is Phase.TIMING:
@@ -224,14 +241,16 @@ class Supervisor:
 
     def _timed_out(self, phase: Phase, limit: float | None) -> Outcome:
         message = f"still {phase} after {limit:.3g} s; --timeout raises the limit"
-        return Outcome(status="skipped" if _is_own(phase) else "timeout", message=message, timeout_s=self._timeout_s)
+        return Outcome(
+            status="skipped" if phase in _BLAMELESS_PHASES else "timeout", message=message, timeout_s=self._timeout_s
+        )
+
+    def _died(self, phase: Phase, code: int) -> Outcome:
+        message = f"the worker {_describe_exit(code)} while {phase}\n{self._process.last_output()}".strip()
+        return Outcome(status="skipped" if phase in _BLAMELESS_PHASES else "crashed", message=message)
 
 
-def _is_own(phase: Phase) -> bool:
-    return phase in (Phase.WAITING, Phase.REFERENCE)
-
-
-def _ending(code: int) -> str:
+def _describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}"
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")

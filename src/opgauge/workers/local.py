@@ -1,81 +1,32 @@
-"""The workers of one device, wherever that is."""
+"""The workers of a device on this machine."""
 
 import os
 import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 import psutil
 
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.job import Environment, Job
+from opgauge.workers.device_workers import JobOutcome
+from opgauge.workers.options import MAX_DEFAULT_WORKERS, WorkerOptions
 from opgauge.workers.process import WorkerProcess
 from opgauge.workers.protocol import Setup
-from opgauge.workers.supervisor import Judged, Supervisor
+from opgauge.workers.supervisor import Supervisor
 
-DEVICES = ("cpu", "cuda", "webgpu")
-DEFAULT_TIMEOUT_S = 120.0
-# The longest wait that the system's poll takes is 24 days.
-MAX_TIMEOUT_S = 1e6
-MAX_WORKERS = 256
-# With more, a GPU spends its time switching between them.
-MOST_USUAL_WORKERS = 16
-# What one needs on the host, with CUDA's libraries loaded.
+# The host memory that one worker needs, with CUDA's libraries loaded.
 WORKER_BYTES = 3 * 2**30
 
 
-@dataclass(frozen=True, kw_only=True)
-class WorkerOptions:
-    """How every crew of a pool works."""
-
-    # None is the best there is.
-    device: str | None
-    # On each device. None leaves it to the device, which takes no more than `worthwhile_workers`.
-    workers: int | None
-    timeout: float
-    warm_cache: bool
-    worthwhile_workers: int = MOST_USUAL_WORKERS
-
-    def __post_init__(self) -> None:
-        if self.device not in (None, *DEVICES):
-            raise OpgaugeError(f"the device must be one of {', '.join(DEVICES)}, not {self.device!r}")
-        if not 0 < self.timeout <= MAX_TIMEOUT_S:
-            raise OpgaugeError(f"the timeout must be over 0 and at most {MAX_TIMEOUT_S:,.0f} seconds")
-        if self.workers is not None and not 1 <= self.workers <= MAX_WORKERS:
-            raise OpgaugeError(f"the number of workers must be from 1 to {MAX_WORKERS}")
-
-
-class DeviceLost(Exception):
-    """Its machine, or the process that holds it, is gone."""
-
-
-class DeviceWorkers(Protocol):
-    """Seats may be called side by side. Any call may raise DeviceLost, after which `open` may bring it back."""
-
-    name: str
-
-    def open(self) -> tuple[Environment, int]:
-        """Waits until the device is known. Gives the number of seats too."""
-
-    def judge(self, seat: int, job: Job) -> list[Judged]: ...
-
-    def finish(self, seat: int) -> list[Judged]: ...
-
-    def retire(self, seat: int, renew: bool) -> None:
-        """Ends the seat's worker, and with `renew` gets a fresh one ready."""
-
-    def close(self) -> None:
-        """Safe while other threads are in a call, which then ends."""
-
-
 class LocalWorkers:
-    """`gpu` is one entry of CUDA_VISIBLE_DEVICES, and `neighbours` how many crews share this machine's cores.
+    """The `DeviceWorkers` of a device on this machine, with one supervisor for each slot.
 
-    Logs go in `logs`, with `label` in their names. Without that folder each is kept only while its worker lives.
+    `gpu` names the device as CUDA_VISIBLE_DEVICES does. `devices_on_host` is the number of devices whose workers
+    divide this machine's cores and memory. What workers print goes to files in the folder `logs`, which have `label`
+    in their names. Without that folder it is not kept.
     """
 
     def __init__(
@@ -85,11 +36,11 @@ class LocalWorkers:
         logs: Path | None = None,
         label: str = "",
         gpu: str | None = None,
-        neighbours: int = 1,
+        devices_on_host: int = 1,
     ) -> None:
         self.name = "this machine" if gpu is None else f"GPU {gpu}"
         self._supervisors: list[Supervisor] = []
-        workers = worker_options.workers or _usual_workers(worker_options, neighbours)
+        workers = worker_options.workers or _default_workers(worker_options, devices_on_host)
         try:
             with _errors_named(logs):
                 self._scratch = tempfile.TemporaryDirectory(prefix="opgauge-", ignore_cleanup_errors=True)
@@ -102,7 +53,7 @@ class LocalWorkers:
                     warm_cache=worker_options.warm_cache,
                     lock=str(scratch / "device"),
                 )
-                # They all import torch at once, before any has seen the device.
+                # All the launchers import torch at once. `open` closes those that the device has no room for.
                 for number in range(workers):
                     process = WorkerProcess((logs or scratch) / f"worker-{label}{number}.log", keeps_log=bool(logs))
                     self._supervisors.append(Supervisor(process, setup, worker_options.timeout, scratch / str(number)))
@@ -115,20 +66,24 @@ class LocalWorkers:
         _close(self._supervisors[ready.workers :])
         del self._supervisors[ready.workers :]
         for supervisor in self._supervisors:
-            supervisor.join(ready.workers)
+            supervisor.set_worker_count(ready.workers)
         return ready.environment, ready.workers
 
-    def judge(self, seat: int, job: Job) -> list[Judged]:
+    def judge(self, slot: int, job: Job) -> list[JobOutcome]:
         with _errors_named(None):
-            return self._supervisors[seat].judge(job)
+            return self._supervisors[slot].judge(job)
 
-    def finish(self, seat: int) -> list[Judged]:
+    def judge_alone(self, slot: int, job: Job) -> list[JobOutcome]:
         with _errors_named(None):
-            return self._supervisors[seat].finish()
+            return self._supervisors[slot].judge_alone(job)
 
-    def retire(self, seat: int, renew: bool) -> None:
+    def finish(self, slot: int) -> list[JobOutcome]:
         with _errors_named(None):
-            self._supervisors[seat].retire(renew=renew)
+            return self._supervisors[slot].finish()
+
+    def stop_worker(self, slot: int, renew: bool) -> None:
+        with _errors_named(None):
+            self._supervisors[slot].stop_worker(renew=renew)
 
     def close(self) -> None:
         _close(self._supervisors)
@@ -149,11 +104,11 @@ def visible_gpus() -> list[str]:
     return [str(number) for number, _ in enumerate(listed.stdout.split())]
 
 
-def _usual_workers(worker_options: WorkerOptions, neighbours: int) -> int:
+def _default_workers(worker_options: WorkerOptions, devices_on_host: int) -> int:
     if worker_options.device not in (None, "cuda") or not Path("/dev/nvidiactl").exists():
         return 1
     cores, room = len(psutil.Process().cpu_affinity() or ()), psutil.virtual_memory().available // WORKER_BYTES
-    return max(min(min(cores, room, worker_options.worthwhile_workers) // neighbours, MOST_USUAL_WORKERS), 1)
+    return max(min(min(cores, room, worker_options.worthwhile_workers) // devices_on_host, MAX_DEFAULT_WORKERS), 1)
 
 
 def _close(supervisors: list[Supervisor]) -> None:
@@ -165,6 +120,7 @@ def _close(supervisors: list[Supervisor]) -> None:
 
 @contextmanager
 def _errors_named(folder: Path | None) -> Iterator[None]:
+    """Turns an error of the system, such as a full disk, into a message that names its place."""
     try:
         yield
     except OSError as error:

@@ -1,0 +1,37 @@
+"""The user's options for worker processes, with their defaults and limits."""
+
+from dataclasses import dataclass
+
+from opgauge.records.errors import OpgaugeError
+
+DEVICES = ("cpu", "cuda", "webgpu")
+DEFAULT_TIMEOUT_S = 120.0
+# The longest wait that the system's poll takes is 24 days.
+MAX_TIMEOUT_S = 1e6
+MAX_WORKERS = 256
+# With more workers than this, a GPU spends its time switching between them.
+MAX_DEFAULT_WORKERS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerOptions:
+    """The options that apply to the workers of every device in a pool. Values out of range raise OpgaugeError."""
+
+    # None means CUDA if there is a GPU, and otherwise the CPU.
+    device: str | None
+    # The number of workers on each device. None means as many as suit the machine, up to `worthwhile_workers`.
+    workers: int | None
+    # How many seconds a kernel's import, or one call of it, may take.
+    timeout: float
+    # Whether timed calls on a GPU find its L2 cache as the call before left it.
+    warm_cache: bool
+    # How many workers the run has enough jobs for.
+    worthwhile_workers: int = MAX_DEFAULT_WORKERS
+
+    def __post_init__(self) -> None:
+        if self.device not in (None, *DEVICES):
+            raise OpgaugeError(f"the device must be one of {', '.join(DEVICES)}, not {self.device!r}")
+        if not 0 < self.timeout <= MAX_TIMEOUT_S:
+            raise OpgaugeError(f"the timeout must be over 0 and at most {MAX_TIMEOUT_S:,.0f} seconds")
+        if self.workers is not None and not 1 <= self.workers <= MAX_WORKERS:
+            raise OpgaugeError(f"the number of workers must be from 1 to {MAX_WORKERS}")
