@@ -44,6 +44,7 @@ def write(root, folder, name, text):
     (root / folder / name.replace("*", f"{folder}_implementation")).write_text(text)
 
 
+@pytest.mark.cpp
 def test_a_cpp_kernel_is_built_once_and_a_failure_has_the_compilers_message(tmp_path, monkeypatch):
     write(tmp_path / "k", "sub__Tensor", "*_v1.cpp", SUBTRACT)
     write(tmp_path / "k", "sub__Tensor", "*_v2.cpp", '\n#include "absent.h"')
@@ -64,6 +65,7 @@ def test_a_cpp_kernel_is_built_once_and_a_failure_has_the_compilers_message(tmp_
     assert [route.kernel for route in session.routes] == ["sub__Tensor_implementation_v1"]
 
 
+@pytest.mark.cpp
 def test_a_skeleton_builds_even_with_the_name_of_a_c_function(tmp_path):
     cases = write_trace(tmp_path / "model.txt", "aten.tanh.default", "((T([9], f32),), {})")
     file = Path(opgauge("new", "tanh", cases, "--language", "cpp", "--out", tmp_path / "k").stdout.strip())
@@ -95,6 +97,8 @@ def test_files_with_one_stem_are_one_kernel_and_headers_are_part_of_it(tmp_path)
 
 
 @pytest.mark.gpu
+@pytest.mark.cpp
+@pytest.mark.nvcc
 def test_cuda_kernels_from_a_directory(tmp_path):
     write(tmp_path / "k", "neg", "*_pair.cu", NEGATE)
     write(tmp_path / "k", "neg", "*_pair.cpp", "at::Tensor neg(const at::Tensor& given);")

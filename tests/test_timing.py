@@ -148,6 +148,7 @@ def test_a_kernels_settings_hold_for_it_and_not_for_its_baseline(setting, readin
     assert backend_flags._read() == stock
 
 
+@pytest.mark.cpp
 def test_torch_compile_is_a_peer(device):
     def compiled(op, args):
         return judge_case(make_case(op, args), Kernel(name="compile"), device=device, timing=True)
