@@ -17,7 +17,8 @@ import opgauge
 from opgauge.judge.inputs.inputs import Inputs
 from opgauge.ops import find_operator
 from opgauge.records.argument_text import parse_arguments
-from opgauge.records.job import Job, Kernel, Settings
+from opgauge.records.job import Job, Settings
+from opgauge.records.kernel import Kernel
 from opgauge.workers.options import WorkerOptions
 from opgauge.workers.placement import start_workers
 from opgauge.workers.pool import Pool

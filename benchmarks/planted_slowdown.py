@@ -8,7 +8,6 @@ The slowed kernel is timed as a user's is, with new values for every call.
 import sys
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
 from statistics import median, quantiles
 from typing import Any
 
@@ -16,9 +15,11 @@ import torch
 
 import opgauge
 from opgauge.judge.reference.setup import reference_for
-from opgauge.judge.timing.sampling import Bench
+from opgauge.judge.timing.measurement import Measurement
+from opgauge.judge.timing.sampler import FunctionSampler
 from opgauge.records.errors import Unjudgeable
-from opgauge.records.job import Job, Kernel, Settings
+from opgauge.records.job import Job, Settings
+from opgauge.records.kernel import Kernel
 from opgauge.runtimes import open_runtime
 
 SLOWDOWN = 0.1
@@ -51,10 +52,11 @@ def main(source: str, sample: int) -> None:
         except Unjudgeable:
             continue
         baseline = reference.operator.baseline
-        plain = Bench(reference, baseline, runtime, setting=nullcontext, trusted=True)
-        if (usual_s := plain.measure(lambda: None, stated_bytes=None).kernel_s) > SHORTEST_S:
-            bench = Bench(reference, slowed(baseline, SLOWDOWN * usual_s), runtime, setting=nullcontext, trusted=False)
-            timings.append(bench.measure(lambda: None, stated_bytes=None))
+        plain = Measurement(reference, FunctionSampler(baseline, runtime), runtime, trusted=True)
+        if (usual_s := plain.take(lambda: None, stated_bytes=None).kernel_s) > SHORTEST_S:
+            slower = FunctionSampler(slowed(baseline, SLOWDOWN * usual_s), runtime)
+            bench = Measurement(reference, slower, runtime, trusted=False)
+            timings.append(bench.take(lambda: None, stated_bytes=None))
     verdicts = Counter(timing.verdict for timing in timings)
     low, *_, high = cuts = quantiles([1 / timing.speedup - 1 for timing in timings], n=20)
     print(f"{len(timings)} cases over 20 us on {torch.cuda.get_device_name()}: {dict(verdicts)}")

@@ -3,6 +3,7 @@
 pytest loads it into every test run, so it is outside the package, which it imports only for a marked test.
 """
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,7 +72,11 @@ def _parts(
         raise OpgaugeError(f"`per` must be 'operator' or 'case', not {per!r}")
     found = [folder / source if (folder / source).exists() else source for source in sources]
     cases = listed_cases(load_cases(*found, seed=seed, **filters))
-    assigned = KernelSet(folder / kernels).assign_any(case.op for case in cases)
+    kernel_set = KernelSet(folder / kernels)
+    assigned = kernel_set.assign_any(case.op for case in cases)
+    # With `ops`, the other operators' folders are left out on purpose.
+    if not filters.get("ops") and (unused := kernel_set.unused_folders({case.op for case in cases})):
+        warnings.warn(f"not tested, since no case is for them: {unused}", stacklevel=1)
     groups: dict[str, list[Case]] = {}
     for case in cases:
         if case.op in assigned:
@@ -123,8 +128,10 @@ def pytest_runtest_call(item: pytest.Item) -> None:
     """Here rather than in the fixture, so that a wrong kernel is a failure and not an error."""
     if (submission := item.stash.get(_SUBMISSION, None)) is None:
         return
-    results = submission.results()
-    if any(result.failed or result.status == "delegated" for result in results):
+    from opgauge.records.policy import PYTEST, Decision
+
+    decision = PYTEST.decide(submission.results())
+    if decision is Decision.FAILED:
         pytest.fail(submission.feedback(), pytrace=False)
-    if not any(result.status == "passed" and result.edge is None for result in results):
+    if decision is Decision.NOT_JUDGED:
         pytest.skip(submission.feedback())

@@ -1,20 +1,26 @@
 """Builds case files and kernel directories, and runs the judge as a user would or in this process."""
 
-import hashlib
 import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 
 import psutil
+from msgspec import structs
 
 from opgauge.cases.merging.rows import CaseCollector, Row
+from opgauge.judge.candidate.in_process import InProcessCandidate
+from opgauge.judge.progress import Progress
 from opgauge.judge.trial import Trial
-from opgauge.records.job import Job, Kernel, Settings
+from opgauge.kernels.snapshot import kernel_from_source
+from opgauge.records.job import Job, Settings
+from opgauge.records.kernel import Kernel
 from opgauge.runtimes import open_runtime
 
 DATA = Path(__file__).parent / "data"
@@ -68,14 +74,15 @@ def judge(op, args, parameters=None, body=None, *, prelude="", device="cpu", see
     kernel = Kernel(name="aten")
     if body is not None:
         source = kernel_source("kernel", parameters, body, prelude).encode()
-        digest = hashlib.sha256(source + os.urandom(8)).hexdigest()
-        kernel = Kernel(name="test", path=f"/absent/op/{digest}.py", function="kernel", source=source, digest=digest)
+        kernel = structs.replace(kernel_from_source("op/test.py", source), function="kernel")
     return judge_case(make_case(op, args), kernel, device=device, seed=seed, timing=timing, edge=edge)
 
 
 def judge_case(case, kernel, *, device="cpu", seed=0, timing=False, edge=None):
     job = Job(case=case, kernel=kernel, settings=Settings(seed=seed, timing=timing), edge=edge)
-    return Trial(job, runtime(device), lambda phase: None).judge()
+    on = runtime(device)
+    with tempfile.TemporaryDirectory() as scratch, closing(InProcessCandidate(kernel, on, Path(scratch))) as candidate:
+        return Trial(job, candidate, on, Progress(on)).judge()
 
 
 def is_gone(process):

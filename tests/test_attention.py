@@ -6,7 +6,7 @@ from support import judge, judge_case
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import opgauge
-from opgauge.records.job import Kernel
+from opgauge.records.kernel import Kernel
 
 gpu = pytest.mark.gpu
 BACKENDS = [

@@ -55,7 +55,8 @@ def test_a_failure_reproduces_from_any_folder(mixed, tmp_path):
     assert bad["reproduce"] in done.stdout
     assert bad["reproduce"] in bad["message"]
     assert opgauge(*shlex.split(bad["reproduce"])[1:], cwd=tmp_path).returncode == 1
-    assert json_rows("results", tmp_path / "opgauge-run") == [bad]
+    assert json_rows("results", folder / "run" / "reproduce") == [bad]
+    assert not list(tmp_path.iterdir())
 
 
 def test_users_text_stays_text(mixed, tmp_path):

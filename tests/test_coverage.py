@@ -7,7 +7,8 @@ from support import judge, judge_case, make_case, runtime
 from opgauge import load_cases
 from opgauge.judge.reference.setup import reference_for
 from opgauge.ops.aten.dropped import DROPPED
-from opgauge.records.job import Job, Kernel, Settings
+from opgauge.records.job import Job, Settings
+from opgauge.records.kernel import Kernel
 
 ATEN = Kernel(name="aten")
 # cuDNN is for GPUs, and no FFT library takes half precision at the recorded size.

@@ -7,8 +7,8 @@ import pytest
 from support import make_case, relu_trace, write_kernel
 
 import opgauge
+from opgauge.kernels.snapshot import read_kernel
 from opgauge.records.job import Job, Settings
-from opgauge.records.kernel_files import read_kernel
 from opgauge.workers.local import LocalWorkers, visible_gpus
 from opgauge.workers.options import WorkerOptions
 from opgauge.workers.pool import Pool
@@ -63,7 +63,7 @@ def test_results_do_not_depend_on_the_number_of_workers(tmp_path):
     write_kernel(tmp_path / "k", "return x.clamp_min(0)", name="right")
     cases, options = opgauge.load_cases(relu_trace(tmp_path, 9)), {"device": "cpu", "timing": False}
     one, three = (
-        opgauge.run(cases, kernels=tmp_path / "k", workers=workers, out=tmp_path / str(workers), **options)
+        opgauge.run(cases, kernels=tmp_path / "k", workers=workers, out=tmp_path / "run", rerun=True, **options)
         for workers in (1, 3)
     )
     assert one == three and {result.status for result in one} == {"passed", "wrong"}

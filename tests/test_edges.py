@@ -92,7 +92,7 @@ def test_edges_in_a_run(tmp_path):
     crash = usual["transposed"]
     assert (crash["status"], crash["args"]) == ("crashed", "((T([67, 67], f32, stride=(1, 67)),), {})")
     assert opgauge(*shlex.split(crash["reproduce"])[1:], cwd=tmp_path).returncode == 1
-    assert json_rows("results", tmp_path / "opgauge-run")[0]["args"] == crash["args"]
+    assert json_rows("results", tmp_path / "run" / "reproduce")[0]["args"] == crash["args"]
     assert list(rows("--no-edge")) == [None]
     assert rows("--other-dtypes")["bfloat16"]["status"] == "error"
 

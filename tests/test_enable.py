@@ -12,6 +12,7 @@ from torch import nn
 
 import opgauge
 from opgauge.deploy import evidence
+from opgauge.deploy.call_key import call_key, quick_key
 from opgauge.records.result import Timing
 
 # Tells a kernel's answer from ATen's, since no judge is looking.
@@ -204,3 +205,31 @@ def test_an_unchanged_model_trains_on_the_library_as_on_aten(device):
 def test_importing_opgauge_still_leaves_torch_alone():
     code = "import opgauge, sys; assert opgauge.enable; assert 'torch' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_win_that_a_later_result_replaced_is_not_used(tmp_path):
+    slow = tmp_path / "slow"
+    body = f"if os.path.exists({str(slow)!r}): time.sleep(0.2)\nreturn x.new_full((), x[:1].numpy().max())"
+    write_kernel(tmp_path / "k", body, folder="max")
+    cases = opgauge.load_cases(write_trace(tmp_path / "m.txt", "aten.max.default", "((T([9000000], u8, (0,)),), {})"))
+
+    def is_used(seed):
+        opgauge.run(cases, kernels=tmp_path / "k", device="cpu", edge=False, seed=seed, out=tmp_path / "run")
+        with enable(tmp_path / "k", run=tmp_path / "run") as session:
+            return not session.left_out
+
+    first = is_used(0)
+    slow.touch()
+    # Asking for the first seed again makes its stored win the current result.
+    assert (first, is_used(1), is_used(0)) == (True, False, True)
+
+
+@pytest.mark.parametrize("op", [torch.ops.aten.mul.Tensor, torch.ops.aten.pow.Tensor_Scalar], ids=str)
+def test_numbers_that_are_equal_but_promote_differently_are_different_calls(op):
+    for key in (lambda number: call_key(op, (X, number), {}), lambda number: quick_key((X, number))):
+        assert len({key(1), key(1.0), key(True)}) == 3
+
+
+def test_a_whole_number_for_a_float_parameter_is_the_same_call():
+    dropout = torch.ops.aten.native_dropout.default
+    assert call_key(dropout, (X, 1, True), {}) == call_key(dropout, (X, 1.0, True), {})

@@ -8,7 +8,7 @@ import torch
 from support import DATA, json_rows, opgauge, write_trace
 
 from opgauge import load_cases
-from opgauge.kernels.selection import LIBRARY
+from opgauge.kernels.directory import LIBRARY
 
 ON_A_GPU_ONLY = re.compile("wgsl|cudnn")
 INTERPRETER = {"TRITON_INTERPRET": "1"}

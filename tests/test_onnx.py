@@ -21,7 +21,7 @@ from opgauge.judge.reference.reference import Effects, make_reference
 from opgauge.ops import find_operator
 from opgauge.records.argument_text import parse_arguments
 from opgauge.records.errors import Unjudgeable
-from opgauge.records.job import Kernel
+from opgauge.records.kernel import Kernel
 
 ONNXRUNTIME = Kernel(name="onnxruntime")
 

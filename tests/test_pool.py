@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from support import make_case
 
 import opgauge
-from opgauge.records.job import Environment, Job, Kernel, Settings
+from opgauge.records.job import Environment, Job, Settings
+from opgauge.records.kernel import Kernel
 from opgauge.records.result import Outcome
 from opgauge.runs import execute
 from opgauge.workers.device_workers import DeviceLost, JobOutcome

@@ -9,7 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from opgauge.judge.reference.setup import reference_for
 from opgauge.judge.timing import roofline
 from opgauge.judge.timing.roofline import bytes_and_flops
-from opgauge.records.job import Job, Kernel, Settings
+from opgauge.records.job import Job, Settings
+from opgauge.records.kernel import Kernel
 
 IMAGE, OUT = "T([2, 6, 8, 8], f32)", "T([2, 4, 8, 8], f32)"
 BACKWARD = "[0], [1, 1], [1, 1], [1, 1], False, [0, 0]"

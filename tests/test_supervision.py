@@ -7,7 +7,8 @@ import pytest
 from support import json_rows, make_case, opgauge, relu_trace, wait_until, write_kernel
 
 import opgauge as api
-from opgauge.records.job import Job, Kernel, Settings
+from opgauge.records.job import Job, Settings
+from opgauge.records.kernel import Kernel
 from opgauge.workers.backlog import Backlog
 
 # Each goes wrong on the second of three cases only.

@@ -7,8 +7,8 @@ import torch
 from support import judge, judge_case, make_case
 
 from opgauge.judge.candidate import backend_flags
-from opgauge.judge.timing import sampling
-from opgauge.records.job import Kernel
+from opgauge.judge.timing import measurement
+from opgauge.records.kernel import Kernel
 from opgauge.records.result import Outcome
 from opgauge.runtimes import open_runtime
 from opgauge.runtimes.cpu import WallClock
@@ -31,7 +31,7 @@ def clock(monkeypatch):
             return Reading(seconds(side, next(turns)) if side else 1e-9, lambda: outputs)
 
         monkeypatch.setattr(WallClock, "time", time)
-        monkeypatch.setattr(sampling, "BUDGET_S", 1e6)
+        monkeypatch.setattr(measurement, "BUDGET_S", 1e6)
         return lambda: judge(*RELU, "x", "return x.clamp_min(0)", timing=True).timing
 
     return use
@@ -46,7 +46,7 @@ def test_sampling_stops_once_the_answer_is_clear(clock):
 def test_an_unclear_answer_gets_more_rounds_until_the_budget_ends(clock, monkeypatch):
     noisy = clock(lambda _, turn: 1 + turn**2 % 11)
     assert (noisy().verdict, len(noisy().samples["kernel"])) == ("unclear", 64)
-    monkeypatch.setattr(sampling, "BUDGET_S", 0)
+    monkeypatch.setattr(measurement, "BUDGET_S", 0)
     assert len(noisy().samples["kernel"]) == 8
 
 

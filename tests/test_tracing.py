@@ -11,7 +11,7 @@ import transformers
 from support import judge_case, opgauge
 
 import opgauge as api
-from opgauge.records.job import Kernel
+from opgauge.records.kernel import Kernel
 from opgauge.tracing.models import Workload, record_model
 
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -63,7 +63,7 @@ def load_cases(
 def run(
     cases: Iterable[Case],
     *,
-    kernels: str | os.PathLike[str] = "library",
+    kernels: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = "library",
     device: str | None = None,
     out: str | os.PathLike[str] = DEFAULT_OUT,
     timeout: float = DEFAULT_TIMEOUT_S,
@@ -79,7 +79,7 @@ def run(
 ) -> list[Result]:
     """Judges the kernels on the cases, resuming the run folder `out`. Returns one result for each job."""
     options = Options(
-        kernels=kernels,
+        kernels=[kernels] if isinstance(kernels, str | os.PathLike) else kernels,
         out=out,
         scope=Scope(seed=seed, timing=timing, edge=edge, other_dtypes=other_dtypes, huge=huge),
         worker_options=WorkerOptions(device=device, workers=workers, timeout=timeout, warm_cache=warm_cache),

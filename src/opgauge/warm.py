@@ -11,11 +11,14 @@ from typing import Self
 
 from msgspec import structs
 
+from opgauge.kernels.layout import SOURCE_SUFFIXES, folder_names
 from opgauge.kernels.selection import KernelSet
+from opgauge.kernels.snapshot import kernel_from_source
+from opgauge.records import policy
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
-from opgauge.records.job import Job, Kernel
-from opgauge.records.kernel_files import SOURCE_SUFFIXES, folder_names, kernel_of
+from opgauge.records.job import Job
+from opgauge.records.kernel import Kernel, Kind
 from opgauge.records.result import Outcome, Result
 from opgauge.report.feedback import USUAL_CHARACTERS, feedback_text
 from opgauge.runs.jobs import Scope, listed_cases, plan_jobs, result_of
@@ -55,10 +58,7 @@ class Submission:
 
     def passed(self) -> bool:
         """Whether it passed a recorded case, and was nowhere at fault or delegated. It may decline edge cases."""
-        results = self.results()
-        recorded = {result.status for result in results if result.edge is None}
-        is_at_fault = any(result.failed or result.status == "delegated" for result in results)
-        return "passed" in recorded and "declined" not in recorded and not is_at_fault
+        return policy.SUBMISSION.decide(self.results()) is policy.Decision.PASSED
 
     def feedback(self, max_characters: int = USUAL_CHARACTERS) -> str:
         """What went wrong, or how fast it is, for a prompt."""
@@ -90,7 +90,7 @@ class Judge:
         warm_cache: bool = False,
         ray: str | None = None,
     ) -> None:
-        self._travels = ray is not None
+        self._is_remote = ray is not None
         self._tickets = itertools.count(1)
         with ExitStack() as stack:
             worker_options = WorkerOptions(device=device, workers=workers, timeout=timeout, warm_cache=warm_cache)
@@ -131,10 +131,10 @@ class Judge:
                 raise OpgaugeError(f"the language must be one of {', '.join(SOURCE_SUFFIXES)}, not {language!r}")
             if language == "cuda" and self.device != "cuda":
                 raise OpgaugeError(f"CUDA source cannot run on {self.device}")
-            source, name = kernel.encode(errors="replace"), f"candidate{SOURCE_SUFFIXES[language]}"
-            found = {op: [kernel_of(Path(folder_names(op)[-1], name), source)] for op in set(ops)}
+            source, name = kernel.encode(errors="replace"), f"candidate{SOURCE_SUFFIXES[Kind(language)]}"
+            found = {op: [kernel_from_source(f"{folder_names(op)[-1]}/{name}", source)] for op in set(ops)}
         else:
-            found = KernelSet(Path(kernel), travels=self._travels).assign_any(ops, self.device)
+            found = KernelSet(Path(kernel), is_remote=self._is_remote).assign_any(ops, self.device)
         assigned = {op: [structs.replace(each, ticket=ticket) for each in kernels] for op, kernels in found.items()}
         jobs = plan_jobs(distinct, assigned, Scope(seed=seed, timing=timing, edge=edge, other_dtypes=other_dtypes))
         submission = Submission(self, jobs, fail_fast)

@@ -92,7 +92,7 @@ def backendbench_command(
         if backend != "llm" or any(attempted.values()):
             progress = stack.enter_context(progress_bar()) if log.isEnabledFor(logging.INFO) else lambda *_: None
             results = execute(
-                cases, Options(kernels=kernels, out=out, scope=scope, worker_options=worker_options), progress
+                cases, Options(kernels=[kernels], out=out, scope=scope, worker_options=worker_options), progress
             ).results
     if not (operators := by_operator(results, attempted)):
         raise OpgaugeError(f"nothing was judged{f': {results[0].message}' if results else ''}")

@@ -13,6 +13,7 @@ from opgauge.cli.explore import report_command, sql_command
 from opgauge.cli.options import with_cases, with_worker_options
 from opgauge.cli.results import compare_command, results_command, scores_command
 from opgauge.cli.trace import trace_command
+from opgauge.records import policy
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 from opgauge.report.summary import summary_text
@@ -36,7 +37,11 @@ def main() -> None:
 @main.command("run")
 @click.argument("sources", nargs=-1, metavar="[SOURCE]...", callback=lambda _, __, given: given or ("starter",))
 @click.option(
-    "--kernels", default="library", metavar="DIR|FILE|library|aten|compile|flag_gems|onnxruntime", help="What to judge."
+    "--kernels",
+    default=["library"],
+    multiple=True,
+    metavar="DIR|FILE|library|aten|compile|flag_gems|onnxruntime",
+    help="What to judge. Give it again to judge several side by side.",
 )
 @with_worker_options
 @click.option("--out", default=DEFAULT_OUT, metavar="RUN", help="The run folder; one that exists is resumed.")
@@ -73,7 +78,8 @@ def run_command(
     with progress_bar() as progress:
         summary = execute(cases, Options(scope=scope, worker_options=worker_options, **options), progress)
     click.echo(summary_text(summary))
-    if any(result.failed for result in summary.results):
+    decision = policy.COMMAND.decide(summary.results)
+    if decision is policy.Decision.FAILED:
         sys.exit(EXIT_FAILED)
-    if not any(result.status == "passed" for result in summary.results):
+    if decision is policy.Decision.NOT_JUDGED:
         raise OpgaugeError("nothing was judged: every job was delegated, declined or skipped")

@@ -14,14 +14,22 @@ def call_key(function: Any, positional: Sequence[Any], keyword: Mapping[str, Any
     """Equal for a case's arguments and for a real call with them, however either spells its defaults."""
     parameters = function._schema.arguments
     given = dict(zip((each.name for each in parameters), positional, strict=False)) | dict(keyword)
-    return tuple(_canonical(given.get(each.name, each.default_value)) for each in parameters)
+    return tuple(_as_received(given.get(each.name, each.default_value), str(each.type)) for each in parameters)
 
 
 def quick_key(value: Any) -> Any:
-    """Cheap enough for every call. Calls with one key have one signature."""
+    """Cheap enough for every call. Calls with one quick key have one call key."""
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride(), value.dtype, value.is_cpu
-    return tuple([quick_key(each) for each in value]) if isinstance(value, list | tuple) else value
+    return tuple([quick_key(each) for each in value]) if isinstance(value, list | tuple) else (type(value), value)
+
+
+def _as_received(value: Any, declared: str) -> Any:
+    """Python holds 2, 2.0 and True equal, but where a parameter takes any number they promote differently."""
+    if isinstance(value, list | tuple):
+        return tuple(_as_received(each, declared) for each in value)
+    keeps_type = isinstance(value, int | float | complex) and ("number" in declared or "Tensor" in declared)
+    return (type(value), value) if keeps_type else _canonical(value)
 
 
 def _canonical(value: Any) -> Any:
@@ -30,8 +38,6 @@ def _canonical(value: Any) -> Any:
             return _tensor(value.shape, value.strides, value.dtype.torch_name)
         case torch.Tensor():
             return _tensor(value.shape, value.stride(), _canonical(value.dtype))
-        case list() | tuple():
-            return tuple(map(_canonical, value))
         case Dtype():
             return value.torch_name
         case Constant():

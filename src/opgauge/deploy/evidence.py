@@ -3,8 +3,10 @@
 from collections import defaultdict
 from pathlib import Path
 
+from opgauge.kernels.early_digest import early_digest
+from opgauge.records import policy
 from opgauge.records.errors import OpgaugeError
-from opgauge.records.job import Kernel
+from opgauge.records.kernel import Kernel
 from opgauge.records.result import Result, Timing
 from opgauge.store import read_results_by_digest
 
@@ -13,34 +15,42 @@ DISPATCH_S = 10e-6
 
 
 class Evidence:
-    """Only results from this `hardware` count."""
+    """A run's results from this `hardware`.
+
+    A failure counts against a kernel for as long as its content is the same, whatever was judged after it. A win
+    counts only if it is the job's latest result.
+    """
 
     def __init__(self, run: Path, device: str, hardware: str) -> None:
-        self._results: dict[tuple[str, str, str], list[Result]] = defaultdict(list)
+        # By operator and the stem of the kernel's file: each result with its kernel's digest.
+        self._results: dict[tuple[str, str], list[tuple[str, Result]]] = defaultdict(list)
         self._is_cpu = device == "cpu"
         found = set()
         for digest, result in read_results_by_digest(run):
             found.add(f"{result.hardware} ({result.device})")
             if (result.device, result.hardware) == (device, hardware):
-                self._results[result.op, result.kernel, digest].append(result)
+                self._results[result.op, result.kernel.rpartition("/")[2]].append((digest, result))
         if not self._results:
             others = f", only from {', '.join(sorted(found))}" if found else ""
             raise OpgaugeError(f"{run}: the run has no results from {hardware} ({device}){others}")
 
     def objection(self, op: str, kernel: Kernel) -> str | None:
         """Why the kernel must not be installed."""
-        results = self._results.get((op, kernel.name, kernel.digest))
-        if not results:
-            was_judged = any(key[:2] == (op, kernel.name) for key in self._results)
-            return "it has changed since the run" if was_judged else "the run did not judge it"
-        if failed := sum(result.failed for result in results):
-            return f"it failed {failed} of its {len(results)} jobs"
+        if not (results := self._results_of(op, kernel)):
+            return "it has changed since the run" if self._results[op, kernel.name] else "the run did not judge it"
+        if failures := policy.ENABLE.failures(results):
+            return f"it failed {len(failures)} of its {len(results)} jobs"
         return None if self.wins(op, kernel) else "it won no case with the host's time counted"
 
     def wins(self, op: str, kernel: Kernel) -> dict[str, float]:
         """The arguments of the cases that it won, each with what a call then costs."""
-        timed = [(each.args, each.timing) for each in self._results[op, kernel.name, kernel.digest] if each.timing]
-        return {args: cost for args, timing in timed if (cost := _winning_cost(timing, self._is_cpu)) is not None}
+        latest = {each.args: each.timing for each in self._results_of(op, kernel) if each.edge is None}
+        costs = {args: _winning_cost(timing, self._is_cpu) for args, timing in latest.items() if timing}
+        return {args: cost for args, cost in costs.items() if cost is not None}
+
+    def _results_of(self, op: str, kernel: Kernel) -> list[Result]:
+        digests = {kernel.digest, early_digest(kernel)}
+        return [result for digest, result in self._results[op, kernel.name] if digest in digests]
 
 
 def _winning_cost(timing: Timing, is_cpu: bool) -> float | None:

@@ -17,6 +17,8 @@ _NUMBERS = frozenset({bool, int, float, complex})
 
 
 class Installed(NamedTuple):
+    """A loaded kernel that calls can be sent to."""
+
     name: str
     function: Callable[..., Any]
 
@@ -29,7 +31,7 @@ _thread = _Thread()
 
 
 class Router:
-    """`kernels` gives the kernel for each signature that has one, or is the one kernel for every call."""
+    """One operator's entry in the dispatcher. `kernels` is the kernel for every call, or for each call that has one."""
 
     def __init__(self, function: Any, key: str, kernels: Installed | dict[CallKey, Installed]) -> None:
         # By destination and reason.

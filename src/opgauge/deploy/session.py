@@ -1,9 +1,11 @@
 """Installs kernels, and takes them out again."""
 
+import logging
 import os
-import sys
+import tempfile
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -14,18 +16,22 @@ from opgauge.deploy.call_key import CallKey, call_key
 from opgauge.deploy.evidence import Evidence
 from opgauge.deploy.router import Installed, Router
 from opgauge.judge.candidate.backend_flags import BackendFlags
-from opgauge.kernels.loaders.python import callable_as, import_kernel
-from opgauge.kernels.selection import KernelSet, is_peer
-from opgauge.ops.aten import schema_parameters
+from opgauge.kernels.loaders import load_kernel
+from opgauge.kernels.peers import find_peer
+from opgauge.kernels.selection import KernelSet
+from opgauge.kernels.snapshot import with_original_paths
+from opgauge.ops import find_operator
 from opgauge.records.argument_text import parse_arguments
+from opgauge.records.arguments import Arguments
 from opgauge.records.errors import OpgaugeError
-from opgauge.records.job import Kernel
-from opgauge.records.kernel_files import is_compiled
+from opgauge.records.kernel import Kernel
 from opgauge.runtimes import hardware_name
+
+log = logging.getLogger(__name__)
 
 
 class Route(NamedTuple):
-    """`calls` calls of `op` went to `kernel`, which is "aten" for the `reason` given."""
+    """Where some calls of an operator went: to a kernel, or to "aten" for the reason given."""
 
     op: str
     kernel: str
@@ -43,24 +49,27 @@ class Session:
         device: str | None,
         ops: Sequence[str],
     ) -> None:
-        if is_peer(kernels):
+        if find_peer(kernels):
             raise OpgaugeError(f"{kernels} is a peer to compare with, and cannot be enabled")
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         if device not in ("cpu", "cuda") or (device == "cuda" and not torch.cuda.is_available()):
             raise OpgaugeError(f"kernels can be enabled on cpu, or on cuda where PyTorch sees one; not on {device}")
         self._evidence = None if run is None else Evidence(Path(run), device, hardware_name(device))
-        self._key = device.upper()
+        self._device, self._key = device, device.upper()
         self._routers: dict[str, Router] = {}
         self._library: torch.library.Library | None = None
-        self._added_paths: list[str] = []
+        self._loaded = ExitStack()
         # By operator and kernel, why each that was found is not installed.
         self.left_out: dict[tuple[str, str], str] = {}
 
+        kernel_set, known = KernelSet(kernels), _aten_names()
         assigned = {
             op: usable
-            for op, usable in KernelSet(kernels).assign_on(_aten_names(), device).items()
+            for op, usable in kernel_set.assign(known, device).items()
             if not ops or any(part.lower() in op.lower() for part in ops)
         }
+        if unused := kernel_set.unused_folders(known):
+            log.warning("not enabled, since no ATen operator has their names: %s", unused)
         if not assigned:
             raise OpgaugeError(f"nothing to enable: {kernels} has no {device} kernel for such an ATen operator")
         try:
@@ -94,8 +103,7 @@ class Session:
         if self._library is not None:
             self._library._destroy()
             self._library = None
-        sys.path[:] = [each for each in sys.path if each not in self._added_paths]
-        self._added_paths = []
+        self._loaded.close()
 
     def _prepare(self, op: str, candidates: list[Kernel]) -> None:
         function, usable = _function(op), []
@@ -107,21 +115,21 @@ class Session:
         if not usable:
             return
         if self._evidence is None:
-            usable = [kernel for kernel in usable if not is_compiled(kernel)] or usable
+            usable = [kernel for kernel in usable if not kernel.is_compiled] or usable
             if len(usable) > 1:
                 names = ", ".join(kernel.name for kernel in usable)
                 raise OpgaugeError(f"{op} has several kernels ({names}): give a run to choose by, or one file")
-            self._routers[op] = Router(function, self._key, self._load(usable[0], function))
+            self._routers[op] = Router(function, self._key, self._load(usable[0], op))
             return
         best: dict[CallKey, tuple[float, Installed]] = {}
         for kernel in usable:
-            installed = self._load(kernel, function)
+            installed = self._load(kernel, op)
             for args, cost_s in self._evidence.wins(op, kernel).items():
                 arguments = parse_arguments(args)
-                signature = call_key(function, arguments.positional, arguments.keyword)
-                if signature not in best or cost_s < best[signature][0]:
-                    best[signature] = cost_s, installed
-        self._routers[op] = Router(function, self._key, {signature: each for signature, (_, each) in best.items()})
+                key = call_key(function, arguments.positional, arguments.keyword)
+                if key not in best or cost_s < best[key][0]:
+                    best[key] = cost_s, installed
+        self._routers[op] = Router(function, self._key, {key: each for key, (_, each) in best.items()})
 
     def _objection(self, op: str, function: Any, kernel: Kernel) -> str | None:
         has_kernel = function.has_kernel_for_dispatch_key
@@ -130,17 +138,21 @@ class Session:
             return "PyTorch differentiates this operator through its parts, so a kernel would lose its gradient"
         return self._evidence.objection(op, kernel) if self._evidence else None
 
-    def _load(self, kernel: Kernel, operator: Any) -> Installed:
-        switches, before = BackendFlags(), list(sys.path)
+    def _load(self, kernel: Kernel, op: str) -> Installed:
+        flags, scratch = (
+            BackendFlags(),
+            Path(self._loaded.enter_context(tempfile.TemporaryDirectory(prefix="opgauge-"))),
+        )
         try:
-            with switches.applied():
-                function = callable_as(import_kernel(kernel), *schema_parameters(operator))
+            with flags.applied():
+                loaded = load_kernel(kernel, scratch)
         except Exception as error:
-            raise OpgaugeError(f"{kernel.path}: it does not import: {type(error).__name__}: {error}") from error
-        finally:
-            self._added_paths += [each for each in sys.path if each not in before]
+            cause = with_original_paths(f"{type(error).__name__}: {error}", kernel, scratch)
+            raise OpgaugeError(f"{kernel.path}: it does not import: {cause}") from error
+        self._loaded.callback(loaded.unload)
+        function = loaded.function_for(find_operator(op, Arguments([], {}), self._device))
         # As when it was judged, what it set holds for its own calls only.
-        return Installed(kernel.name, switches.applied()(function) if switches.has_changes else function)
+        return Installed(kernel.name, flags.applied()(function) if flags.has_changes else function)
 
     def _install(self) -> None:
         self._library = torch.library.Library("aten", "IMPL")

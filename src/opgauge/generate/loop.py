@@ -11,10 +11,10 @@ from msgspec import structs
 from opgauge.generate import prompts
 from opgauge.generate.attempts import Assessment, Attempt, Attempts, open_attempts
 from opgauge.generate.language_model import Budget, LanguageModel, Messages, likely_tokens
+from opgauge.kernels.layout import IMPLEMENTATION, SOURCE_SUFFIXES, folder_names, function_name
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.files import replacing
-from opgauge.records.kernel_files import IMPLEMENTATION, SOURCE_SUFFIXES, folder_names, function_name
 from opgauge.scaffold.languages import LANGUAGES
 from opgauge.scaffold.signature import signature_of
 from opgauge.stats import mean_of_known

@@ -1,1 +1,1 @@
-"""Judges one job. Runs in a worker process, which can be thrown away."""
+"""Judges one job, in a worker process that can be thrown away. `trial` has the job's phases in order."""

@@ -1,7 +1,6 @@
 """What a call means: its baseline, its oracle, and the values that its arguments may hold."""
 
 from opgauge.ops.aten import aten_operator
-from opgauge.ops.gems import gems_function
 from opgauge.ops.onnx import onnx_operator
 from opgauge.ops.operator import Operator
 from opgauge.records.arguments import Arguments
@@ -10,9 +9,3 @@ from opgauge.records.arguments import Arguments
 def find_operator(name: str, arguments: Arguments, device: str) -> Operator:
     """The operator as this case calls it on this device. Raises Unjudgeable where there is none."""
     return (onnx_operator if name.startswith("ai.onnx.") else aten_operator)(name, arguments, device)
-
-
-def check_peer(peer: str, name: str) -> None:
-    """Raises Unjudgeable if a built-in peer lacks the operator whatever its arguments, before any is made."""
-    if peer == "flag_gems":
-        gems_function(name)

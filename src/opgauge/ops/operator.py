@@ -5,9 +5,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from opgauge.ops.compiled import compiled
 from opgauge.ops.cost import CostModel, plain_cost
-from opgauge.ops.gems import gems_function
 from opgauge.ops.rule import Named, Rule
 from opgauge.records.arguments import Arguments
 from opgauge.records.errors import Unjudgeable
@@ -20,6 +18,8 @@ TORCH_DEVICES = ("cpu", "cuda")
 
 @dataclass(frozen=True, kw_only=True)
 class Operator:
+    """All that the judge knows about one call: how to compute it, what its arguments may hold, and what it costs."""
+
     name: str
     # As a kernel gets them.
     arguments: Arguments
@@ -60,13 +60,3 @@ class Operator:
         if missing := [name for name in self.parameters if name not in named]:
             raise Unjudgeable(f"the case gives {self.name} no `{missing[0]}`")
         return SimpleNamespace(**named)
-
-    def peer(self, name: str) -> Function:
-        if name == "compile" and self.is_stock and self.is_pytorch:
-            return compiled(self.baseline)
-        if name == "flag_gems":
-            return gems_function(self.name)
-        peers = {"aten": self.baseline, **self.peers} if self.is_stock else self.peers
-        if name not in peers:
-            raise Unjudgeable(f"--kernels {name} has no implementation of this case on this device")
-        return peers[name]

@@ -8,27 +8,16 @@ import msgspec
 from msgspec import Struct
 
 from opgauge.records.case import Case
+from opgauge.records.kernel import Kernel
 
 # Raise this with any change that can alter a verdict or a time, so that resumed runs judge again.
 JUDGE_VERSION = 3
 HUGE_EDGES = ("far_offsets", "huge")
 
 
-class Kernel(Struct, frozen=True, kw_only=True):
-    """An implementation under test. A built-in peer has a name and nothing else."""
-
-    name: str
-    path: str | None = None
-    function: str = ""
-    source: bytes = b""
-    digest: str = ""
-    # For one that travels: its helpers, by their path under the kernel directory. Its own `path` need not exist.
-    helpers: tuple[tuple[str, bytes], ...] | None = None
-    # Tells apart submissions of the same source, which must not share a worker.
-    ticket: int = 0
-
-
 class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a job is judged. Each of these can change its result."""
+
     seed: int
     timing: bool
     # Whether to note the outputs' largest errors, which takes another pass over them.
@@ -50,6 +39,8 @@ class Environment(Struct, frozen=True, kw_only=True, dict=True):
 
 
 class Job(Struct, frozen=True, kw_only=True):
+    """One kernel to judge on one case. It is plain data, so it can be sent to any worker."""
+
     case: Case
     kernel: Kernel
     settings: Settings
@@ -59,7 +50,7 @@ class Job(Struct, frozen=True, kw_only=True):
     @property
     def is_called_once(self) -> bool:
         """A built-in peer is not suspected of caching, and a huge case has no room for a second reference."""
-        return self.kernel.path is None or self.edge in HUGE_EDGES
+        return self.kernel.is_peer or self.edge in HUGE_EDGES
 
     def key(self, environment: Environment) -> str:
         """Jobs with one key have one result, so a stored one need not be judged again."""

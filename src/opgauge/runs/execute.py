@@ -1,22 +1,25 @@
 """Carries out a run."""
 
+import logging
 import os
-import shlex
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from opgauge.kernels.selection import KernelSet
+from opgauge.kernels.selection import Choice, KernelSet
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.job import Environment, Job
 from opgauge.records.result import Result
 from opgauge.records.summary import Summary
 from opgauge.runs.jobs import Scope, listed_cases, plan_jobs, result_of
+from opgauge.runs.reproduce import reproduce_command
 from opgauge.store import RunWriter, without_samples
-from opgauge.workers.options import DEFAULT_TIMEOUT_S, WorkerOptions
+from opgauge.workers.options import WorkerOptions
 from opgauge.workers.placement import start_workers
 from opgauge.workers.pool import JOBS_WORTH_A_WORKER, Pool
+
+log = logging.getLogger(__name__)
 
 DEFAULT_OUT = "opgauge-run"
 
@@ -26,7 +29,9 @@ Progress = Callable[[int, int, int], None]
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    kernels: str | os.PathLike[str]
+    """What a run judges, where, and into which folder."""
+
+    kernels: Sequence[Choice]
     out: str | os.PathLike[str]
     scope: Scope
     worker_options: WorkerOptions
@@ -39,8 +44,10 @@ def execute(
 ) -> Summary:
     """The folder always gets the raw samples, but the summary only with `samples`, since they fill the memory."""
     cases = listed_cases(chosen)
-    kernels, folder = KernelSet(options.kernels, travels=options.ray is not None), Path(options.out)
+    kernels, folder = KernelSet(*options.kernels, is_remote=options.ray is not None), Path(options.out)
     planned = plan_jobs(cases, kernels.assign_any(case.op for case in cases), options.scope)
+    if unused := kernels.unused_folders({case.op for case in cases}):
+        log.warning("not judged, since no case is for them: %s", unused)
     worker_options = replace(
         options.worker_options,
         device=kernels.device(options.worker_options.device),
@@ -54,14 +61,16 @@ def execute(
         device = environments[0].device
         jobs = _by_key([job for job in planned if kernels.runs_on(job.kernel, device)], environments, store)
         if not jobs:
-            raise OpgaugeError(f"nothing to judge: {options.kernels} has no {device} kernel for these cases")
+            raise OpgaugeError(f"nothing to judge: {kernels} has no {device} kernel for these cases")
         results = {key: kept(result) for key, result in store.plan(cases, jobs) if _still_holds(result, options)}
         resumed, failed = sum(not each.moot for each in results.values()), sum(each.failed for each in results.values())
         progress(len(results), len(jobs), failed)
         pool.add([job for key, job in jobs.items() if key not in results])
         for judged, environment in pool.outcomes():
             job = judged.job
-            result = result_of(judged, environment, _command(job, environment, kernels, options))
+            result = result_of(
+                judged, environment, reproduce_command(job, environment.device, folder, worker_options, options.ray)
+            )
             store.add(job, result, environment)
             results[next(key for key in map(job.key, environments) if key in jobs)] = kept(result)
             failed += result.failed
@@ -87,16 +96,3 @@ def _by_key(jobs: Sequence[Job], environments: Sequence[Environment], store: Run
 def _still_holds(result: Result, options: Options) -> bool:
     """A longer timeout gives the jobs that ran out of time another try, and leaves the rest alone."""
     return not options.rerun and (result.timeout_s is None or result.timeout_s >= options.worker_options.timeout)
-
-
-def _command(job: Job, environment: Environment, kernels: KernelSet, options: Options) -> str:
-    """Judges this one job again."""
-    timeout = options.worker_options.timeout
-    command = ["opgauge", "run", job.case.source, "--case", job.case.id, "--kernels", kernels.argument_for(job.kernel)]
-    command += ["--device", environment.device, "--seed", str(job.settings.seed)]
-    command += [] if timeout == DEFAULT_TIMEOUT_S else ["--timeout", f"{timeout:g}"]
-    command += ["--edge", job.edge] if job.edge else ["--no-edge"]
-    command += [] if job.settings.timing else ["--no-timing"]
-    command += ["--warm-cache"] if options.worker_options.warm_cache else []
-    command += ["--ray", options.ray] if options.ray else []
-    return shlex.join([*command, "--rerun"])

@@ -8,7 +8,8 @@ import msgspec
 from opgauge.cases.edges.derive import EDGES, choose_bases, edge_names
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
-from opgauge.records.job import Environment, Job, Kernel, Settings
+from opgauge.records.job import Environment, Job, Settings
+from opgauge.records.kernel import Kernel
 from opgauge.records.result import Result
 from opgauge.workers.device_workers import JobOutcome
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from string import Template
 
 from opgauge.cases.writing import write_case_file
+from opgauge.kernels.layout import IMPLEMENTATION, folder_names, function_name
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
-from opgauge.records.kernel_files import IMPLEMENTATION, folder_names, function_name
 from opgauge.scaffold.languages import LANGUAGES
 from opgauge.scaffold.signature import Signature
 

@@ -64,8 +64,9 @@ def read_results(folder: Path, *, superseded: bool = False, samples: bool = True
 
 
 def read_results_by_digest(folder: Path) -> list[tuple[str, Result]]:
-    """Every result that the folder holds, even a superseded one, with its kernel's digest and without samples."""
-    with _rows(folder, "SELECT kernel_digest, record, environment FROM results ORDER BY rowid") as rows:
+    """Every result that the folder holds, with its kernel's digest and without samples. Superseded ones come first."""
+    order = "key IN (SELECT key FROM jobs), rowid"
+    with _rows(folder, f"SELECT kernel_digest, record, environment FROM results ORDER BY {order}") as rows:
         return [(digest, without_samples(_result(*row))) for digest, *row in rows]
 
 

@@ -3,7 +3,8 @@
 from collections import Counter, deque
 from collections.abc import Iterable
 
-from opgauge.records.job import Job, Kernel
+from opgauge.records.job import Job
+from opgauge.records.kernel import Kernel
 
 
 class Backlog:

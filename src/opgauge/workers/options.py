@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from opgauge.records.errors import OpgaugeError
+from opgauge.records.kernel import DEVICES
 
-DEVICES = ("cpu", "cuda", "webgpu")
 DEFAULT_TIMEOUT_S = 120.0
 # The longest wait that the system's poll takes is 24 days.
 MAX_TIMEOUT_S = 1e6

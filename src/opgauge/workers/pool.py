@@ -11,7 +11,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from opgauge.records.errors import OpgaugeError
-from opgauge.records.job import Environment, Job, Kernel
+from opgauge.records.job import Environment, Job
+from opgauge.records.kernel import Kernel
 from opgauge.records.result import Outcome
 from opgauge.workers import retry
 from opgauge.workers.backlog import Backlog

@@ -26,6 +26,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     warm_cache: bool
     # The path of the lock that those workers share, unless the device has a lock of its own.
     lock: str
+    # Where it writes its kernel's snapshot. The supervisor removes that folder when the worker has ended.
+    scratch: str = ""
 
 
 class JudgeJob(Struct, frozen=True, tag=True):

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from msgspec import structs
 
+from opgauge.kernels.snapshot import with_original_paths
 from opgauge.records.errors import OpgaugeError
-from opgauge.records.job import LOADING, Cause, Job, Kernel, Phase
-from opgauge.records.kernel_files import lay_out
+from opgauge.records.job import LOADING, Cause, Job, Phase
+from opgauge.records.kernel import Kernel
 from opgauge.records.result import Outcome
 from opgauge.workers import retry
 from opgauge.workers.device_workers import JobOutcome
@@ -52,19 +53,18 @@ class _Reply:
 class Supervisor:
     """The parent's side of one slot. It sends orders to the slot's worker, holds it to time limits and replaces it.
 
-    `DeviceWorkers` describes the methods that it shares with this class. A kernel that was sent from another machine
-    is written to `scratch`, and stays there for as long as its worker lives.
+    `DeviceWorkers` describes the methods that it shares with this class. A worker writes its kernel's snapshot to
+    `scratch`, which is removed when that worker has ended.
     """
 
     def __init__(self, process: WorkerProcess, setup: Setup, timeout_s: float, scratch: Path) -> None:
         self._scratch = scratch
         self._process = process
-        self._setup = setup
+        self._setup = structs.replace(setup, scratch=str(scratch))
         self._timeout_s = timeout_s
         self._ready: Ready | None = None
         # The kernel whose code the current worker has run.
         self._kernel: Kernel | None = None
-        self._laid_out: Kernel | None = None
         # The current job's arguments, and the time that its reference took.
         self._args = ""
         self._reference_s = 0.0
@@ -152,7 +152,7 @@ class Supervisor:
     def _attempt(self, job: Job, order: Order, *, is_alone: bool) -> tuple[_Reply, Step]:
         """Has the order carried out, and looks up the job's next step."""
         worker = self._worker_state
-        reply = self._send_with_kernel(order)
+        reply = self._send_with_kernel(job.kernel, order)
         attempt = retry.Attempt(
             cause=reply.cause,
             phase=reply.phase,
@@ -163,18 +163,20 @@ class Supervisor:
         )
         return reply, retry.after_attempt(attempt)
 
-    def _send_with_kernel(self, order: Order) -> _Reply:
-        """Makes sure that there is a worker and that it can find the kernel's files, and then sends the order."""
+    def _send_with_kernel(self, kernel: Kernel, order: Order) -> _Reply:
+        """Makes sure that there is a worker and that it has the kernel's files, and then sends the order."""
         if isinstance(order, JudgeJob):
             if not self._process.is_running:
                 self._start()
-            self._kernel = order.job.kernel
-            self._laid_out = self._laid_out or lay_out(self._kernel, self._scratch)
-            order = JudgeJob(structs.replace(order.job, kernel=self._laid_out), order.may_defer)
+            if self._kernel is not None:
+                # The worker has kept the snapshot from its first job.
+                bare = structs.replace(kernel, snapshot=None)
+                order = JudgeJob(structs.replace(order.job, kernel=bare), order.may_defer)
+            self._kernel = kernel
         reply = self._send(order)
-        if reply.outcome is None or str(self._scratch) not in reply.outcome.message:
+        if reply.outcome is None or not reply.outcome.message:
             return reply
-        message = reply.outcome.message.replace(f"{self._scratch}/", "")
+        message = with_original_paths(reply.outcome.message, kernel, self._scratch)
         return replace(reply, outcome=structs.replace(reply.outcome, message=message))
 
     def _send(self, order: Order) -> _Reply:
@@ -221,7 +223,7 @@ class Supervisor:
         return report
 
     def _stop(self) -> int:
-        self._kernel = self._laid_out = None
+        self._kernel = None
         self._to_repeat += [job for job, _ in self._deferred]
         self._deferred.clear()
         code = self._process.stop()

@@ -11,6 +11,9 @@ from pathlib import Path
 
 import psutil
 
+from opgauge.judge.candidate.in_process import InProcessCandidate
+from opgauge.judge.candidate.interface import Candidate
+from opgauge.judge.progress import Progress
 from opgauge.judge.trial import Trial
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.job import HUGE_EDGES, Phase
@@ -51,7 +54,7 @@ def serve(channel: Connection) -> None:
     turns.enter(Phase.REFERENCE)
     runtime.synchronize()
     _limit_memory(runtime)
-    worker = _Worker(channel, runtime, turns, workers)
+    worker = _Worker(channel, runtime, turns, workers, Path(setup.scratch))
     turns.leave()
     while True:
         channel.send_bytes(protocol.encode(report))
@@ -66,8 +69,10 @@ class _Worker:
     in cuDNN or a compiler. So a worker that shares its device checks many jobs, and then times them all in one turn.
     """
 
-    def __init__(self, channel: Connection, runtime: Runtime, turns: DeviceTurns, workers: int) -> None:
-        self._channel, self._runtime, self._turns = channel, runtime, turns
+    def __init__(self, channel: Connection, runtime: Runtime, turns: DeviceTurns, workers: int, scratch: Path) -> None:
+        self._channel, self._runtime, self._turns, self._scratch = channel, runtime, turns, scratch
+        # A worker only ever has one kernel.
+        self._candidate: Candidate | None = None
         self._shares_device = workers > 1
         self._share_bytes = runtime.free_bytes() // workers
         self._deferred: deque[Trial] = deque()
@@ -77,7 +82,10 @@ class _Worker:
         job = order.job
         is_large = job.edge in HUGE_EDGES or job.case.nbytes * JUDGING_FACTOR > self._share_bytes
         self._turns.always_exclusive = is_large
-        trial = Trial(job, self._runtime, self._turns.enter, self._announce_arguments)
+        if self._candidate is None:
+            self._candidate = InProcessCandidate(job.kernel, self._runtime, self._scratch, self._turns.enter)
+        progress = Progress(self._runtime, self._turns.enter, self._announce_arguments)
+        trial = Trial(job, self._candidate, self._runtime, progress)
         outcome = trial.check()
         if outcome is None and not (order.may_defer and self._shares_device and not is_large):
             outcome = trial.time()

@@ -1,4 +1,4 @@
-"""Where the baseline misses the bound, and only there, a kernel about as accurate passes."""
+"""The baseline-relative tolerance: where the baseline misses the bound too, a kernel about as accurate passes."""
 
 import math
 from collections.abc import Iterator
@@ -13,14 +13,14 @@ from opgauge.judge.accuracy.compare import Error, Target, measure_error, same_va
 BASELINE_FACTOR = 2
 # An RMS error that is a larger share of the values themselves is no yardstick: twice it would pass zeros.
 USABLE_ERROR = 0.25
-# A baseline that adds with atomics has another error on each run, so it is run again until one excuses the
-# kernel, unless that is hopeless.
+# A baseline that adds with atomics has another error on each run, so it is run again until one is as far off as
+# the kernel, unless that is hopeless.
 MOST_RUNS = 100
 HOPELESS_FACTOR = 8
 
 
 def tolerating_error(actual: torch.Tensor, target: Target, baseline_runs: Iterator[torch.Tensor]) -> Error | None:
-    """The error of a run of the baseline that excuses `actual`, if there is one."""
+    """The error of a run of the baseline that is about as far off as `actual`, if there is one."""
     previous = None
     for baseline in islice(baseline_runs, MOST_RUNS):
         if previous is not None and same_values(baseline, previous):
@@ -36,7 +36,7 @@ def tolerating_error(actual: torch.Tensor, target: Target, baseline_runs: Iterat
 
 def _excess(actual: torch.Tensor, baseline: torch.Tensor, target: Target) -> float:
     """How many times the baseline's error this is, by whichever measure it is beyond the bound."""
-    own, stock = (measure_error(each, target, excused=baseline) for each in (actual, baseline))
+    own, stock = (measure_error(each, target, tolerated=baseline) for each in (actual, baseline))
     if target.bound is not None and stock.rms > USABLE_ERROR * target.bound.signal:
         from_baseline = measure_error(actual, replace(target, oracle=baseline.to(target.oracle.dtype)))
         return 1 if from_baseline.is_within_bound else math.inf

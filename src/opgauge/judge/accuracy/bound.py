@@ -17,7 +17,7 @@ Block = tuple[slice, ...]
 
 @dataclass(frozen=True)
 class Bound:
-    """For a floating-point tensor that is computed, not just moved."""
+    """The error allowed in each element of a floating-point tensor that is computed, and not just moved."""
 
     dtype: torch.dtype
     typical: float

@@ -27,6 +27,8 @@ class Target:
 
 @dataclass(frozen=True)
 class Error:
+    """How far a tensor is from the oracle: the worst and the RMS error, each as a share of the allowance."""
+
     worst: float = 0.0
     rms: float = 0.0
     # The limit widens for a small tensor, whose mean is as noisy as its worst element.
@@ -40,8 +42,8 @@ class Error:
         return self.worst <= 1 and self.rms <= self.rms_limit
 
 
-def measure_error(actual: torch.Tensor, target: Target, *, excused: torch.Tensor | None = None) -> Error:
-    """Where no allowance could cover an element, it is let off if `excused` holds the same value.
+def measure_error(actual: torch.Tensor, target: Target, *, tolerated: torch.Tensor | None = None) -> Error:
+    """Where no allowance could cover an element, it is let off if `tolerated` holds the same value.
 
     Each wait for a shared device costs a turn of every worker, so the blocks' figures are fetched together.
     """
@@ -51,7 +53,7 @@ def measure_error(actual: torch.Tensor, target: Target, *, excused: torch.Tensor
         if compared.is_exact():
             clean.append(block)
             continue
-        ratio, _, counted = compared.ratios(excused)
+        ratio, _, counted = compared.ratios(tolerated)
         differing.append(block)
         figures.append(torch.stack([ratio.max(), ratio.square().sum(), (ratio > 1).sum(), counted.sum()]))
     if not figures:
@@ -66,7 +68,7 @@ def measure_error(actual: torch.Tensor, target: Target, *, excused: torch.Tensor
     error = Error(worst, math.sqrt(sum(squares) / count), RMS_LIMIT + 1 / math.sqrt(count), int(sum(beyond)))
     if error.is_within_bound:
         return error
-    return replace(error, element=_Compared(actual, target, differing[largest.index(worst)]).worst_element(excused))
+    return replace(error, element=_Compared(actual, target, differing[largest.index(worst)]).worst_element(tolerated))
 
 
 class _Compared:
@@ -80,7 +82,7 @@ class _Compared:
     def is_exact(self) -> bool:
         return torch.equal(self._got, self._rounded)
 
-    def ratios(self, excused: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def ratios(self, tolerated: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Each element's error over its allowance, that allowance, and whether it counts towards the mean."""
         got, expected, bound = self._got, self._expected, self._target.bound
         right = _same(got, self._rounded)
@@ -94,12 +96,12 @@ class _Compared:
             allowance = bound.allowance(expected, self._block)
             ratio = (expected - got).abs().div_(allowance).masked_fill_(right, 0)
             ratio = ratio.nan_to_num_(nan=math.inf, posinf=math.inf)
-        if excused is not None:
-            ratio.masked_fill_(ratio.isinf() & _same(got, _comparable(excused[self._block])), 0)
+        if tolerated is not None:
+            ratio.masked_fill_(ratio.isinf() & _same(got, _comparable(tolerated[self._block])), 0)
         return ratio, allowance, (self._rounded != 0) | ~right
 
-    def worst_element(self, excused: torch.Tensor | None) -> Element:
-        ratio, allowance, _ = self.ratios(excused)
+    def worst_element(self, tolerated: torch.Tensor | None) -> Element:
+        ratio, allowance, _ = self.ratios(tolerated)
         at = _coordinates(int(ratio.argmax()), ratio.shape)
         return Element(
             tensor=self._target.label,

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
-
-from opgauge.records.job import Kernel
 
 
 def _attribute(owner: object, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
@@ -15,8 +13,8 @@ def _attribute(owner: object, name: str) -> tuple[Callable[[], Any], Callable[[A
 
 
 _backends: Any = torch.backends
-# Setting an older TF32 switch sets the newer ones too, so the older come first.
-_SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+# Setting an older TF32 flag sets the newer ones too, so the older come first.
+_FLAGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     *(_attribute(_backends.cudnn, name) for name in ("allow_tf32", "enabled", "benchmark", "deterministic")),
     *(
@@ -34,7 +32,7 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
 
 
 class BackendFlags:
-    """What one kernel has set, such as TF32 or the number of threads."""
+    """The global settings that one kernel has changed, such as TF32 or the number of threads."""
 
     def __init__(self) -> None:
         self._changed: dict[int, Any] = {}
@@ -48,28 +46,22 @@ class BackendFlags:
         """Its own settings hold inside, and the stock ones again after."""
         stock = _read()
         for position, value in self._changed.items():
-            _SWITCHES[position][1](value)
+            _FLAGS[position][1](value)
         try:
             yield
         finally:
             now = _read()
             self._changed = {at: value for at, value in enumerate(now) if value is not None and value != stock[at]}
             if now != stock:
-                for (_, write), value in zip(_SWITCHES, stock, strict=True):
+                for (_, write), value in zip(_FLAGS, stock, strict=True):
                     if value is not None:
                         write(value)
 
 
-@cache
-def switches_of(kernel: Kernel) -> BackendFlags:
-    """They last as long as its module, which may have set them when it was imported."""
-    return BackendFlags()
-
-
 def _read() -> list[Any]:
-    values: list[Any] = [None] * len(_SWITCHES)
-    for position, (read, _) in enumerate(_SWITCHES):
-        # PyTorch refuses to read an older TF32 switch once a newer one contradicts it.
+    values: list[Any] = [None] * len(_FLAGS)
+    for position, (read, _) in enumerate(_FLAGS):
+        # PyTorch refuses to read an older TF32 flag once a newer one contradicts it.
         with suppress(RuntimeError):
             values[position] = read()
     return values

@@ -18,7 +18,7 @@ _FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 
 class DispatchWatch(TorchDispatchMode):
-    """Notes a call of any operator in `names`. Fills new memory with the byte `poison`, and guards it.
+    """A dispatch mode that notes a call of any operator in `names`, and guards new memory and fills it with `poison`.
 
     Unpoisoned, `empty` may return fresh zero pages, or the block that held the baseline's answer.
     """

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-_OWN_MODULES = ("opgauge.judge", "opgauge.ops", "opgauge.runtimes", "opgauge.stats")
+_OWN_MODULES = ("opgauge.judge", "opgauge.kernels", "opgauge.ops", "opgauge.runtimes", "opgauge.stats")
 _RELIED_ON: list[tuple[Any, str]] = [
     (time, "perf_counter perf_counter_ns monotonic time"),
     (statistics, "median"),
@@ -21,7 +21,7 @@ _ABSENT = object()
 
 
 class PatchCheck:
-    """Remembers how things stand before a kernel's code runs."""
+    """A record of the functions that the judge relies on, made before a kernel's code runs."""
 
     def __init__(self, op: str) -> None:
         modules = [module for name, module in list(sys.modules.items()) if name.startswith(_OWN_MODULES)]
@@ -38,7 +38,7 @@ class PatchCheck:
         self._op = f"{namespace}::{rest.removesuffix('.default')}"
         self._registered = self._registrations()
 
-    def broken(self) -> str | None:
+    def undo_patches(self) -> str | None:
         """What was replaced, if anything. It is put back, so that the judge can finish."""
         changed = [entry for entry in self._entries if vars(entry[0]).get(entry[1], _ABSENT) is not entry[2]]
         for owner, name, original in changed:

@@ -16,6 +16,8 @@ from opgauge.records.result import Element
 
 
 class Wrong(Exception):
+    """A failed check. `check` is its name in a result."""
+
     def __init__(self, check: str, message: str, worst: Element | None = None) -> None:
         super().__init__(message)
         self.check = check
@@ -23,7 +25,7 @@ class Wrong(Exception):
 
 
 class Checker:
-    """`check` raises Wrong at the first failure. What is worth saying of a pass gathers in `warnings`.
+    """Compares one call's effects with the reference. It raises Wrong at the first failure, and gathers `warnings`.
 
     A `strict` one makes no allowance for a baseline that misses the bound.
     """

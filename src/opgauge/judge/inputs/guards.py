@@ -8,7 +8,7 @@ _GUARD = 0xA5
 
 
 class Guarded:
-    """`storage` is a window on a larger allocation, so tensors on it start at offset 0 as usual."""
+    """A block of memory between two guards. `storage` is the block alone, so tensors on it start at offset 0."""
 
     def __init__(self, nbytes: int, device: torch.device) -> None:
         self._whole = torch.empty(nbytes + 2 * GUARD_BYTES, dtype=torch.uint8, device=device)

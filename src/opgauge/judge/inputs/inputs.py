@@ -19,6 +19,8 @@ from opgauge.records.errors import Unjudgeable
 
 @dataclass(frozen=True)
 class Input:
+    """One tensor argument: its description, and the flat storage that holds its values."""
+
     label: str
     parameter: str
     spec: TensorSpec
@@ -44,6 +46,8 @@ class Call:
 
 
 class Inputs:
+    """Seeded values for every tensor of a call."""
+
     def __init__(self, operator: Operator, seed: int, device: torch.device, variation: Variation | None = None) -> None:
         self.variation = variation or Variation()
         self._operator = operator

@@ -1,4 +1,4 @@
-"""Holds the oracle to the outputs that a test file expects, before any kernel is held to the oracle."""
+"""The golden-output check: the oracle must give the outputs that a test file expects, or the case is skipped."""
 
 from collections.abc import Sequence
 

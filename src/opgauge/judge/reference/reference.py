@@ -51,6 +51,8 @@ class Effects:
 
 @dataclass(frozen=True)
 class Reference:
+    """What a kernel's call on these inputs is compared with."""
+
     operator: Operator
     inputs: Inputs
     baseline: Effects

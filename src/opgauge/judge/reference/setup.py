@@ -1,4 +1,4 @@
-"""Turns a job into the reference that its kernel is held to: for a recorded case, or an edge of one."""
+"""A job's test set-up: the inputs and the reference for a recorded case, or for an edge case derived from it."""
 
 import math
 from dataclasses import replace
@@ -11,7 +11,7 @@ from opgauge.judge.inputs.inputs import Inputs
 from opgauge.judge.inputs.values import Variation
 from opgauge.judge.reference.golden import check_golden_outputs
 from opgauge.judge.reference.reference import Reference, make_reference
-from opgauge.ops import check_peer, find_operator
+from opgauge.ops import find_operator
 from opgauge.records.argument_text import parse_arguments
 from opgauge.records.arguments import Arguments
 from opgauge.records.errors import NotApplicable, Unjudgeable
@@ -41,17 +41,12 @@ _VARIATIONS = {
 
 
 class TooLarge(Unjudgeable):
-    pass
+    """A case that would not fit in the memory that is free."""
 
 
 def reference_for(job: Job, runtime: Runtime) -> tuple[Reference, str]:
     """With the text of the arguments that it is for. Raises NotApplicable for an edge case that does not count."""
     recorded = parse_arguments(job.case.args)
-    if job.kernel.path is None:
-        try:
-            check_peer(job.kernel.name, job.case.op)
-        except Unjudgeable as error:
-            raise error if job.edge is None else NotApplicable(str(error)) from None
     if job.edge is None:
         reference = _finite_reference(job, recorded, Variation(), runtime, job.case.nbytes)
         check_golden_outputs(reference, job.case.expected)

@@ -24,7 +24,7 @@ PRODUCT_SIZES = [2**power for power in range(7, 15)]
 
 @dataclass(frozen=True)
 class BytesAndFlops:
-    """Each input element that is needed is read once, and each output element written once."""
+    """The work that a call needs: each needed input element is read once, and each output element written once."""
 
     read_bytes: int = 0
     written_bytes: int = 0
@@ -40,6 +40,8 @@ class BytesAndFlops:
 
 @dataclass(frozen=True)
 class Floor:
+    """The least time for a call: the longer of a plain pass over as many bytes, and its FLOPs at the full rate."""
+
     samples: list[float]
     compute_s: float
     bound: Bottleneck
@@ -84,12 +86,12 @@ def _elementwise_flops(cost: Cost, accuracy: Accuracy, tensors: list[torch.Tenso
     return round(largest * (usual if cost.flops_each is None else cost.flops_each))
 
 
-def measure_floor(demand: BytesAndFlops, runtime: Runtime, heartbeat: Callable[[], None]) -> Floor:
-    stream = runtime.stream(demand.nbytes, reads=demand.read_bytes > 0)
+def measure_floor(work: BytesAndFlops, runtime: Runtime, heartbeat: Callable[[], None]) -> Floor:
+    stream = runtime.stream(work.nbytes, reads=work.read_bytes > 0)
     samples = _sample(runtime, stream, FLOOR_SAMPLES, heartbeat)
     memory_s, compute_s = statistics.median(samples), 0.0
-    if demand.matrix_dtype is not None:
-        compute_s = demand.flops / _matrix_rate(runtime, demand.matrix_dtype, demand.is_convolution)
+    if work.matrix_dtype is not None:
+        compute_s = work.flops / _matrix_rate(runtime, work.matrix_dtype, work.is_convolution)
     # Under two launches' time, more of the floor is the launch than the work.
     if max(memory_s, compute_s) < 2 * _launch_s(runtime):
         return Floor(samples, compute_s, "launch")
@@ -116,17 +118,17 @@ def _matrix_rate(runtime: Runtime, dtype: torch.dtype, is_convolution: bool) -> 
     best = 0.0
     for each in runtime.working_dtypes(dtype):
         for size in PRODUCT_SIZES:
-            work, flops = runtime.product(size, each, as_convolution=is_convolution)
-            seconds = min(_sample(runtime, work, 3))
+            task, flops = runtime.product(size, each, as_convolution=is_convolution)
+            seconds = min(_sample(runtime, task, 3))
             best = max(best, flops / seconds)
             if seconds > LONG_PRODUCT_S:
                 break
     return best
 
 
-def _sample(runtime: Runtime, work: Work, count: int, heartbeat: Callable[[], None] = lambda: None) -> list[float]:
+def _sample(runtime: Runtime, task: Work, count: int, heartbeat: Callable[[], None] = lambda: None) -> list[float]:
     stopwatch, times = runtime.stopwatch(), []
     for _ in range(count + 1):
         heartbeat()
-        times.append(stopwatch.time(lambda: work).seconds)
+        times.append(stopwatch.time(lambda: task).seconds)
     return times[1:]

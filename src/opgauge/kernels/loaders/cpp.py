@@ -1,4 +1,4 @@
-"""Builds a C++ or CUDA kernel once, and keeps what it built."""
+"""Loads a kernel that is a C++ or CUDA file. It is built once, and the build is kept."""
 
 import fcntl
 import hashlib
@@ -8,15 +8,16 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 
-from opgauge.records.job import Kernel
+from opgauge.kernels.loaders.loaded import LoadedKernel
+from opgauge.kernels.snapshot import cache_folder, write_snapshot
+from opgauge.ops.operator import Function, Operator
+from opgauge.records.kernel import Kernel, Kind
 
 # Other workers that come to the same kernel need not each wait for the same errors.
 FAILURE_KEPT_S = 60
@@ -46,38 +47,41 @@ _NINJAS_OWN = re.compile(r"\[\d+/\d+\] |Error building extension|FAILED: |ninja:
 
 
 class BuildError(Exception):
-    pass
+    """A failed build. Its message is the start of the compiler's."""
 
 
-@dataclass(frozen=True)
-class Built:
-    function: Callable[..., Any]
-    arity: int
+class CppKernel(LoadedKernel):
+    """A C++ or CUDA function, built into a Python extension."""
 
-    def taking(self, parameters: Sequence[str], defaults: Mapping[str, Any]) -> Callable[..., Any]:
+    def __init__(self, kernel: Kernel, scratch: Path) -> None:
+        module = _extension(kernel, scratch)
+        self._function, self._arity = module.kernel, module.arity
+
+    def function_for(self, operator: Operator) -> Function:
         """C++ has no keywords, so it gets the operator's arguments in order, as many as it has parameters."""
-        names = list(dict.fromkeys([*parameters, *defaults]))
-        function, taken = self.function, names[: self.arity]
+        function, arity, defaults = self._function, self._arity, operator.defaults
+        names = list(dict.fromkeys([*operator.parameters, *defaults]))
+        taken = names[:arity]
 
         def kernel(*positional: Any, **keyword: Any) -> Any:
-            if len(positional) == self.arity and not keyword:
+            if len(positional) == arity and not keyword:
                 return function(*positional)
             given = dict(zip(names, positional, strict=False)) | keyword
             for name in given.keys() - taken:
                 if isinstance(given[name], torch.Tensor) or name not in defaults or given[name] != defaults[name]:
-                    raise TypeError(f"the C++ function has {self.arity} parameters, and none for `{name}`")
+                    raise TypeError(f"the C++ function has {arity} parameters, and none for `{name}`")
             return function(*(given[name] if name in given else defaults[name] for name in taken))
 
         return kernel
 
 
-def build_kernel(kernel: Kernel) -> Built:
-    assert kernel.path is not None
-    path = Path(kernel.path)
-    machine = (torch.cuda.get_device_capability(), os.environ.get("TORCH_CUDA_ARCH_LIST")) if _is_cuda(path) else ()
-    identity = (kernel.digest, kernel.function, path.suffix, _BINDING, torch.__version__, sys.version, machine)
+def _extension(kernel: Kernel, scratch: Path) -> Any:
+    """From the cache of builds, if it is there."""
+    is_cuda = kernel.kind is Kind.CUDA
+    machine = (torch.cuda.get_device_capability(), os.environ.get("TORCH_CUDA_ARCH_LIST")) if is_cuda else ()
+    identity = (kernel.digest, kernel.function, _BINDING, torch.__version__, sys.version, machine)
     name = f"opgauge_{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}"
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "opgauge", "builds", name)
+    folder = cache_folder() / "builds" / name
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "opgauge.lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -87,18 +91,15 @@ def build_kernel(kernel: Kernel) -> Built:
             module = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(module)
         else:
-            module = _built(kernel, path, name, folder)
+            assert kernel.snapshot is not None
+            module = _build(kernel, write_snapshot(kernel, scratch) / kernel.snapshot.entry, name, folder)
             (folder / "built").touch()
             for intermediate in folder.glob("*.o"):
                 intermediate.unlink()
-    return Built(module.kernel, module.arity)
+    return module
 
 
-def _is_cuda(path: Path) -> bool:
-    return path.suffix == ".cu"
-
-
-def _built(kernel: Kernel, path: Path, name: str, folder: Path) -> Any:
+def _build(kernel: Kernel, path: Path, name: str, folder: Path) -> Any:
     import ninja
     from torch.utils.cpp_extension import load_inline
 
@@ -107,12 +108,12 @@ def _built(kernel: Kernel, path: Path, name: str, folder: Path) -> Any:
         raise BuildError(failure.read_text())
     # PyTorch's own lock is a file that a killed build leaves behind, and the next would wait for ever.
     (folder / "lock").unlink(missing_ok=True)
-    own, binding = _numbered(path, kernel.source), _BINDING.replace("FUNCTION", kernel.function)
+    own, binding = _numbered(path), _BINDING.replace("FUNCTION", kernel.function)
     declarations = path.with_suffix(".cpp")
-    if not _is_cuda(path):
+    if kernel.kind is Kind.CPP:
         cpp, cuda = own + binding, None
     elif declarations.exists():
-        cpp, cuda = _numbered(declarations, declarations.read_bytes()) + binding, own
+        cpp, cuda = _numbered(declarations) + binding, own
     else:
         cpp, cuda = "", f"#include <torch/extension.h>\n{own}{binding}"
     try:
@@ -135,6 +136,7 @@ def _built(kernel: Kernel, path: Path, name: str, folder: Path) -> Any:
         raise BuildError(message) from None
 
 
-def _numbered(path: Path, source: bytes) -> str:
-    """So that the compiler's messages name the user's file and line."""
-    return f"#line 1 {json.dumps(str(path), ensure_ascii=False)}\n{source.decode('utf-8-sig', errors='replace')}\n"
+def _numbered(path: Path) -> str:
+    """A file's text, marked so that the compiler's messages name that file and its lines."""
+    source = path.read_text(encoding="utf-8-sig", errors="replace")
+    return f"#line 1 {json.dumps(str(path), ensure_ascii=False)}\n{source}\n"

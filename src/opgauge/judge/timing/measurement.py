@@ -1,4 +1,4 @@
-"""Times a kernel beside its baseline and its floor. It takes samples; `stats` reads them."""
+"""One measurement of a kernel, beside its baseline and its floor. It takes the samples, and `stats` reads them."""
 
 import gc
 import itertools
@@ -6,18 +6,19 @@ import secrets
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Any
 
 from opgauge import stats
+from opgauge.judge.candidate.interface import Sampler
 from opgauge.judge.checks import Wrong
 from opgauge.judge.inputs.inputs import Call
 from opgauge.judge.reference.reference import Effects, Reference
 from opgauge.judge.timing.roofline import Floor, bytes_and_flops, measure_floor, nothing_below_s
+from opgauge.judge.timing.sampler import FunctionSampler
 from opgauge.records.result import Timing
-from opgauge.runtimes.runtime import Runtime, Stopwatch, Work
+from opgauge.runtimes.runtime import Runtime, Work
 
 # Once the fewest rounds are done, a verdict that is still unclear gets this long.
 BUDGET_S = 0.1
@@ -29,51 +30,47 @@ BLOCK_ROUNDS = len(BLOCK_ORDER) // 2
 # No kernel beats both its baseline and the time to write its outputs by this much.
 BELIEVABLE_GAIN = 8
 
-Setting = Callable[[], AbstractContextManager[object]]
-
 
 @dataclass
 class _Side:
-    function: Callable[..., Any]
-    setting: Setting
-    stopwatch: Stopwatch
+    """The kernel or the baseline, with its samples so far."""
+
+    sampler: Sampler
     times: list[float] = field(default_factory=list)
     host_times: list[float] = field(default_factory=list)
 
 
-class Bench:
-    """Until `measure` is called, it holds no more of the device's memory than the inputs.
+class Measurement:
+    """Times a kernel and its baseline in alternating rounds, until it is clear which is faster.
 
-    Both sides get their inputs at the same addresses, since an address can change a time by several percent.
-    `setting` is entered around the kernel's calls. A kernel that is not `trusted` never sees the same values twice.
+    Both sides get their inputs at the same addresses, since an address can change a time by several percent. A kernel
+    that is not `trusted` gets new values in every call. Until `take` is called, only the inputs hold memory.
     """
 
-    def __init__(
-        self, reference: Reference, kernel: Callable[..., Any], runtime: Runtime, *, setting: Setting, trusted: bool
-    ) -> None:
+    def __init__(self, reference: Reference, kernel: Sampler, runtime: Runtime, *, trusted: bool) -> None:
         self._runtime, self._trusted = runtime, trusted
         self._changes_inputs = bool(reference.changing)
-        self._demand = bytes_and_flops(reference)
-        self._kernel = _Side(kernel, setting, runtime.stopwatch())
+        self._work = bytes_and_flops(reference)
+        self._kernel = _Side(kernel)
         self._sides = {"kernel": self._kernel}
         if reference.operator.is_stock:
-            self._sides["baseline"] = _Side(reference.operator.baseline, nullcontext, runtime.stopwatch())
+            self._sides["baseline"] = _Side(FunctionSampler(reference.operator.baseline, runtime))
         self._turns = itertools.count()
         self._outputs: Work | None = None
         self._call: Call | None = None
         self.first_inputs = self.last_inputs = reference.inputs
 
-    def measure(self, heartbeat: Callable[[], None], *, stated_bytes: int | None) -> Timing:
+    def take(self, heartbeat: Callable[[], None], *, stated_bytes: int | None) -> Timing:
         """`stated_bytes` is a case file's own measure of the bytes."""
         with _no_collections():
-            floor = measure_floor(self._demand, self._runtime, heartbeat)
+            floor = measure_floor(self._work, self._runtime, heartbeat)
             self._take_rounds(heartbeat)
-        return self._summarise(floor, self._demand.nbytes if stated_bytes is None else stated_bytes)
+        return self._summarise(floor, self._work.nbytes if stated_bytes is None else stated_bytes)
 
     @property
     def caveat(self) -> str:
         sides = self._sides.items()
-        return "; ".join(f"the {name} {side.stopwatch.caveat}" for name, side in sides if side.stopwatch.caveat)
+        return "; ".join(f"the {name} {side.sampler.caveat}" for name, side in sides if side.sampler.caveat)
 
     def last_effects(self) -> Effects:
         """Of the kernel's last timed call, to be checked like any other."""
@@ -85,7 +82,7 @@ class Bench:
     def check_believable(self, timing: Timing) -> None:
         """An operator may skip most of its input, but never its output, so only that share of the floor counts."""
         assert timing.memory_s is not None
-        writing_s = timing.memory_s * self._demand.written_bytes / max(self._demand.nbytes, 1)
+        writing_s = timing.memory_s * self._work.written_bytes / max(self._work.nbytes, 1)
         least_s = min(writing_s, timing.baseline_s or writing_s)
         if timing.kernel_s * BELIEVABLE_GAIN < least_s:
             raise Wrong(
@@ -125,16 +122,15 @@ class Bench:
         heartbeat()
         # Freed first, so that both sides' outputs get the same memory too.
         self._outputs = None
-        with side.setting():
-            seconds, self._outputs, host_s = side.stopwatch.time(lambda: self._stage(side.function))
+        seconds, self._outputs, host_s = side.sampler.sample(self._next_call)
         return seconds, host_s
 
-    def _stage(self, function: Callable[..., Any]) -> Work:
+    def _next_call(self) -> Call:
         if not self._trusted:
             self.last_inputs = self.first_inputs.renewed(next(self._turns))
         if self._call is None or self._changes_inputs or not self._trusted:
             self._call = self.last_inputs.guarded_copy(reusing=self._call)
-        return self._runtime.stage(function, self._call.positional, self._call.keyword)
+        return self._call
 
     def _launches_nothing(self, side: _Side) -> bool:
         return statistics.median(side.times) < nothing_below_s(self._runtime)
@@ -162,9 +158,9 @@ class Bench:
             floor_s=floor.seconds,
             memory_s=floor.memory_s,
             compute_s=floor.compute_s,
-            bound=floor.bound if self._demand.nbytes else None,
+            bound=floor.bound if self._work.nbytes else None,
             nbytes=nbytes,
-            flops=self._demand.flops,
+            flops=self._work.flops,
             samples=samples,
         )
 

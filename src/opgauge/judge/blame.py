@@ -1,0 +1,40 @@
+"""Decides whose fault it is when a job ends in an exception."""
+
+from opgauge.judge.candidate.errors import describe, is_out_of_memory
+from opgauge.judge.candidate.interface import KernelError, Patched
+from opgauge.judge.checks import Wrong
+from opgauge.judge.reference.setup import TooLarge
+from opgauge.records.errors import NotApplicable, Unjudgeable
+from opgauge.records.job import LOADING, Cause, Phase
+from opgauge.records.result import Outcome
+from opgauge.runtimes.runtime import Runtime
+
+
+def blame(error: BaseException, phase: Phase, runtime: Runtime) -> tuple[Outcome, Cause | None]:
+    """The job's outcome, and the cause that its worker and its supervisor must know of, if there is one."""
+    if isinstance(error, Patched):
+        return Outcome(status="wrong", check="tampering", message=f"the kernel replaced {error}"), Cause.TAMPERED
+    if isinstance(error, Wrong):
+        message = "; ".join(filter(None, [str(error), runtime.known_fault]))
+        return Outcome(status="wrong", check=error.check, message=message, worst=error.worst), None
+    kind = error.kind if isinstance(error, KernelError) else None
+    holds = {
+        Cause.OUT_OF_MEMORY: is_out_of_memory(error),
+        Cause.DEVICE_FAULT: not runtime.is_usable(),
+        Cause.LOAD_FAILED: phase in LOADING,
+        Cause.INTERRUPTED: kind in ("exit", "interrupt") or not isinstance(error, Exception),
+        Cause.TOO_LARGE: isinstance(error, TooLarge),
+    }
+    text, cause = describe(error), next((each for each in holds if holds[each]), None)
+    if isinstance(error, Unjudgeable):
+        return Outcome(status="skipped", message=text, moot=isinstance(error, NotApplicable)), cause
+    if phase is Phase.REFERENCE or (phase is Phase.COMPARE and holds[Cause.OUT_OF_MEMORY]):
+        return Outcome(status="skipped", message=f"{phase}: {text}"), cause
+    if holds[Cause.DEVICE_FAULT]:
+        return Outcome(status="crashed", message=f"the device's context broke while {phase}: {text}"), cause
+    if kind == "exit":
+        return Outcome(status="crashed", message=f"the kernel exited while {phase}: {text}"), cause
+    if kind == "declined" and phase is Phase.KERNEL:
+        return Outcome(status="declined", message=text), cause
+    failed = "out of memory" if holds[Cause.OUT_OF_MEMORY] else "failed"
+    return Outcome(status="error", message=f"{failed} while {phase}: {text}"), cause

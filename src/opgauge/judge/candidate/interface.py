@@ -1,0 +1,82 @@
+"""The boundary between the judge and the kernel under test.
+
+On the judge's side are the inputs, the oracle, the comparison and the verdict. On the candidate's side is all that must
+run beside the kernel's code: the dispatcher watch, the backend flags, the thread check and the patch check. Only
+tensors and plain data cross, so that a candidate could be another process.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from opgauge.judge.inputs.inputs import Call
+from opgauge.ops.operator import Operator
+from opgauge.runtimes.runtime import Reading
+
+
+class KernelError(Exception):
+    """An exception from the kernel's code, as text. `kind` is what the judge needs to know of its type."""
+
+    def __init__(self, message: str, kind: Literal["raised", "declined", "out of memory", "exit", "interrupt"]) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class Patched(Exception):
+    """The kernel replaced a part of the judge, a timer or the operator itself. The message names it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observation:
+    """What one watched call returned, and what it was seen to do."""
+
+    returned: object
+    # The host's time in the call.
+    seconds: float
+    # The operator under test, if the kernel called it.
+    delegated_to: str | None = None
+    # Where work went on that changed the results after the call had returned.
+    late_work: Literal["stream", "thread"] | None = None
+    # Whether it wrote beside a tensor that it had allocated.
+    overran: bool = False
+
+
+class Sampler(Protocol):
+    """Takes timed samples of one function."""
+
+    @property
+    def caveat(self) -> str | None:
+        """Set once its times mean less than the runtime's timer promises."""
+
+    def sample(self, arguments: Callable[[], Call]) -> Reading:
+        """Times one call. It may ask for `arguments` more than once, and the last are those of the reading."""
+
+
+class BoundKernel(Protocol):
+    """A candidate that is ready to be called as one operator."""
+
+    def call(self, call: Call, poison: int) -> Observation:
+        """Calls it under watch. Memory that it allocates is filled with the byte `poison`."""
+
+    def call_unwatched(self, call: Call) -> object:
+        """Gives what it returned."""
+
+    def sampler(self) -> Sampler: ...
+
+
+class Candidate(Protocol):
+    """One kernel, for the life of a worker. Whatever runs the kernel's code may raise KernelError."""
+
+    def load(self) -> float:
+        """Builds or imports the kernel, unless that is done. Gives the seconds that it took."""
+
+    def require(self, op: str) -> None:
+        """Raises Unjudgeable if it is a peer that lacks the operator."""
+
+    def bind(self, operator: Operator) -> BoundKernel: ...
+
+    def close(self) -> None: ...
+
+    def patch_check(self, op: str) -> AbstractContextManager[None]:
+        """Ends by raising Patched if the kernel patched something meanwhile, whatever else was raised."""

@@ -1,0 +1,19 @@
+"""What every loader gives."""
+
+from abc import ABC, abstractmethod
+
+from opgauge.ops.operator import Function, Operator
+
+
+class LoadedKernel(ABC):
+    """A kernel whose code is in this process."""
+
+    @abstractmethod
+    def function_for(self, operator: Operator) -> Function:
+        """The kernel as a function that takes the operator's arguments. Raises Unjudgeable if a peer has none."""
+
+    def require(self, op: str) -> None:  # noqa: B027
+        """Raises Unjudgeable if it is a peer that lacks the operator altogether, which spares making the inputs."""
+
+    def unload(self) -> None:  # noqa: B027
+        """Takes what loading it added out of Python's import system."""

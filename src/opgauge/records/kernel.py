@@ -1,0 +1,58 @@
+"""A kernel as plain data: what kind it is, and the bytes of every file that it can load."""
+
+from enum import StrEnum
+from pathlib import PurePath
+
+from msgspec import Struct
+
+DEVICES = ("cpu", "cuda", "webgpu")
+
+
+class Kind(StrEnum):
+    """What a kernel is written in, which decides its loader."""
+
+    # A built-in implementation to compare with, such as ATen itself. It has no files.
+    PEER = "peer"
+    PYTHON = "python"
+    CUDA = "cuda"
+    CPP = "cpp"
+
+
+class Snapshot(Struct, frozen=True, kw_only=True):
+    """A copy of a kernel's files, taken once. Workers run this copy, so a later edit cannot change a result."""
+
+    # The folder that the files were read from, which need not exist where the kernel runs. Paths below start there.
+    origin: str
+    # The file that defines the kernel's function.
+    entry: str
+    # Each path with its bytes. A path that ends in a slash is a folder.
+    files: tuple[tuple[str, bytes], ...]
+
+
+class Kernel(Struct, frozen=True, kw_only=True):
+    """An implementation under test."""
+
+    name: str
+    kind: Kind = Kind.PEER
+    function: str = ""
+    snapshot: Snapshot | None = None
+    # Identifies what runs: the hash of the snapshot, or a peer's version.
+    digest: str = ""
+    devices: tuple[str, ...] = DEVICES
+    # The value of --kernels that chooses it.
+    selector: str = ""
+    # Tells apart submissions of the same source, which must not share a worker.
+    ticket: int = 0
+
+    @property
+    def is_peer(self) -> bool:
+        return self.kind is Kind.PEER
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.kind in (Kind.CUDA, Kind.CPP)
+
+    @property
+    def path(self) -> str | None:
+        """Its file, as the user knows it."""
+        return None if self.snapshot is None else str(PurePath(self.snapshot.origin, self.snapshot.entry))

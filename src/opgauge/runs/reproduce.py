@@ -1,0 +1,24 @@
+"""The command that judges one job again."""
+
+import shlex
+from pathlib import Path
+
+from opgauge.records.job import Job
+from opgauge.workers.options import DEFAULT_TIMEOUT_S, WorkerOptions
+
+# Inside the run's folder. Writing into the run itself would replace the evidence, and wait for the run to end.
+REPRODUCTIONS = "reproduce"
+
+
+def reproduce_command(job: Job, device: str, run: Path, options: WorkerOptions, ray: str | None) -> str:
+    """It works from any folder."""
+    out = run.absolute() if run.name == REPRODUCTIONS else run.absolute() / REPRODUCTIONS
+    command = ["opgauge", "run", job.case.source, "--case", job.case.id]
+    command += ["--synthetic"] if job.case.synthetic else []
+    command += ["--kernels", job.kernel.selector, "--device", device, "--seed", str(job.settings.seed)]
+    command += [] if options.timeout == DEFAULT_TIMEOUT_S else ["--timeout", f"{options.timeout:g}"]
+    command += ["--edge", job.edge] if job.edge else ["--no-edge"]
+    command += [] if job.settings.timing else ["--no-timing"]
+    command += ["--warm-cache"] if options.warm_cache else []
+    command += ["--ray", ray] if ray else []
+    return shlex.join([*command, "--out", str(out), "--rerun"])
