@@ -1,4 +1,4 @@
-"""From raw samples to intervals, verdicts and the decision to stop. Nothing here measures."""
+"""These statistics turn timed samples into intervals, verdicts and the decision to stop. Nothing here measures."""
 
 import math
 import statistics
@@ -17,19 +17,21 @@ SAME_WITHIN = 1.03
 
 
 class Estimate(NamedTuple):
+    """A measured value, with the two ends of its confidence interval."""
+
     value: float
     low: float
     high: float
 
 
 def median(values: Sequence[float]) -> Estimate:
-    """With the sign test's interval, which assumes no distribution. Too few values give their whole range."""
+    """The median, with the sign test's interval, which assumes no distribution. A few values give their whole range."""
     ordered, rank = sorted(values), _rank(len(values))
     return Estimate(statistics.median(ordered), ordered[rank - 1], ordered[-rank])
 
 
 def speedup(baseline: Sequence[float], kernel: Sequence[float]) -> Estimate:
-    """The interval compares round by round, so that drift which slows both sides cancels."""
+    """The ratio of the medians. Its interval compares round by round, so that drift cancels."""
     value = statistics.median(baseline) / statistics.median(kernel)
     paired = median([base / own for base, own in zip(baseline, kernel, strict=True)])
     return Estimate(value, min(paired.low, value), max(paired.high, value))
@@ -52,12 +54,12 @@ def is_clear(kernel: Sequence[float], baseline: Sequence[float] | None) -> bool:
 
 
 def geometric_mean(estimates: Sequence[Estimate]) -> Estimate:
-    """Its interval lets every error go the same way, since one device's errors are not independent."""
+    """The mean's interval lets every error go the same way, since one device's errors are not independent."""
     return Estimate(*map(statistics.geometric_mean, zip(*estimates, strict=True)))
 
 
 def mean_of_known(values: Iterable[float | None]) -> float | None:
-    """Geometric, and None if none is known."""
+    """The geometric mean of the values that are not None or 0, or None if there are none."""
     known = [value for value in values if value]
     return statistics.geometric_mean(known) if known else None
 

@@ -1,1 +1,1 @@
-"""BackendBench's suites, scores and files, over an ordinary run. docs/backendbench.md is the manual."""
+"""This package gives BackendBench's suites, scores and output files, from an ordinary run."""

@@ -1,4 +1,4 @@
-"""BackendBench's four output files."""
+"""This module writes BackendBench's four output files."""
 
 import io
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 from opgauge.backendbench.scores import OperatorResults
 from opgauge.records.files import replacing
-from opgauge.report.rows import write_answer
+from opgauge.report.listings import write_rows
 
 Record = dict[str, Any]
 
@@ -20,7 +20,7 @@ def write_files(
     records = [record for operator in operators for record in _records(operator, is_timed)]
     failed = [record for record in records if not record.get("is_correct", record.get("successfully_ran"))]
     rows, table = [_summary(operator, is_timed) for operator in operators], io.StringIO()
-    write_answer(list(rows[0]), [list(row.values()) for row in rows], "csv", table)
+    write_rows(list(rows[0]), [list(row.values()) for row in rows], "csv", table)
     contents = {
         "full_results.json": json.dumps(records, indent=2),
         "failed_tests.json": json.dumps(failed, indent=2),
@@ -83,7 +83,7 @@ def _markdown(rows: Sequence[Record], command: str, scores: Sequence[str]) -> st
         f"| `{row['operator']}` | {row['correctness_rate']:.1%} | {row['geomean_speedup']:.2f}x |"
         for row in sorted(rows, key=lambda row: -row["geomean_speedup"])
     ]
-    # Indented, it is code whatever it holds.
+    # Markdown shows indented text as code, whatever it holds.
     shown = "\n".join(f"    {line}" for line in command.splitlines())
     parts = [
         "# BackendBench summary, by opgauge",

@@ -1,4 +1,4 @@
-"""BackendBench's three scores. Unlike opgauge's own, they count a failed case as 1.0x."""
+"""This module computes BackendBench's three scores. Unlike opgauge's own, they count a failed case as 1.0x."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,9 @@ from opgauge.records.result import Result
 
 @dataclass(frozen=True)
 class OperatorResults:
-    # Without `aten.`
+    """The results of the one kernel that is scored for an operator."""
+
+    # The operator's name, without `aten.`
     name: str
     results: list[Result]
 
@@ -27,9 +29,9 @@ class OperatorResults:
 
 
 def by_operator(results: Iterable[Result], attempted: Iterable[str] = ()) -> list[OperatorResults]:
-    """Each operator's first kernel by name, as BackendBench loads no other. A skip is not the kernel's doing.
+    """The results of each operator's first kernel by name, since BackendBench loads no other.
 
-    An `attempted` operator counts even if it has no kernel.
+    A skip is not the kernel's doing, and is left out. An `attempted` operator counts even if it has no kernel.
     """
     kernels: dict[str, dict[str, list[Result]]] = {op: {} for op in attempted}
     for result in results:

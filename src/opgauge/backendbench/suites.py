@@ -1,4 +1,4 @@
-"""What each of BackendBench's suites is here."""
+"""This module maps each of BackendBench's suites to our sources and settings."""
 
 from pathlib import Path
 
@@ -35,7 +35,7 @@ def suite_cases(suite: str, data_path: str | None, only_overhead: bool) -> list[
 
 
 def suite_scope(suite: str) -> Scope:
-    """As there, only two of the suites are timed."""
+    """What is asked of each kernel. As in BackendBench, only two of the suites are timed."""
     is_facto = suite == "facto"
     return Scope(
         timing=suite in ("smoke", "torchbench"),

@@ -1,4 +1,4 @@
-"""Case files in, distinct cases out. Nothing here imports torch."""
+"""This package reads case files and gives their distinct cases. Nothing in it imports torch."""
 
 from opgauge.cases.filters import Filters
 from opgauge.cases.sources import Source, read_sources

@@ -1,4 +1,4 @@
-"""Choosing among cases."""
+"""Filters choose among cases, by operator, model, preset, id or size, or as a random sample."""
 
 import hashlib
 import heapq
@@ -15,7 +15,7 @@ _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]+)?)\s*(?:([kmgt])(i)?)?b?", re.IGNOR
 
 @dataclass(frozen=True, kw_only=True)
 class Filters:
-    """A case must pass all that are set. `topn`, then `sample`, choose among those that do."""
+    """The conditions that a case must all meet to be chosen. `topn`, then `sample`, choose among those that do."""
 
     ops: str | Sequence[str] = ()
     models: str | Sequence[str] = ()
@@ -44,11 +44,11 @@ class Filters:
         if self.topn is not None:
             chosen = _keep(chosen, _largest(chosen, self.topn))
         if self.sample is not None:
-            chosen = _keep(chosen, heapq.nsmallest(self.sample, chosen, key=self._lot))
+            chosen = _keep(chosen, heapq.nsmallest(self.sample, chosen, key=self._sample_key))
         return chosen
 
-    def _lot(self, case: Case) -> bytes:
-        """By id and not by position, so that every format and file order gives the same sample."""
+    def _sample_key(self, case: Case) -> bytes:
+        """Ranks a case by its id and not its position, so that every format and file order gives the same sample."""
         return hashlib.sha256(f"{self.seed} {case.id}".encode()).digest()
 
 

@@ -1,4 +1,4 @@
-"""Data sets on the Hugging Face Hub: `hf://datasets/OWNER/NAME[@REVISION][/FILE]`."""
+"""This module fetches data sets from the Hugging Face Hub, named as `hf://datasets/OWNER/NAME[@REVISION][/FILE]`."""
 
 import logging
 import re
@@ -18,7 +18,7 @@ _ADDRESS = re.compile(r"hf://datasets/(?P<repository>[\w.-]+/[\w.-]+)(@(?P<revis
 
 
 def hub_files(source: str) -> list[Path]:
-    """Downloaded, or from huggingface_hub's cache. A pinned file that is cached needs no network."""
+    """The source's files, which are downloaded unless cached. A pinned file that is cached needs no network."""
     address = _ADDRESS.fullmatch(source)
     if address is None:
         raise OpgaugeError(f"{source}: expected hf://datasets/OWNER/NAME, such as hf://datasets/{CORPUS}")
@@ -39,7 +39,7 @@ def hub_files(source: str) -> list[Path]:
 
 
 def _download(source: str, repository: str, file: str, revision: str) -> Path | None:
-    """None if the data set has no such file."""
+    """The file's local path, or None if the data set has no such file."""
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     if re.fullmatch(r"[0-9a-f]{40}", revision):

@@ -1,4 +1,4 @@
-"""A case's shapes and dtypes, read from its canonical text. Parsing the corpus's arguments whole takes seconds."""
+"""This module reads a case's shapes and dtypes from its canonical text, which is much quicker than parsing it."""
 
 import re
 

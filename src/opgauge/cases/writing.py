@@ -1,4 +1,4 @@
-"""Writes cases in the format that a file's suffix names."""
+"""This module writes cases to a file, in the format that its suffix names."""
 
 import csv
 import json
@@ -21,7 +21,7 @@ Records = list[dict[str, Any]]
 
 
 def check_writable(path: Path) -> None:
-    """So that a long recording does not end in an error."""
+    """Checks the suffix and the folder. Call it early, so that a long recording does not end in an error."""
     if path.suffix.lower() not in _WRITERS:
         raise OpgaugeError(f"{path}: the name must end in one of {', '.join(_WRITERS)}")
     if not path.absolute().parent.is_dir():
@@ -48,7 +48,7 @@ def write_case_file(cases: Sequence[Case], path: Path) -> None:
 def spreadsheet_cell(value: Any) -> Any:
     if isinstance(value, list | dict):
         return _encode(value) if value else ""
-    # A spreadsheet would run it.
+    # Without the quote, a spreadsheet would run it as a formula.
     return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value
 
 
@@ -71,7 +71,7 @@ def _delimited(separator: str) -> Callable[[Records, Path], None]:
 
 def _markdown(records: Records, path: Path) -> None:
     def cell(value: Any) -> str:
-        """As code, inside more backticks than it holds, so that no viewer reads it as markup."""
+        """Writes a cell as code, inside more backticks than it holds, so that no viewer reads it as markup."""
         text = "" if value is None else " ".join(str(spreadsheet_cell(value)).splitlines()).replace("|", "\\|")
         fence = "`" * (text.count("`") + 1)
         return text and f"{fence}{text}{fence}"

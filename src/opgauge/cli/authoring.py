@@ -1,4 +1,4 @@
-"""The commands that start a kernel: `new` and `generate`. Each imports torch when it runs, for the schemas."""
+"""The commands `new` and `generate` start a kernel. Each imports torch when it runs, for the operators' schemas."""
 
 import shlex
 import sys
@@ -10,10 +10,10 @@ from opgauge.cases import Filters
 from opgauge.cli.ending import EXIT_FAILED
 from opgauge.cli.options import with_worker_options
 from opgauge.cli.streams import tell
-from opgauge.generate.language_model import PROVIDERS, Budget, LanguageModel
+from opgauge.generate.llm import PROVIDERS, Budget, LLMClient
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
-from opgauge.report.text import filled_table, inert, ratio
+from opgauge.report.text import escape_controls, filled_table, ratio
 from opgauge.scaffold.languages import LANGUAGES
 from opgauge.scaffold.targets import cases_by_operator
 from opgauge.workers.options import WorkerOptions
@@ -46,7 +46,7 @@ def new_command(targets: tuple[str, ...], language: str, out: Path) -> None:
             errors.append(str(error))
     for op, signature in signatures.items():
         file = write_folder(out, op, signature, found[op], language)
-        click.echo(inert(str(file)))
+        click.echo(escape_controls(str(file)))
     if errors:
         raise OpgaugeError("\n".join(errors))
     if any(found.values()):
@@ -97,16 +97,14 @@ def generate_command(
         if len(bare) == len(found):
             raise OpgaugeError(f"nothing to generate: there is no such case of {', '.join(bare[:5])}")
         tell(f"left out, for want of a case: {', '.join(bare)}")
-    author = LanguageModel(
-        provider or ("anthropic" if model.lower().startswith("claude") else "openai"), model, base_url
-    )
-    from opgauge.generate.session import generate_kernels
+    llm = LLMClient(provider or ("anthropic" if model.lower().startswith("claude") else "openai"), model, base_url)
+    from opgauge.generate.kernels import generate_kernels
 
     wanted = {op: cases for op, cases in found.items() if cases}
-    findings = list(
+    summaries = list(
         generate_kernels(
             wanted,
-            author,
+            llm,
             language=language,
             budget=Budget(**budget),
             out=out,
@@ -116,14 +114,14 @@ def generate_command(
         )
     )
     rows = [["operator", "attempts", "tokens", "unseen cases", "speedup", "over floor", "kernel"]]
-    for each in findings:
-        verdict = each.winner and each.winner.confirmation
-        speeds = [ratio(verdict.speedup), ratio(verdict.over_floor)] if verdict else ["", ""]
+    for each in summaries:
+        confirmed = each.winner and each.winner.confirmation
+        speeds = [ratio(confirmed.speedup), ratio(confirmed.over_floor)] if confirmed else ["", ""]
         rows.append(
             [each.op, str(each.attempts), f"{each.tokens:,}", str(each.held_out), *speeds, str(each.file or "none")]
         )
-    if not findings:
+    if not summaries:
         raise OpgaugeError("nothing was judged")
     click.echo("\n".join(filled_table(rows, left=("operator", "kernel"))))
-    if sum(each.winner is not None for each in findings) < len(wanted):
+    if sum(each.winner is not None for each in summaries) < len(wanted):
         sys.exit(EXIT_FAILED)

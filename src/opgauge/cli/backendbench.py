@@ -1,4 +1,4 @@
-"""`opgauge backendbench`: BackendBench's flags, as an ordinary run."""
+"""`opgauge backendbench` takes BackendBench's flags and carries them out as an ordinary run."""
 
 import logging
 import shlex
@@ -16,7 +16,7 @@ from opgauge.backendbench.suites import FACTO_NOTICE, SUITES, suite_cases, suite
 from opgauge.cases import Filters
 from opgauge.cli.options import non_negative
 from opgauge.cli.streams import tell
-from opgauge.generate.language_model import Budget, LanguageModel
+from opgauge.generate.llm import Budget, LLMClient
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.result import Result
@@ -97,8 +97,10 @@ def backendbench_command(
     if not (operators := by_operator(results, attempted)):
         raise OpgaugeError(f"nothing was judged{f': {results[0].message}' if results else ''}")
     skipped = sum(result.status == "skipped" for result in results)
-    if rivals := len(results) - skipped - sum(len(each.results) for each in operators):
-        log.warning("only each operator's first kernel is scored; the others' %d results are in the run folder", rivals)
+    if unscored := len(results) - skipped - sum(len(each.results) for each in operators):
+        log.warning(
+            "only each operator's first kernel is scored; the others' %d results are in the run folder", unscored
+        )
     if skipped:
         log.warning("%d jobs could not be judged here, and are in no score", skipped)
     lines = score_lines(operators, p)
@@ -115,12 +117,12 @@ def backendbench_command(
 def _generate(
     cases: list[Case], out: Path, worker_options: WorkerOptions, language: str, attempts: int, model: str
 ) -> dict[str, bool]:
-    """Whether each operator got a kernel."""
-    from opgauge.generate.session import generate_kernels
+    """Has a language model write the kernels. Returns whether each operator got one."""
+    from opgauge.generate.kernels import generate_kernels
 
-    findings = generate_kernels(
+    summaries = generate_kernels(
         targets.by_operator(cases),
-        LanguageModel("anthropic", model, None),
+        LLMClient("anthropic", model, None),
         language=language,
         budget=Budget(attempts=attempts),
         out=out,
@@ -128,4 +130,4 @@ def _generate(
         ray=None,
         tell=tell,
     )
-    return {finding.op: finding.winner is not None for finding in findings}
+    return {summary.op: summary.winner is not None for summary in summaries}

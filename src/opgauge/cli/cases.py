@@ -9,9 +9,9 @@ from opgauge.cases.writing import write_case_file
 from opgauge.cli.options import format_option, with_cases
 from opgauge.cli.streams import tell
 from opgauge.records.case import Case
-from opgauge.report.census import census
-from opgauge.report.rows import write_answer, write_cases
+from opgauge.report.listings import write_cases, write_rows
 from opgauge.report.scores import GROUPINGS
+from opgauge.report.totals import case_totals
 
 
 @click.command("cases")
@@ -27,8 +27,8 @@ def cases_command(cases: list[Case], seed: int, format: str, by: str | None, out
     if out:
         write_case_file(cases, out)
     elif by:
-        rows = census(cases, by)
-        write_answer(list(rows[0]) if rows else [by], [list(row.values()) for row in rows], format, sys.stdout)
+        rows = case_totals(cases, by)
+        write_rows(list(rows[0]) if rows else [by], [list(row.values()) for row in rows], format, sys.stdout)
     else:
         write_cases(cases, format, sys.stdout)
     if not cases:

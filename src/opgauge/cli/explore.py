@@ -11,8 +11,8 @@ from opgauge.records.case import Case, merged_cases
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.result import Result
 from opgauge.records.text import valid_text
-from opgauge.report.rows import write_answer
-from opgauge.report.text import inert
+from opgauge.report.listings import write_rows
+from opgauge.report.text import escape_controls
 from opgauge.store import is_run, read_cases, read_results
 
 _synthetic_option = click.option("--synthetic", is_flag=True, help="Include the data set's synthetic rows.")
@@ -37,7 +37,7 @@ def sql_command(query: str, sources: tuple[str, ...], format: str, synthetic: bo
     """Run DuckDB SQL over the tables `cases` and `results`."""
     from opgauge.report import sql
 
-    write_answer(*sql.query(query, *_read(sources, synthetic)), format, sys.stdout)
+    write_rows(*sql.query(query, *_read(sources, synthetic)), format, sys.stdout)
 
 
 @click.command("report")
@@ -56,4 +56,4 @@ def report_command(sources: tuple[str, ...], out: Path | None, synthetic: bool) 
         raise OpgaugeError(f"{out}: it exists and is not an HTML file; choose another --out")
     title = valid_text(", ".join(Path(source).resolve().name for source in sources))
     write_page(out, title, cases, next(iter(runs.values()), []))
-    click.echo(inert(str(out)))
+    click.echo(escape_controls(str(out)))

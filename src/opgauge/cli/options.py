@@ -9,7 +9,7 @@ import click
 
 from opgauge.cases import Filters, read_sources
 from opgauge.records.kernel import DEVICES
-from opgauge.report.rows import FORMATS
+from opgauge.report.listings import FORMATS
 from opgauge.workers.options import DEFAULT_TIMEOUT_S, WorkerOptions
 
 format_option = click.option("--format", type=click.Choice(FORMATS, case_sensitive=False), default="table")

@@ -9,10 +9,10 @@ from opgauge.cli.ending import EXIT_FAILED
 from opgauge.cli.options import format_option, non_negative
 from opgauge.records.errors import OpgaugeError
 from opgauge.report.comparison import CPU_THRESHOLD, USUAL_THRESHOLD, compare
-from opgauge.report.rows import write_changes, write_results, write_scores
+from opgauge.report.listings import write_changes, write_results, write_scores
 from opgauge.report.scores import GROUPINGS, scorers
 from opgauge.report.summary import comparison_notes
-from opgauge.report.text import inert
+from opgauge.report.text import escape_controls
 from opgauge.store import read_cases, read_results
 
 
@@ -66,6 +66,6 @@ def compare_command(before: Path, after: Path, threshold: float | None, format: 
     if not comparison.shared:
         raise OpgaugeError(f"{before} and {after} have no job in common")
     write_changes(comparison.changes, format, sys.stdout)
-    click.echo(inert("\n".join(comparison_notes(comparison))), err=True)
+    click.echo(escape_controls("\n".join(comparison_notes(comparison))), err=True)
     if any(change.change == "regression" for change in comparison.changes):
         sys.exit(EXIT_FAILED)

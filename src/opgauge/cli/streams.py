@@ -7,7 +7,7 @@ import select
 import sys
 from typing import Any
 
-from opgauge.report.text import inert
+from opgauge.report.text import escape_controls
 
 
 class Output(io.FileIO):
@@ -59,9 +59,11 @@ def show_log() -> None:
 
 
 class _MessageFormatter(logging.Formatter):
+    """A formatter that gives log records the form of the command's other messages."""
+
     def format(self, record: logging.LogRecord) -> str:
         return _prefixed(record.getMessage())
 
 
 def _prefixed(message: str) -> str:
-    return f"opgauge: {inert(message)}"
+    return f"opgauge: {escape_controls(message)}"

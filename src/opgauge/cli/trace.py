@@ -8,7 +8,7 @@ import click
 from opgauge.cases.writing import check_writable, write_case_file
 from opgauge.records.arguments import MAX_INTEGER
 from opgauge.records.errors import OpgaugeError
-from opgauge.report.text import counted, inert
+from opgauge.report.text import counted, escape_controls
 
 
 @click.command("trace")
@@ -67,6 +67,6 @@ def trace_command(
     if cases or not failure:
         write_case_file(cases, out)
         operators = counted(len({case.op for case in cases}), "operator")
-        click.echo(inert(f"{counted(len(cases), 'case')} of {operators} in {out}"), err=True)
+        click.echo(escape_controls(f"{counted(len(cases), 'case')} of {operators} in {out}"), err=True)
     if failure:
         raise OpgaugeError(f"{target} {failure}, so the recording ends there")

@@ -1,1 +1,1 @@
-"""A language model writes a kernel, and the judge answers. docs/generate.md is its manual."""
+"""This package has a language model write kernels, and feeds the judge's results back to it."""

@@ -1,4 +1,4 @@
-"""Every attempt at one operator, on disk. docs/generate.md describes the format."""
+"""An attempt is one reply of a language model, with how it was judged. This module keeps attempts on disk."""
 
 import fcntl
 from collections.abc import Iterator
@@ -14,7 +14,9 @@ from opgauge.records.files import replacing
 FORMAT_VERSION = 1
 
 
-class Assessment(Struct, frozen=True, kw_only=True):
+class Evaluation(Struct, frozen=True, kw_only=True):
+    """What the judge found when it ran an attempt's kernel on some cases."""
+
     passed: bool
     feedback: str
     # Geometric means over the cases.
@@ -23,6 +25,8 @@ class Assessment(Struct, frozen=True, kw_only=True):
 
 
 class Attempt(Struct, frozen=True, kw_only=True):
+    """One request to the language model, its reply, and the evaluations of the kernel in that reply."""
+
     format: int = FORMAT_VERSION
     number: int
     model: str
@@ -33,18 +37,22 @@ class Attempt(Struct, frozen=True, kw_only=True):
     reply: str
     is_cut_off: bool
     tokens: int
-    # None until it has been judged.
-    verdict: Assessment | None = None
-    # On cases and a seed that the model never saw. This is never fed back.
-    confirmation: Assessment | None = None
+    # The evaluation on those cases, which is None until it has been judged.
+    verdict: Evaluation | None = None
+    # The evaluation on cases and a seed that the model never saw. This is never fed back.
+    confirmation: Evaluation | None = None
     confirmation_seed: int | None = None
 
 
 class _Versioned(Struct):
+    """The one field that every format of an attempt has, which is read before the rest."""
+
     format: int
 
 
 class Attempts:
+    """The attempts at one operator, in order. Each is a JSON file in `folder`."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._by_number = {each.number: each for each in map(_read, folder.glob("[0-9]*.json"))}
@@ -67,7 +75,7 @@ class Attempts:
 
 @contextmanager
 def open_attempts(folder: Path) -> Iterator[Attempts]:
-    """Holds the folder against a second command, which would pay for the same attempts."""
+    """Locks the folder against a second command, which would pay for the same attempts."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / "attempts.lock").open("a")

@@ -1,4 +1,8 @@
-"""The loop for one operator: ask, judge and feed back; then confirm the best on what the model never saw."""
+"""This is the loop that writes one operator's kernel.
+
+It asks the language model, judges the reply and feeds the results back, until the budget is spent. It then confirms
+the best attempt on cases and values that the model never saw.
+"""
 
 import random
 import secrets
@@ -9,8 +13,8 @@ from pathlib import Path
 from msgspec import structs
 
 from opgauge.generate import prompts
-from opgauge.generate.attempts import Assessment, Attempt, Attempts, open_attempts
-from opgauge.generate.language_model import Budget, LanguageModel, Messages, likely_tokens
+from opgauge.generate.attempts import Attempt, Attempts, Evaluation, open_attempts
+from opgauge.generate.llm import Budget, LLMClient, Messages, estimate_tokens
 from opgauge.kernels.layout import IMPLEMENTATION, SOURCE_SUFFIXES, folder_names, function_name
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
@@ -20,8 +24,8 @@ from opgauge.scaffold.signature import signature_of
 from opgauge.stats import mean_of_known
 from opgauge.warm import Judge
 
-MOST_SHOWN = 8
-MOST_HELD_OUT = 32
+MAX_SHOWN = 8
+MAX_HELD_OUT = 32
 # No kernel fits in a shorter reply.
 SHORTEST_REPLY = 256
 # Timing cannot tell a kernel this near the floor from one that is on it.
@@ -29,45 +33,49 @@ AT_THE_FLOOR = 1.05
 
 
 @dataclass(frozen=True)
-class Finding:
+class OperatorSummary:
+    """What the loop for one operator spent, and the kernel that it ended with, if any."""
+
     op: str
     attempts: int
     tokens: int
-    # How many cases the winner was confirmed on besides a new seed.
+    # The number of cases that the language model never saw, on which the winner was confirmed.
     held_out: int
     winner: Attempt | None
     file: Path | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Author:
-    """Writes kernels into the kernel directory `out`, and has `tell` say how it goes."""
+class KernelWriter:
+    """A writer has a language model put kernels in the kernel directory `out`. It reports progress to `tell`."""
 
-    model: LanguageModel
+    llm: LLMClient
     judge: Judge
     language: str
     budget: Budget
     out: Path
     tell: Callable[[str], None]
 
-    def write(self, op: str, cases: list[Case]) -> Finding:
+    def write(self, op: str, cases: list[Case]) -> OperatorSummary:
         with open_attempts(self.out / folder_names(op)[-1] / "attempts") as attempts:
-            return _Search(self, op, cases, attempts).carry_out()
+            return _AttemptLoop(self, op, cases, attempts).run()
 
 
-class _Search:
-    def __init__(self, author: Author, op: str, cases: list[Case], attempts: Attempts) -> None:
-        self._author, self._op, self._attempts = author, op, attempts
-        self._suffix = LANGUAGES[author.language].suffix
+class _AttemptLoop:
+    """The loop for one operator. It starts from the attempts that earlier commands have left."""
+
+    def __init__(self, writer: KernelWriter, op: str, cases: list[Case], attempts: Attempts) -> None:
+        self._writer, self._op, self._attempts = writer, op, attempts
+        self._suffix = LANGUAGES[writer.language].suffix
         self._function = function_name(folder_names(op)[-1], self._suffix)
         self._shown, self._held_out = _split(cases, attempts)
-        if others := {each.language for each in attempts} - {author.language}:
+        if others := {each.language for each in attempts} - {writer.language}:
             raise OpgaugeError(f"{attempts.folder} has attempts in {others.pop()}; choose another --out")
         self._task = prompts.task_text(
-            op, signature_of(op, self._shown), self._shown, author.language, author.judge.device
+            op, signature_of(op, self._shown), self._shown, writer.language, writer.judge.device
         )
 
-    def carry_out(self) -> Finding:
+    def run(self) -> OperatorSummary:
         while True:
             for attempt in self._attempts:
                 if attempt.verdict is None:
@@ -76,16 +84,16 @@ class _Search:
                 break
         winner = next(filter(None, map(self._confirmed, self._ranked())), None)
         file = None if winner is None else self._install(winner)
-        return Finding(self._op, len(self._attempts), self._spent(), len(self._held_out), winner, file)
+        return OperatorSummary(self._op, len(self._attempts), self._spent(), len(self._held_out), winner, file)
 
     def _spent(self) -> int:
         return sum(attempt.tokens for attempt in self._attempts)
 
     def _ranked(self) -> list[Attempt]:
-        """Those that passed, the fastest first. One that failed its confirmation is out."""
+        """The attempts that passed, the fastest first. One that failed its confirmation is out."""
 
-        def slowness(verdict: Assessment) -> float:
-            return 1 / verdict.speedup if verdict.speedup else verdict.over_floor or 1
+        def slowness(evaluation: Evaluation) -> float:
+            return 1 / evaluation.speedup if evaluation.speedup else evaluation.over_floor or 1
 
         passed = [
             (slowness(each.verdict), each.number, each)
@@ -95,24 +103,24 @@ class _Search:
         return [each for *_, each in sorted(passed)]
 
     def _ask(self) -> bool:
-        """False once the budget is spent, or nothing is left to gain."""
-        budget, best = self._author.budget, self._ranked()[:1]
+        """Gets one more attempt. Returns False instead once the budget is spent, or nothing is left to gain."""
+        budget, best = self._writer.budget, self._ranked()[:1]
         if len(self._attempts) >= budget.attempts:
             return False
         if best and best[0].verdict and (best[0].verdict.over_floor or 1) <= AT_THE_FLOOR and self._confirmed(best[0]):
             return False
         messages = self._conversation()
-        asking = likely_tokens(prompts.SYSTEM, *(message["content"] for message in messages))
+        asking = estimate_tokens(prompts.SYSTEM, *(message["content"] for message in messages))
         if (room := budget.tokens - self._spent() - asking) < SHORTEST_REPLY:
-            self._author.tell(f"{self._op}: its {budget.tokens:,} tokens leave no room for another attempt")
+            self._writer.tell(f"{self._op}: its {budget.tokens:,} tokens leave no room for another attempt")
             return False
-        reply = self._author.model.ask(prompts.SYSTEM, messages, min(room, budget.reply_tokens))
-        # Before it is judged, so that an interruption loses nothing that was paid for.
+        reply = self._writer.llm.ask(prompts.SYSTEM, messages, min(room, budget.reply_tokens))
+        # It is saved before it is judged, so that an interruption loses nothing that was paid for.
         self._attempts.save(
             Attempt(
                 number=max((each.number for each in self._attempts), default=0) + 1,
-                model=self._author.model.name,
-                language=self._author.language,
+                model=self._writer.llm.name,
+                language=self._writer.language,
                 cases=[case.id for case in self._shown],
                 messages=messages,
                 reply=reply.text,
@@ -123,7 +131,7 @@ class _Search:
         return True
 
     def _conversation(self) -> Messages:
-        """The task, the best attempt, the last that had code, and the last: so it does not grow with their number."""
+        """The next request. To stay short, it has only the task, the best attempt, the last with code, and the last."""
         attempts = list(self._attempts)
         with_code = [each for each in attempts if self._code(each)]
         told = {each.number: each for each in (*self._ranked()[:1], *with_code[-1:], *attempts[-1:])}
@@ -143,38 +151,40 @@ class _Search:
     def _judge(self, attempt: Attempt) -> None:
         if code := self._code(attempt):
             self._attempts.save_code(attempt, code, self._suffix)
-            verdict = self._verdict(code, self._shown, seed=0)
+            evaluation = self._evaluate(code, self._shown, seed=0)
         else:
             feedback = prompts.CUT_OFF if attempt.is_cut_off else prompts.NO_CODE.format(function=self._function)
-            verdict = Assessment(passed=False, feedback=feedback)
-        self._attempts.save(structs.replace(attempt, verdict=verdict))
-        self._author.tell(f"{self._op}, attempt {attempt.number}: {_gist(verdict)}")
+            evaluation = Evaluation(passed=False, feedback=feedback)
+        self._attempts.save(structs.replace(attempt, verdict=evaluation))
+        self._writer.tell(f"{self._op}, attempt {attempt.number}: {_headline(evaluation)}")
 
     def _confirmed(self, attempt: Attempt) -> Attempt | None:
         if attempt.confirmation is None:
             seed = 1 + secrets.randbelow(2**31)
-            verdict = self._verdict(self._code(attempt) or "", [*self._held_out, *self._shown], seed)
-            attempt = structs.replace(attempt, confirmation=verdict, confirmation_seed=seed)
+            evaluation = self._evaluate(self._code(attempt) or "", [*self._held_out, *self._shown], seed)
+            attempt = structs.replace(attempt, confirmation=evaluation, confirmation_seed=seed)
             self._attempts.save(attempt)
-            self._author.tell(f"{self._op}, attempt {attempt.number} on unseen cases and values: {_gist(verdict)}")
+            self._writer.tell(
+                f"{self._op}, attempt {attempt.number} on unseen cases and values: {_headline(evaluation)}"
+            )
         return attempt if attempt.confirmation and attempt.confirmation.passed else None
 
-    def _verdict(self, code: str, cases: list[Case], seed: int) -> Assessment:
+    def _evaluate(self, code: str, cases: list[Case], seed: int) -> Evaluation:
         language = next(name for name, suffix in SOURCE_SUFFIXES.items() if suffix == self._suffix)
-        submission = self._author.judge.submit(code, cases, language=language, seed=seed, fail_fast=True)
+        submission = self._writer.judge.submit(code, cases, language=language, seed=seed, fail_fast=True)
         results = submission.results()
         if all(result.status == "skipped" for result in results):
-            raise Unjudged(f"{self._op} cannot be judged here: {results[0].message}")
+            raise NoJudgeableCase(f"{self._op} cannot be judged here: {results[0].message}")
         timings = [result.timing for result in results if result.timing]
-        return Assessment(
+        return Evaluation(
             passed=submission.passed(),
-            feedback=self._author.model.redacted(submission.feedback()),
+            feedback=self._writer.llm.redacted(submission.feedback()),
             speedup=mean_of_known(timing.speedup for timing in timings),
             over_floor=mean_of_known(timing.over_floor for timing in timings),
         )
 
     def _install(self, winner: Attempt) -> Path:
-        """Named for its attempt. An earlier winner goes, unless someone has edited it."""
+        """Writes the winner as a kernel file. An earlier winner's file is deleted, unless someone has edited it."""
         folder = self._attempts.folder.parent
         files = {
             each.number: folder / f"{folder.name}{IMPLEMENTATION}_a{each.number}{self._suffix}"
@@ -190,18 +200,21 @@ class _Search:
         return files[winner.number]
 
 
-class Unjudged(OpgaugeError):
-    """None of an operator's cases can be judged on this device, so more attempts would be wasted."""
+class NoJudgeableCase(OpgaugeError):
+    """This is raised when this device can judge none of an operator's cases, so more attempts would be wasted."""
 
 
 def _split(cases: list[Case], attempts: Attempts) -> tuple[list[Case], list[Case]]:
-    """The model sees at most half: those that move the most bytes in all their calls, or those it saw before."""
+    """Splits the cases into those that the language model is shown and those that are held out.
+
+    It is shown those that it saw before, or else at most half: the ones that move the most bytes in all their calls.
+    """
     seen = {case_id for attempt in attempts for case_id in attempt.cases}
     weighed = sorted(cases, key=lambda case: (-case.count * case.nbytes, case.id))
-    shown = [case for case in weighed if case.id in seen] or weighed[: min(MOST_SHOWN, max(len(cases) // 2, 1))]
+    shown = [case for case in weighed if case.id in seen] or weighed[: min(MAX_SHOWN, max(len(cases) // 2, 1))]
     rest = [case for case in weighed if case not in shown]
-    return shown, random.Random(0).sample(rest, min(len(rest), MOST_HELD_OUT))
+    return shown, random.Random(0).sample(rest, min(len(rest), MAX_HELD_OUT))
 
 
-def _gist(verdict: Assessment) -> str:
-    return " ".join(verdict.feedback.splitlines()[:2])[:300]
+def _headline(evaluation: Evaluation) -> str:
+    return " ".join(evaluation.feedback.splitlines()[:2])[:300]

@@ -1,10 +1,10 @@
-"""What the model is told, and the code in what it says."""
+"""This module holds the prompts for the language model, and finds the code in its replies."""
 
 import re
 
 from opgauge.records.case import Case
 from opgauge.scaffold.languages import LANGUAGES
-from opgauge.scaffold.signature import Signature
+from opgauge.scaffold.signature import KernelSignature
 from opgauge.scaffold.skeleton import case_lines, skeleton
 
 SYSTEM = """\
@@ -23,7 +23,7 @@ REPAIR = "Correct it, and give the whole file."
 _BLOCK = re.compile(r"^(?P<indent> *)(?P<fence>`{3,}|~{3,})[^\n`]*\n(?P<code>.*?)^ *(?P=fence)[ \t]*$", re.M | re.S)
 
 
-def task_text(op: str, signature: Signature, shown: list[Case], language: str, device: str) -> str:
+def task_text(op: str, signature: KernelSignature, shown: list[Case], language: str, device: str) -> str:
     lines = "\n".join(case_lines(shown))
     return (
         f"Write {op} in {LANGUAGES[language].title}, for the device `{device}`.\n\n{signature.schema}\n\n"

@@ -1,4 +1,4 @@
-"""An operator's arguments as data, and their one canonical text."""
+"""These records hold an operator's arguments as data, and give them one canonical text."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ MAX_INTEGER = 2**63 - 1
 
 
 class Dtype(Enum):
-    """Named as in argument text; each knows PyTorch's name for it and its size in bytes."""
+    """A tensor's element type, under its short name in argument text. It knows PyTorch's name and its size."""
 
     f16 = ("float16", 2)
     bf16 = ("bfloat16", 2)
@@ -64,7 +64,7 @@ class Constant(Struct, frozen=True):
 
 
 class TensorSpec(Struct, frozen=True):
-    """A tensor's description. A case file may give its `values`, or a `seed` and `scale` for random ones."""
+    """A description of a tensor, without its memory. It may list its `values`, or a `seed` and `scale` to draw them."""
 
     shape: tuple[int, ...]
     dtype: Dtype
@@ -106,7 +106,7 @@ class TensorSpec(Struct, frozen=True):
 
 
 class Arguments(Struct, frozen=True):
-    """Values are tensors, dtypes, constants, Python scalars, strings, None, and lists of those."""
+    """The arguments of one call. Each is a TensorSpec, Dtype, Constant, number, string, None, or a list of those."""
 
     positional: list[Any]
     keyword: dict[str, Any]
@@ -115,7 +115,7 @@ class Arguments(Struct, frozen=True):
         return _tensors_in([*self.positional, *self.keyword.values()])
 
     def map(self, change: Callable[[Any], Any]) -> "Arguments":
-        """With `change` applied to every value that is not a list, in order."""
+        """A copy with `change` applied to every value that is not a list, in order."""
         keyword = self.keyword.items()
         return Arguments(_changed(self.positional, change), {name: _changed(value, change) for name, value in keyword})
 
@@ -144,7 +144,7 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _changed(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Not a closure: one that calls itself is a cycle, and would keep `change`'s tensors until a collection."""
+    """This is not a closure, since a recursive one is a reference cycle and would keep `change`'s tensors alive."""
     return [_changed(item, change) for item in value] if type(value) is list else change(value)
 
 

@@ -1,12 +1,12 @@
-"""Errors that are the user's to fix. The command line turns them into exit status 2."""
+"""These are the exceptions for bad input, which the command turns into exit status 2, and for unjudgeable cases."""
 
 
 class OpgaugeError(Exception):
-    """Bad usage or bad input. The message names the cause."""
+    """An error that is the user's to fix: bad usage or bad input. Its message names the cause."""
 
 
 class CaseFileError(OpgaugeError):
-    """A case file that cannot be read. `place` is "line 3" or "row 7", where one is to blame."""
+    """An error in a case file. `place` is where in the file, such as "line 3" or "row 7", if that is known."""
 
     def __init__(self, cause: str, *, place: str = "", file: str = "") -> None:
         super().__init__(cause)
@@ -23,8 +23,8 @@ def missing_extra(what: str, extra: str) -> str:
 
 
 class Unjudgeable(Exception):
-    """A case that cannot be judged, through no fault of the kernel. Its result is `skipped`."""
+    """This is raised for a case that cannot be judged, through no fault of the kernel. Its result is `skipped`."""
 
 
 class NotApplicable(Unjudgeable):
-    """A derived edge case that the baseline itself does not pass, and that therefore does not count."""
+    """This is raised for a derived edge case that the baseline itself fails, and that therefore does not count."""

@@ -1,4 +1,4 @@
-"""Writing a user's file."""
+"""This module writes a user's file in one step, so that a failure never leaves half of one."""
 
 import os
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from opgauge.records.errors import OpgaugeError
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a draft to write. It takes the file's place only once it is whole."""
+    """Gives the path of a draft to write. It takes the file's place only once it is whole."""
     draft = path.absolute().parent / f".{path.name}.{os.getpid()}"
     try:
         yield draft

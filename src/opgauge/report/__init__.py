@@ -1,1 +1,1 @@
-"""Cases and results as text."""
+"""This package presents cases and results: as tables, scores, summaries, SQL and an HTML page."""

@@ -1,4 +1,4 @@
-"""What really changed between two runs. docs/scores.md gives the rules."""
+"""This module finds what changed between two runs by more than the noise of timing."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from msgspec import Struct
 from opgauge import stats
 from opgauge.records.result import Result, Timing
 
-# Percent. Between two processes, memory lands elsewhere and the clock differs, so times vary more than within one.
+# These are percentages. Times vary more between processes than within one, since memory and clocks differ.
 USUAL_THRESHOLD = 5.0
 CPU_THRESHOLD = 25.0
 
@@ -20,7 +20,11 @@ Slowdowns = dict[Literal["time", "speedup"], stats.Estimate]
 
 
 class Change(Struct, frozen=True, kw_only=True):
-    """`ratio` is how many times longer the kernel takes now, and `by` what that is read from."""
+    """A regression or a gain in one job.
+
+    `ratio` is how many times longer the kernel takes now. `by` says whether the change shows in the job's status,
+    its time or its speedup.
+    """
 
     change: Literal["regression", "gain"]
     case_id: str
@@ -40,6 +44,8 @@ class Change(Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Comparison:
+    """The changes from one run to another, and the jobs that could not be compared. `shared` counts those in both."""
+
     changes: list[Change]
     shared: int
     only_before: list[Result]
@@ -62,7 +68,7 @@ def compare(before: Sequence[Result], after: Sequence[Result], threshold: float 
         if change := _change(old, new, slowdowns, threshold):
             changes.append(change)
     return Comparison(
-        changes=sorted(changes, key=_gravest_first),
+        changes=sorted(changes, key=_most_severe_first),
         shared=len(pairs),
         only_before=[result for result in before if id(result) not in paired],
         only_after=[result for result in after if id(result) not in paired],
@@ -72,7 +78,7 @@ def compare(before: Sequence[Result], after: Sequence[Result], threshold: float 
 
 
 def _pairs(before: Sequence[Result], after: Sequence[Result]) -> Iterator[tuple[Result, Result]]:
-    """By the kernel's name; or, where each run has one kernel for the case, whatever their names."""
+    """Pairs a case's results by kernel name. If each run has one kernel for it, they pair whatever their names."""
     jobs: dict[tuple[str, str | None], tuple[dict[str, Result], dict[str, Result]]] = defaultdict(lambda: ({}, {}))
     for side, results in enumerate((before, after)):
         for result in results:
@@ -125,13 +131,13 @@ def _usual_threshold(old: Result, new: Result) -> float:
 
 
 def _slowdowns(old: Result, new: Result, differing: set[str]) -> Slowdowns:
-    """By each yardstick that holds between the two. A change is real only if all of them show it."""
+    """The slowdown by each measure that is comparable between the two. A change is real only if all show it."""
     if old.timing is None or new.timing is None:
         return {}
     slowdowns: Slowdowns = {}
     if not differing & {"device", "hardware", "timer"}:
         slowdowns["time"] = _quotient(*(stats.median(each.samples["kernel"]) for each in (new.timing, old.timing)))
-    # With other versions, the baseline may have changed too, and is no yardstick unless nothing else is.
+    # With other versions the baseline may have changed too, so the speedup counts only if the time cannot.
     if old.timing.speedup and new.timing.speedup and not (differing and slowdowns):
         slowdowns["speedup"] = _quotient(_speedup(old.timing), _speedup(new.timing))
     return slowdowns
@@ -151,6 +157,6 @@ def _differences(old: Result, new: Result) -> list[Difference]:
     return [(name, value, now[name]) for name, value in was.items() if now.get(name, value) != value]
 
 
-def _gravest_first(change: Change) -> tuple[bool, bool, float]:
+def _most_severe_first(change: Change) -> tuple[bool, bool, float]:
     size = max(change.ratio, 1 / change.ratio) if change.ratio else 0.0
     return change.change == "gain", change.by != "status", -size

@@ -1,4 +1,4 @@
-"""One candidate's results as a few lines, for a language model or a failed test."""
+"""Feedback is one kernel's results in a few lines, for a language model or for a failed test's message."""
 
 import re
 from collections import Counter
@@ -7,11 +7,11 @@ from statistics import geometric_mean
 
 from opgauge.records.result import Result
 from opgauge.records.text import ends_of
-from opgauge.report.text import counted, duration, inert
+from opgauge.report.text import counted, duration, escape_controls
 
 USUAL_CHARACTERS = 2000
 LEAST_CHARACTERS = 200
-TROUBLES_SHOWN = 3
+PROBLEMS_SHOWN = 3
 SLOWEST_SHOWN = 3
 ARGUMENT_CHARACTERS = 240
 _ADDRESS = re.compile(r"0x[0-9a-f]{8,}")
@@ -28,14 +28,14 @@ def feedback_text(results: Sequence[Result], most_characters: int) -> str:
         if result.status != "passed":
             firsts.setdefault((result.op, result.kernel, result.status, result.check), result)
     failures = [result for result in firsts.values() if result.failed]
-    troubles = (failures or list(firsts.values()))[: min(TROUBLES_SHOWN, most_characters // LEAST_CHARACTERS)]
+    problems = (failures or list(firsts.values()))[: min(PROBLEMS_SHOWN, most_characters // LEAST_CHARACTERS)]
     speeds = [] if failures else list(_speeds(results))
-    room = (most_characters - len(head) - min(len("\n".join(speeds)), most_characters // 2)) // max(len(troubles), 1)
-    text = inert("\n".join([head, *(_trouble(result, room - 2) for result in troubles), *speeds]))
+    room = (most_characters - len(head) - min(len("\n".join(speeds)), most_characters // 2)) // max(len(problems), 1)
+    text = escape_controls("\n".join([head, *(_problem(result, room - 2) for result in problems), *speeds]))
     return _shortened(text, most_characters)
 
 
-def _trouble(result: Result, room: int) -> str:
+def _problem(result: Result, room: int) -> str:
     check = f" ({result.check})" if result.check else ""
     edge = f", edge case {result.edge}," if result.edge else ""
     owner = "" if result.kernel == "candidate" else f"{result.kernel}: "
@@ -56,13 +56,13 @@ def _speeds(results: Sequence[Result]) -> Iterator[str]:
         yield f"It takes {mean:.2f}x the floor, the least time that the hardware allows. Furthest from it:"
     for distance, at in distances[:SLOWEST_SHOWN]:
         result, timing = timed[at]
-        stock = f", baseline {duration(timing.baseline_s)}" if timing.baseline_s else ""
-        times = f"{duration(timing.kernel_s)}{stock}, {timing.bound}-bound"
+        baseline = f", baseline {duration(timing.baseline_s)}" if timing.baseline_s else ""
+        times = f"{duration(timing.kernel_s)}{baseline}, {timing.bound}-bound"
         yield f"  {distance:.2f}x ({times}) on {_shortened(result.args, ARGUMENT_CHARACTERS)}"
-    if excused := sum("accuracy" in result.warnings for result in results):
-        yield f"{counted(excused, 'case')} passed only because the baseline misses the error bound too."
+    if tolerated := sum("accuracy" in result.warnings for result in results):
+        yield f"{counted(tolerated, 'case')} passed only because the baseline misses the error bound too."
 
 
 def _shortened(text: str, room: int) -> str:
-    """The dots count towards `room`."""
+    """Shortens a text to `room` characters, the dots included."""
     return text if len(text) <= room else ends_of(text, max(room - len(" ... "), 0))

@@ -1,4 +1,4 @@
-"""The progress bar, on stderr."""
+"""This module draws a run's progress bar on stderr."""
 
 import time
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""A run's results as scores: by operator, by model and overall. docs/scores.md defines each figure."""
+"""This module sums a run's results up as scores: by operator, by model and overall."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,7 +13,10 @@ GROUPINGS = ("operator", "model")
 
 
 class Score(Struct, frozen=True, kw_only=True):
-    """Only passes have times, so a failure is in no mean. It lowers `pass_rate`, `coverage` and `perf_at_p`."""
+    """The figures for one operator, one model or a whole run.
+
+    Only a pass has a time, so a failure is in no mean. It lowers `pass_rate`, `coverage` and `perf_at_p`.
+    """
 
     name: str
     kernel: str | None
@@ -39,7 +42,7 @@ class Score(Struct, frozen=True, kw_only=True):
 
 
 def scorers(results: Sequence[Result], cases: Sequence[Case], p: float = 1.0) -> list["Scorer"]:
-    """One for each kind of hardware, with the cases that were judged there and those that were judged nowhere."""
+    """A scorer for each kind of hardware, with the cases that were judged there or were judged nowhere."""
     by_hardware: dict[str, list[Result]] = defaultdict(list)
     for result in results:
         by_hardware[result.hardware].append(result)
@@ -52,7 +55,10 @@ def scorers(results: Sequence[Result], cases: Sequence[Case], p: float = 1.0) ->
 
 
 class Scorer:
-    """For one kind of hardware. `cases` may lack a kernel. `p` is the speedup that perf@p asks for."""
+    """A scorer computes the scores of the results from one kind of hardware.
+
+    `cases` includes those that have no kernel. `p` is the speedup that perf@p asks for.
+    """
 
     def __init__(self, results: Sequence[Result], cases: Iterable[Case], p: float = 1.0) -> None:
         self.results, self.hardware, self._p = results, results[0].hardware, p
@@ -61,14 +67,14 @@ class Scorer:
         for result in results:
             self._by_kernel[result.op, result.kernel].append(result)
         # A model runs one kernel for an operator: the one with the fewest failures, and of those the fastest.
-        ranked = sorted(self._by_kernel, key=lambda key: self._merit(self._by_kernel[key]))
+        ranked = sorted(self._by_kernel, key=lambda key: self._rank(self._by_kernel[key]))
         self._chosen = dict(ranked)
 
     def overall(self) -> Score:
         return self._score("all", None, self.results, {id: case.count for id, case in self._cases.items()})
 
     def by_operator(self) -> list[Score]:
-        """One for each kernel."""
+        """A score for each kernel of each operator."""
         calls: dict[str, dict[str, int]] = defaultdict(dict)
         for case in self._cases.values():
             calls[case.op][case.id] = case.count
@@ -88,7 +94,7 @@ class Scorer:
                     results[model].append(result)
         return [self._score(model, None, results[model], calls[model]) for model in sorted(calls)]
 
-    def _merit(self, results: list[Result]) -> tuple[int, float]:
+    def _rank(self, results: list[Result]) -> tuple[int, float]:
         saved = sum(self._cases[id].count * (base - own) for id, base, own in _paired_times(results))
         return -sum(result.failed for result in results), saved
 

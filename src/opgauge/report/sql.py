@@ -1,4 +1,4 @@
-"""SQL over cases and results. They reach DuckDB as data, so nothing in them is ever part of a query."""
+"""This module runs SQL over cases and results. They reach DuckDB as data, and are never part of a query's text."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.result import Result
 from opgauge.records.text import valid_text
-from opgauge.report.rows import RESULT_FIELDS, result_record
+from opgauge.report.listings import RESULT_FIELDS, result_record
 
 _TEXT, _WHOLE, _REAL, _FLAG = pyarrow.string(), pyarrow.int64(), pyarrow.float64(), pyarrow.bool_()
 _CASES = pyarrow.schema(

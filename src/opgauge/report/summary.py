@@ -1,4 +1,4 @@
-"""The text at the end of a run, or of a comparison."""
+"""The summary is the text that is printed at the end of a run or of a comparison."""
 
 import shlex
 import textwrap
@@ -10,9 +10,9 @@ from typing import get_args
 from opgauge.records.result import Result, Timing, Verdict
 from opgauge.records.summary import Summary
 from opgauge.report.comparison import Comparison
-from opgauge.report.rows import score_table
+from opgauge.report.listings import score_table
 from opgauge.report.scores import Score, Scorer, scorers
-from opgauge.report.text import counted, duration, inert, percent
+from opgauge.report.text import counted, duration, escape_controls, percent
 
 EXAMPLES_SHOWN = 10
 MODELS_SHOWN = 3
@@ -25,7 +25,7 @@ _WARNINGS = {
 
 def summary_text(summary: Summary) -> str:
     scored = [part for scorer in scorers(summary.results, summary.cases) for part in _scored(scorer)]
-    return inert("\n".join(["\n\n".join([*_examples(summary.results), *scored]), *_notes(summary)]))
+    return escape_controls("\n".join(["\n\n".join([*_examples(summary.results), *scored]), *_notes(summary)]))
 
 
 def comparison_notes(comparison: Comparison) -> Iterator[str]:
@@ -44,7 +44,7 @@ def comparison_notes(comparison: Comparison) -> Iterator[str]:
 
 
 def _examples(results: Iterable[Result]) -> Iterator[str]:
-    """One of each kind of trouble from each kernel, failures first."""
+    """One example of each kind of problem from each kernel, with failures first."""
     firsts: dict[tuple[object, ...], Result] = {}
     for result in sorted((each for each in results if each.status != "passed"), key=attrgetter("op", "kernel")):
         firsts.setdefault((result.op, result.kernel, result.status, result.check), result)
@@ -85,19 +85,19 @@ def _times(results: Sequence[Result], overall: Score) -> Iterator[str]:
         yield f"No device speedup for {counted(idle, 'job')}, whose operator launches nothing."
     if overall.kernel_host_s and overall.baseline_host_s:
         lost = sum(map(_is_lost_on_the_host, timings))
-        own, stock = duration(overall.kernel_host_s), duration(overall.baseline_host_s)
+        own, baseline = duration(overall.kernel_host_s), duration(overall.baseline_host_s)
         more = f" That outweighs the gain in {lost:,} of the faster jobs." if lost else ""
-        yield f"A call takes the host {own}, and the baseline's {stock}.{more}"
+        yield f"A call takes the host {own}, and the baseline's {baseline}.{more}"
 
 
 def _is_lost_on_the_host(timing: Timing) -> bool:
     """In a stream of such calls, each takes the longer of its host time and its device time."""
-    stock_s = max(timing.baseline_s or 0, timing.baseline_host_s or 0)
-    return timing.verdict == "faster" and (timing.kernel_host_s or 0) > stock_s
+    baseline_s = max(timing.baseline_s or 0, timing.baseline_host_s or 0)
+    return timing.verdict == "faster" and (timing.kernel_host_s or 0) > baseline_s
 
 
 def _savings(models: list[Score]) -> Iterator[str]:
-    """For the models whose time changes most."""
+    """A sentence for each of the models whose time changes most."""
     changed = [(score.saved_share, score) for score in models if score.saved_share is not None]
     for share, score in sorted(changed, key=lambda pair: -abs(pair[1].saved_s or 0))[:MODELS_SHOWN]:
         yield (

@@ -1,4 +1,4 @@
-"""Text for a terminal. Names and messages come from users' files and kernels, so they stay inert."""
+"""These helpers format numbers, tables and users' text for a terminal."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -6,24 +6,24 @@ from collections.abc import Collection, Iterator, Sequence
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def inert(text: str) -> str:
-    """Spells out control characters, which a terminal would obey."""
+def escape_controls(text: str) -> str:
+    """Spells out control characters, which a terminal would obey. Names and messages come from users' files."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def table_lines(rows: Sequence[Sequence[str]], *, right: Collection[int] = ()) -> Iterator[str]:
-    """Plain padded columns: rich takes many seconds over the corpus, and wraps what users would grep."""
+    """Pads plain columns. rich takes many seconds over the corpus, and wraps what users would grep."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     if len(widths) - 1 not in right:
         widths[-1] = 0
     template = "  ".join(f"%{'' if i in right else '-'}{width}s" for i, width in enumerate(widths))
     for row in rows:
         line = (template % tuple(row)).rstrip()
-        yield line if line.isprintable() else inert(line.replace("\n", " "))
+        yield line if line.isprintable() else escape_controls(line.replace("\n", " "))
 
 
 def filled_table(rows: Sequence[Sequence[str]], *, left: Collection[str]) -> Iterator[str]:
-    """Without the columns that are empty under their header. `left` names those that hold text, not figures."""
+    """A table without its empty columns. `left` names the columns that hold text, and the rest align right."""
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
     right = {position for position, column in enumerate(columns) if column[0] not in left}
     return table_lines(list(zip(*columns, strict=True)), right=right) if columns else iter(())
@@ -45,7 +45,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def percent(share: float | None) -> str:
-    """Never rounded to all or nothing, which would hide one failure in a thousand."""
+    """A share as a percentage. It is never rounded to 0 or 100, which would hide one failure in a thousand."""
     if share is None:
         return ""
     return ">99.9%" if 0.999 < share < 1 else "<0.1%" if 0 < share < 0.001 else f"{round(share * 100, 1) + 0:g}%"

@@ -1,1 +1,1 @@
-"""What someone needs to start on a kernel: its operator, signature, cases and skeleton."""
+"""This package gives what is needed to start on a kernel: its operator, signature, cases and skeleton."""

@@ -1,12 +1,14 @@
-"""The languages that a kernel may be written in. Each has a skeleton in `templates`."""
+"""These are the languages that a kernel may be written in. Each has a skeleton in `templates`."""
 
 from typing import NamedTuple
 
 
 class Language(NamedTuple):
+    """A language for kernels: its name in a prompt, and the suffix of its files."""
+
     title: str
     suffix: str = ".py"
-    # The only device that it runs on.
+    # The only device that it runs on, if it cannot run on all.
     device: str | None = None
 
 

@@ -1,4 +1,4 @@
-"""An operator's signature, as its standard gives it and as a kernel declares it."""
+"""This module works out the parameters that a kernel must declare, from its operator's schema."""
 
 import difflib
 import inspect
@@ -31,15 +31,17 @@ _ANYTHING = "pybind11::object"
 
 
 @dataclass(frozen=True)
-class Signature:
-    # For people, and for language models.
+class KernelSignature:
+    """The parameters and result of a kernel's function, as source text in Python and in C++."""
+
+    # The operator's schema, as it is shown to people and to language models.
     schema: str
     python_parameters: str
     cpp_parameters: str
     cpp_returns: str
 
 
-def signature_of(op: str, cases: list[Case]) -> Signature:
+def signature_of(op: str, cases: list[Case]) -> KernelSignature:
     if op.startswith("aten.") and op not in DROPPED:
         return _from_schema(_schema(op))
     if not cases:
@@ -55,7 +57,7 @@ def signature_of(op: str, cases: list[Case]) -> Signature:
     )
     python = ", ".join(f"{name}={operator.defaults[name]!r}" if name in operator.defaults else name for name in names)
     cpp = ", ".join(f"{_ANYTHING} {name}" for name in names if name.isidentifier())
-    return Signature(f"{op}({python})", python, cpp, _ANYTHING)
+    return KernelSignature(f"{op}({python})", python, cpp, _ANYTHING)
 
 
 def _schema(op: str) -> Any:
@@ -68,7 +70,7 @@ def _schema(op: str) -> Any:
         raise OpgaugeError(f"PyTorch {torch.__version__} has no operator {op}{hint}") from None
 
 
-def _from_schema(schema: Any) -> Signature:
+def _from_schema(schema: Any) -> KernelSignature:
     kinds = inspect.Parameter
     parameters = [
         kinds(
@@ -79,7 +81,7 @@ def _from_schema(schema: Any) -> Signature:
         for each in schema.arguments
     ]
     returns = [_cpp_type(str(each.type)) for each in schema.returns] or ["void"]
-    return Signature(
+    return KernelSignature(
         str(schema),
         str(inspect.Signature(parameters, __validate_parameters__=False))[1:-1],
         ", ".join(f"{_cpp_type(str(each.type), each.name)} {each.name}" for each in schema.arguments),

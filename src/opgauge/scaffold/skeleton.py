@@ -1,4 +1,4 @@
-"""Writes a kernel's folder: a skeleton that declines every case, and the cases to start with."""
+"""A skeleton is a kernel that declines every case. This module writes one, with some cases to start on."""
 
 import textwrap
 from pathlib import Path
@@ -9,14 +9,14 @@ from opgauge.kernels.layout import IMPLEMENTATION, folder_names, function_name
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 from opgauge.scaffold.languages import LANGUAGES
-from opgauge.scaffold.signature import Signature
+from opgauge.scaffold.signature import KernelSignature
 
 CASES_FILE = "cases.jsonl"
 CASES_KEPT = 10
 ARGUMENT_CHARACTERS = 400
 
 
-def skeleton(op: str, signature: Signature, language: str) -> str:
+def skeleton(op: str, signature: KernelSignature, language: str) -> str:
     suffix = LANGUAGES[language].suffix
     return Template((Path(__file__).parent / "templates" / f"{language}.txt").read_text()).substitute(
         function=function_name(folder_names(op)[-1], suffix),
@@ -32,7 +32,7 @@ def case_lines(cases: list[Case]) -> list[str]:
     ]
 
 
-def write_folder(root: Path, op: str, signature: Signature, cases: list[Case], language: str) -> Path:
+def write_folder(root: Path, op: str, signature: KernelSignature, cases: list[Case], language: str) -> Path:
     """Gives the new kernel's file, which takes the first free version number. Nothing is overwritten."""
     folder, suffix, kept = root / folder_names(op)[-1], LANGUAGES[language].suffix, cases[:CASES_KEPT]
     listed = ["", "Its most-used cases. T(shape, dtype) is a tensor:", *case_lines(kept)] if kept else []

@@ -1,4 +1,4 @@
-"""From the names of operators and of case sources to each operator's cases."""
+"""A target is an operator or a source that is named to `new` or `generate`. This module finds its cases."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ _USUAL_SOURCES = (("starter", "modern"), ("opinfo",))
 
 
 def cases_by_operator(targets: Sequence[str]) -> dict[str, list[Case]]:
-    """With no operator among the targets, all that the sources have. An operator may turn out to have no cases."""
+    """Each named operator's cases, which may be none. If no operator is named, it gives all that the sources have."""
     sources = [target for target in targets if _is_source(target)]
     names = [_spelt_out(target) for target in targets if target not in sources]
     if not names:
@@ -34,7 +34,7 @@ def cases_by_operator(targets: Sequence[str]) -> dict[str, list[Case]]:
 
 
 def by_operator(cases: Iterable[Case]) -> dict[str, list[Case]]:
-    """The most-used cases first, and of those the largest."""
+    """Groups cases by operator, with the most-used first, and of those the largest."""
     groups: dict[str, list[Case]] = {}
     for case in sorted(cases, key=lambda case: (case.op, -case.count, -case.nbytes, case.id)):
         groups.setdefault(case.op, []).append(case)

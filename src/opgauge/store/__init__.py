@@ -1,4 +1,4 @@
-"""Run folders. docs/runs.md describes the format."""
+"""This package reads and writes run folders, which hold a run's cases and results."""
 
 from opgauge.store.database import RunWriter, is_run, read_cases, read_results, read_results_by_digest, without_samples
 

@@ -1,1 +1,1 @@
-"""Records a model's operators as cases. Importing this package does not import torch; its modules do."""
+"""This package records a model's operator calls as cases. Only its modules import torch."""

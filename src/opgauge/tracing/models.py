@@ -1,4 +1,4 @@
-"""Runs a transformers or timm model on fake tensors, which have shapes but no memory and need no weights."""
+"""This module traces a transformers or timm model on fake tensors, which have shapes but need no memory or weights."""
 
 import importlib
 import logging
@@ -16,13 +16,16 @@ from opgauge.tracing.recording import Recording
 
 log = logging.getLogger(__name__)
 
-# Runs the model, and gives what to differentiate.
+# A step runs the model, and returns what to differentiate.
 Step = Callable[[], torch.Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """`mode` is train, infer or decode. `length` is in tokens; in decode, those that are already cached."""
+    """The step of a model that is to be traced.
+
+    `mode` is train, infer or decode. `length` counts tokens, which in decode are those that are already cached.
+    """
 
     mode: str
     batch: int
@@ -48,7 +51,7 @@ def record_model(library: str, name: str, workload: Workload, label: str) -> Rec
 
 
 def record_faked(prepare: Callable[[str], Step], workload: Workload, label: str) -> Recording:
-    """`prepare` is given the device, and whatever tensor it makes there is fake."""
+    """Records the step that `prepare` returns. It is given the device, and whatever tensor it makes there is fake."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu":
         log.warning(
@@ -66,7 +69,7 @@ def record_faked(prepare: Callable[[str], Step], workload: Workload, label: str)
 
 
 def with_fake_weights(model: torch.nn.Module, device: str, workload: Workload) -> torch.nn.Module:
-    """Built on the meta device, where initialising costs nothing. Tied weights stay tied."""
+    """Gives fake weights to a model that was built on the meta device. Tied weights stay tied."""
     made: dict[int, torch.Tensor] = {}
     originals = [*model.parameters(), *model.buffers()]
     for tensor in originals:

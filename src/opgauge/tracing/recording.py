@@ -1,4 +1,4 @@
-"""Notes every ATen call that reaches the dispatcher, forward and backward."""
+"""This module records every ATen call that reaches PyTorch's dispatcher, in the forward and the backward pass."""
 
 import logging
 import os
@@ -25,12 +25,12 @@ _BOOKKEEPING = frozenset(
 _HOST = "torch.device('cpu')"
 
 
-class _Indescribable(Exception):
-    pass
+class _UnsupportedArgument(Exception):
+    """This is raised for an argument that a case cannot hold, such as a sparse tensor."""
 
 
 class Recording(TorchDispatchMode):
-    """A context manager. `cases` and `save` may be used after it ends."""
+    """A context manager that records the ATen calls made inside it. `cases` and `save` work after it ends too."""
 
     def __init__(self, model: str) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -43,7 +43,7 @@ class Recording(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Otherwise the first dispatch imports Dynamo, which takes seconds."""
+        """Keeps the first dispatch from importing Dynamo, which takes seconds."""
         return False
 
     def __exit__(self, *ending: Any) -> None:
@@ -56,10 +56,10 @@ class Recording(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace != "aten" or func._schema.name in _BOOKKEEPING:
             return func(*args, **kwargs)
-        # Before the call, which may change a shape.
+        # The arguments are described before the call, which may change a shape.
         try:
             text = str(Arguments(self._described(args), {name: self._described(each) for name, each in kwargs.items()}))
-        except _Indescribable:
+        except _UnsupportedArgument:
             self.left_out[str(func)] += 1
             return func(*args, **kwargs)
         result = func(*args, **kwargs)
@@ -74,14 +74,14 @@ class Recording(TorchDispatchMode):
         return collector.cases()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """In the format that the suffix names."""
+        """Writes the cases to a file, in the format that its suffix names."""
         write_case_file(self.cases, Path(path))
         self._source = source_of(Path(path))
 
     def _described(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             if value.layout is not torch.strided or value.is_nested:
-                raise _Indescribable
+                raise _UnsupportedArgument
             self._uses_a_gpu |= value.device.type == "cuda"
             return TensorSpec(
                 tuple(map(int, value.shape)), self._described(value.dtype), tuple(map(int, value.stride()))
@@ -100,4 +100,4 @@ class Recording(TorchDispatchMode):
                 return None
             case None | bool() | int() | float() | str():
                 return value
-        raise _Indescribable
+        raise _UnsupportedArgument

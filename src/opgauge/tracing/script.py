@@ -1,4 +1,4 @@
-"""Records a Python script as it runs."""
+"""This module records the operator calls of a Python script as it runs."""
 
 import runpy
 import sys
@@ -11,7 +11,7 @@ from opgauge.tracing.recording import Recording
 
 
 def record_script(path: Path, arguments: Sequence[str], label: str) -> tuple[Recording, str | None]:
-    """With how it failed, if it did. What it called until then is kept."""
+    """Returns the recording, and how the script failed, if it did. What it called until then is kept."""
     sys.argv = [str(path), *arguments]
     sys.path.insert(0, str(path.absolute().parent))
     recording, failure = Recording(label), None

@@ -1,1 +1,1 @@
-"""The step from rows to distinct cases: canonical text, sizes and call counts."""
+"""This package turns rows into distinct cases, with their canonical text, sizes and call counts."""

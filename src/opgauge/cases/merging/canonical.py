@@ -1,7 +1,7 @@
-"""Canonical argument text in bulk.
+"""This module gives argument text its canonical spelling, quickly enough for a whole corpus.
 
-Parsing every case whole takes several times as long: the corpus's 18,208 cases are made of only
-7,201 distinct tensors and 2,433 outlines around them, and each of those is worked out once.
+Parsing every case whole takes several times as long. The corpus's 18,208 cases are made of only
+7,201 distinct tensors and 2,433 patterns of text around them, so each of those is worked out once.
 """
 
 import re
@@ -16,7 +16,7 @@ _RECORDED_TENSOR = re.compile(
     rf"T\(\[((?:{_NUMBER}(?:, {_NUMBER})*)?)\], ({'|'.join(dtype.name for dtype in Dtype)})"
     rf"(?:, stride=\(({_NUMBER}(?:(?:, {_NUMBER})+|,))\))?\)"
 )
-_STAND_IN = "T([], b8)"
+_PLACEHOLDER = "T([], b8)"
 
 
 def canonical_arguments(text: str) -> tuple[str, int]:
@@ -25,7 +25,7 @@ def canonical_arguments(text: str) -> tuple[str, int]:
     if len(parts) == text.count("T") - text.count("True") and "#" not in text and "\\" not in text:
         # Any error is raised again below, where it can quote the text as it was written.
         with suppress(ValueError):
-            if template := _template(_RECORDED_TENSOR.sub(_STAND_IN, text)):
+            if template := _template(_RECORDED_TENSOR.sub(_PLACEHOLDER, text)):
                 texts, sizes = zip(*(_tensor(*part) for part in parts), strict=True)
                 return template % texts, sum(sizes)
     arguments = parse_arguments(text)
@@ -40,12 +40,15 @@ def _tensor(shape: str, dtype: str, stride: str) -> tuple[str, int]:
 
 
 @lru_cache(maxsize=4096)
-def _template(outline: str) -> str | None:
-    """None unless every stand-in is a positional tensor: keywords get reordered, and strings are text."""
-    arguments = parse_arguments(outline)
-    if len(list(Arguments(arguments.positional, {}).tensors())) != outline.count(_STAND_IN):
+def _template(pattern: str) -> str | None:
+    """The pattern's canonical text, with `%s` for each placeholder.
+
+    It is None unless every placeholder is a positional tensor, since keywords get reordered and strings are text.
+    """
+    arguments = parse_arguments(pattern)
+    if len(list(Arguments(arguments.positional, {}).tensors())) != pattern.count(_PLACEHOLDER):
         return None
     text = str(arguments)
-    if text.count(_STAND_IN) != outline.count(_STAND_IN):
+    if text.count(_PLACEHOLDER) != pattern.count(_PLACEHOLDER):
         return None
-    return text.replace("%", "%%").replace(_STAND_IN, "%s")
+    return text.replace("%", "%%").replace(_PLACEHOLDER, "%s")

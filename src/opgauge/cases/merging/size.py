@@ -1,4 +1,4 @@
-"""The size of outputs that dwarf their inputs, where the arguments spell it out."""
+"""This module works out an output's size for the few operators whose output dwarfs their inputs."""
 
 import math
 

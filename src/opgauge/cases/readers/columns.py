@@ -1,4 +1,7 @@
-"""From a table's record to rows, whatever the table's format. Columns are known by name, in any order and case."""
+"""This module turns one record of a table, in any format, into rows.
+
+Columns are recognised by name, in any order and letter case. A record gives a row for each model that it names.
+"""
 
 import json
 import re
@@ -43,13 +46,13 @@ def is_header(columns: Iterable[str]) -> bool:
 
 
 def fields_of(columns: Iterable[str], place: str) -> list[str | None]:
-    """None for a column that says nothing about a case."""
+    """The field that each column holds, or None for a column that says nothing about a case."""
     names = list(columns)
     fields = list(map(field_of, names))
     for field in filter(None, fields):
         if fields.count(field) > 1:
-            rivals = " and ".join(repr(name) for name, each in zip(names, fields, strict=True) if each == field)
-            raise CaseFileError(f"the columns {rivals} mean the same; keep one", place=place)
+            duplicates = " and ".join(repr(name) for name, each in zip(names, fields, strict=True) if each == field)
+            raise CaseFileError(f"the columns {duplicates} mean the same; keep one", place=place)
     return fields
 
 
@@ -75,7 +78,7 @@ def _rows(given: Mapping[str, Any], place: str) -> Iterator[Row]:
     primary, synthetic = _flag(given, "primary"), _flag(given, "synthetic")
     metadata = CaseMetadata(name, preset, primary) if name or preset or primary else None
 
-    # As copied from a web page.
+    # Text that was copied from a web page has no-break spaces.
     args = given["args"].replace("\u00a0", " ")
 
     def row(model: Any, count: Any) -> Row:

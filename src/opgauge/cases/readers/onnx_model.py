@@ -1,4 +1,7 @@
-"""The nodes of an .onnx file as cases. Shapes are inferred: nothing large is run, and no external weights read."""
+"""This module reads the nodes of an .onnx file as cases.
+
+It infers their shapes, so nothing large is run and no external weights are read.
+"""
 
 import logging
 import math
@@ -24,8 +27,8 @@ except ModuleNotFoundError:
 
 log = logging.getLogger(__name__)
 
-# A constant this small may be a shape, an axis or a scale, so its values are followed and kept.
-MOST_FOLLOWED = 16
+# A constant this small may be a shape, an axis or a scale, so its values are worked out and kept.
+MAX_FOLDED_ELEMENTS = 16
 
 
 def read_onnx_model(path: Path, name: str, *, batch: int, length: int) -> list[Case]:
@@ -37,7 +40,7 @@ def read_onnx_model(path: Path, name: str, *, batch: int, length: int) -> list[C
     graph, collector, left_out = _Graph(model, batch, length), CaseCollector(), Counter[str]()
     for node in model.graph.node:
         try:
-            if (args := graph.follow(node)) is not None:
+            if (args := graph.visit(node)) is not None:
                 collector.add(Row(f"node {node.name}", f"ai.onnx.{node.op_type}", args, name, 1), source_of(path))
         except NotACase as reason:
             left_out[f"{node.op_type} for {reason}"] += 1
@@ -47,7 +50,7 @@ def read_onnx_model(path: Path, name: str, *, batch: int, length: int) -> list[C
 
 
 class _Graph:
-    """What is known of each value so far: its type, and for a small constant its contents."""
+    """A walk through an ONNX graph. It knows the type of each value so far, and the contents of small constants."""
 
     def __init__(self, model: Any, batch: int, length: int) -> None:
         self._opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 1)
@@ -61,11 +64,11 @@ class _Graph:
                     dim.dim_value = sizes.setdefault(dim.dim_param, usual) if dim.dim_param else usual
         for tensor in model.graph.initializer:
             self._types[tensor.name] = onnx.helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
-            if math.prod(tensor.dims) <= MOST_FOLLOWED and tensor.data_location != onnx.TensorProto.EXTERNAL:
+            if math.prod(tensor.dims) <= MAX_FOLDED_ELEMENTS and tensor.data_location != onnx.TensorProto.EXTERNAL:
                 self._values[tensor.name] = onnx.numpy_helper.to_array(tensor)
 
-    def follow(self, node: Any) -> str | None:
-        """Its arguments; None if it only works out a constant, which no runtime leaves to a kernel."""
+    def visit(self, node: Any) -> str | None:
+        """The node's argument text, or None if it only computes a constant, which a runtime would fold."""
         if node.domain not in ("", "ai.onnx"):
             raise NotACase("another domain")
         names = [name for name in node.input if name]
@@ -85,7 +88,7 @@ class _Graph:
             self._types |= onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=opsets)
 
     def _fold(self, node: Any, names: list[str]) -> None:
-        if any(math.prod(self._spec(name).shape) > MOST_FOLLOWED for name in node.output):
+        if any(math.prod(self._spec(name).shape) > MAX_FOLDED_ELEMENTS for name in node.output):
             return
         inputs = {
             name: self._values[name] if name in self._values else numpy.broadcast_to(0, self._spec(name).shape)

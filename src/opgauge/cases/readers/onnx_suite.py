@@ -1,4 +1,4 @@
-"""The `onnx` suite: the single-node tests of the installed onnx package."""
+"""This module makes the `onnx` suite from the single-node tests of the installed onnx package."""
 
 import logging
 import warnings
@@ -20,7 +20,7 @@ MAX_SPELLED_OUT = 4096
 
 
 class NotACase(Exception):
-    """A test that needs something that a case cannot hold."""
+    """This is raised for an ONNX test or node that needs something that a case cannot hold."""
 
 
 def read_onnx_suite() -> Iterator[Row]:

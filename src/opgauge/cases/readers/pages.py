@@ -1,4 +1,4 @@
-"""Pages copied from the data set's viewer: rows of operator, model and arguments amid other text."""
+"""This module reads pages copied from the data set's viewer: rows of operator, model and arguments amid other text."""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Case tables as text: CSV, TSV and Markdown. What stands above the header is a title."""
+"""This module reads case tables in CSV, TSV and Markdown. Whatever stands above the header is taken for a title."""
 
 import csv
 import re
@@ -22,6 +22,8 @@ _RULE = re.compile(r"[\s|:+-]*")
 
 
 class Header(NamedTuple):
+    """A table's header: the number of its line, the character between its cells, and the columns' names."""
+
     line: int
     separator: str
     columns: list[str]

@@ -1,4 +1,4 @@
-"""Operator logs: `Operator: NAME`, then lines of `cnt: N, ARGS`."""
+"""A trace is a log of one model's calls: `Operator: NAME`, then lines of `cnt: N, ARGS`. This module reads it."""
 
 import re
 from collections.abc import Iterator

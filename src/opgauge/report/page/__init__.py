@@ -1,4 +1,4 @@
-"""One HTML file that needs nothing else. Its data are packed, and its script only ever shows them as text."""
+"""The report is one HTML file that needs nothing else. It holds its data packed, and only shows them as text."""
 
 import base64
 import gzip
@@ -15,8 +15,8 @@ from opgauge.records.case import Case
 from opgauge.records.files import replacing
 from opgauge.records.result import Result
 from opgauge.records.text import ends_of
-from opgauge.report.census import census
 from opgauge.report.scores import Scorer, scorers
+from opgauge.report.totals import case_totals
 
 _HERE = Path(__file__).parent
 # The run folder has the rest. Spelled-out values or a compiler's output can take tens of kilobytes.
@@ -34,7 +34,7 @@ _TIMES = (
 
 
 def write_page(path: Path, title: str, cases: Sequence[Case], results: Sequence[Result]) -> None:
-    """With no results, it shows the cases alone."""
+    """Writes the report. With no results, it shows the cases alone."""
     data = msgspec.json.encode(_data(title, cases, results))
     script = "".join((_HERE / name).read_text(encoding="utf-8") for name in ("parts.js", "roofline.js", "page.js"))
     page = Template((_HERE / "page.html").read_text(encoding="utf-8")).substitute(
@@ -64,7 +64,7 @@ def _data(title: str, cases: Sequence[Case], results: Sequence[Result]) -> dict[
         ],
     }
     if not results:
-        return data | {"byOperator": census(cases, "operator"), "byModel": census(cases, "model")}
+        return data | {"byOperator": case_totals(cases, "operator"), "byModel": case_totals(cases, "model")}
     return data | {"scores": [_scores(scorer, cases) for scorer in scorers(results, cases)]}
 
 
@@ -104,7 +104,7 @@ def _result(result: Result, case: Case, position: int) -> dict[str, Any]:
 
 
 def _left_to_save(cases: Sequence[Case], results: Sequence[Result]) -> dict[tuple[str, str | None], float]:
-    """From the quicker of the kernel and the baseline down to the floor, for every recorded call."""
+    """The time between the floor and the quicker of kernel and baseline, summed over the recorded calls."""
     counts = {case.id: case.count for case in cases}
     left: dict[tuple[str, str | None], float] = defaultdict(float)
     for result in results:

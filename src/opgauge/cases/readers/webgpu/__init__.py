@@ -1,1 +1,1 @@
-"""The reader for the bench.json and test.json files of Hugging Face's WebGPU kernels."""
+"""This package reads the bench.json and test.json files of Hugging Face's WebGPU kernels."""

@@ -1,4 +1,4 @@
-"""One case of a bench.json or a test.json. The two share a shape, and differ in which fields they use."""
+"""This module converts one case of a bench.json or a test.json. The two have one schema, and use different fields."""
 
 import json
 import zlib
@@ -16,12 +16,14 @@ from opgauge.records.argument_text import tensor_spec
 from opgauge.records.arguments import OUTPUT_COUNT, Arguments, TensorSpec
 from opgauge.records.case import Expected
 
-# ONNX's own default. Expected values only vouch for the oracle, and are often written to few digits.
+# This is ONNX's own default. Golden outputs only check the oracle, and are often written to few digits.
 EXPECTED_RELATIVE = 1e-3
 _FIXTURES = "#/fixtureArrays/"
 
 
 class _Port(Struct):
+    """An input or an output, as the file describes it."""
+
     dtype: str
     shape: list[int]
     dist: str = "normal"
@@ -32,16 +34,22 @@ class _Port(Struct):
 
 
 class _Metric(Struct):
+    """A formula for a case's work, such as the bytes that it moves."""
+
     type: str
     value: str | float
 
 
 class _Bench(Struct):
+    """The `bench` object of a case, which says how its speed is to be reported."""
+
     primary: bool = False
     metrics: list[_Metric] = []
 
 
-class _Case(Struct):
+class _CaseEntry(Struct):
+    """One entry in the file's list of cases."""
+
     inputs: dict[str, _Port]
     name: str | None = None
     outputs: dict[str, _Port] = {}
@@ -50,12 +58,14 @@ class _Case(Struct):
     bench: _Bench = msgspec.field(default_factory=_Bench)
 
 
-# The extra names are known, and need nothing done: docs/cases.md says why.
-_CASE_FIELDS = {*_Case.__struct_fields__, "provenance", "skipGpu"}
+# The extra names need nothing done: every case is judged on every device, and NaN must match the oracle's.
+_CASE_FIELDS = {*_CaseEntry.__struct_fields__, "provenance", "skipGpu"}
 _PORT_FIELDS = {*_Port.__struct_fields__, "allowNaN"}
 
 
-class Converted(Struct):
+class ConvertedCase(Struct):
+    """An entry as our arguments and metadata, with the names of its fields that were ignored."""
+
     arguments: Arguments
     metadata: CaseMetadata
     unsupported: set[str]
@@ -63,9 +73,9 @@ class Converted(Struct):
     has_formula: bool
 
 
-def convert_case(op: str, entry: Any, fixtures: Any) -> Converted:
+def convert_case(op: str, entry: Any, fixtures: Any) -> ConvertedCase:
     """Raises ValueError or msgspec.ValidationError, with the cause."""
-    case = msgspec.convert(entry, _Case, strict=False)
+    case = msgspec.convert(entry, _CaseEntry, strict=False)
     case.attrs = {name: _attribute(value) for name, value in case.attrs.items()}
     inputs = arrange_ports(op, "inputs", list(case.inputs))
     outputs = arrange_ports(op, "outputs", list(case.outputs))
@@ -73,7 +83,7 @@ def convert_case(op: str, entry: Any, fixtures: Any) -> Converted:
     counted = {OUTPUT_COUNT: len(outputs)} if len(outputs) > 1 and op != SCAN else {}
     all_given = all(tensor is None or tensor.values is not None for tensor in tensors)
     expected = tuple(_expected(outputs, case, fixtures)) if all_given else ()
-    return Converted(
+    return ConvertedCase(
         Arguments(tensors, case.attrs | counted),
         CaseMetadata(case.name, case.preset, case.bench.primary, _metric_bytes(case), expected),
         set(_unsupported(entry, case)),
@@ -121,7 +131,7 @@ def _values(values: Any, fixtures: Any) -> list[int | float | bool]:
     return msgspec.convert(values, list[int | float | bool], strict=False)
 
 
-def _expected(outputs: list[str | None], case: _Case, fixtures: Any) -> Iterator[Expected]:
+def _expected(outputs: list[str | None], case: _CaseEntry, fixtures: Any) -> Iterator[Expected]:
     for position, name in enumerate(outputs):
         if name is not None and _kind(port := case.outputs[name]) == "values":
             spec = _tensor(name, port, fixtures)
@@ -129,7 +139,7 @@ def _expected(outputs: list[str | None], case: _Case, fixtures: Any) -> Iterator
             yield Expected(position, spec.shape, values, port.tolerance, EXPECTED_RELATIVE)
 
 
-def _metric_bytes(case: _Case) -> int | None:
+def _metric_bytes(case: _CaseEntry) -> int | None:
     formula = next((metric.value for metric in case.bench.metrics if _is_bandwidth(metric)), None)
     if formula is None:
         return None
@@ -144,7 +154,7 @@ def _is_bandwidth(metric: _Metric) -> bool:
     return metric.type.strip().lower() == "bandwidth"
 
 
-def _unsupported(entry: dict[str, Any], case: _Case) -> Iterator[str]:
+def _unsupported(entry: dict[str, Any], case: _CaseEntry) -> Iterator[str]:
     yield from set(entry) - _CASE_FIELDS
     yield from (f"bench.{key}" for key in entry.get("bench", {}) if key not in _Bench.__struct_fields__)
     yield from (f"metric {metric.type}" for metric in case.bench.metrics if not _is_bandwidth(metric))

@@ -1,4 +1,4 @@
-"""Puts a case file's named inputs and outputs in ONNX's order, since kernels take them by position."""
+"""A port is a named input or output. This module puts ports in ONNX's order, since kernels take them by position."""
 
 from typing import Literal
 
@@ -10,7 +10,7 @@ _SCAN_PORTS = {"inputs": ["initial_state", "scan_input"], "outputs": ["final_sta
 
 
 def arrange_ports(op: str, side: Literal["inputs", "outputs"], names: list[str]) -> list[str | None]:
-    """None stands for an optional port that is left out before a later one.
+    """The names in ONNX's order. None stands for an optional port that is left out before a later one.
 
     Names are matched whatever their case and underscores. The rest take the free places in the file's order.
     """
@@ -33,7 +33,7 @@ def _plain(name: str) -> str:
 
 
 def _formal_names(op: str, side: str) -> list[str] | None:
-    """None where only the file's order can say: for a list of any length, or an unknown operator."""
+    """ONNX's names for the ports. It is None for a variadic or unknown operator, where the file's order holds."""
     if op == SCAN:
         return _SCAN_PORTS[side]
     if not op.startswith("ai.onnx."):

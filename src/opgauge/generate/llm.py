@@ -1,4 +1,4 @@
-"""Asks a language model, through its provider's own SDK."""
+"""This module asks a large language model (LLM) for a reply, through its provider's own SDK."""
 
 import importlib
 import os
@@ -11,9 +11,9 @@ PROVIDERS = ("anthropic", "openai")
 # The SDKs wait longer each time, or as long as the server's Retry-After says.
 RETRIES = 8
 REPLY_WAIT_S = 1800
-# Errs on the high side for code, so that a budget is not overrun.
+# This overestimates the tokens in code, so that a budget is not overrun.
 CHARACTERS_PER_TOKEN = 3
-# A local server's stand-in for a key may be a common word.
+# A shorter key is not redacted, since a local server's placeholder may be a common word.
 SHORTEST_KEY = 8
 
 Messages = list[dict[str, str]]
@@ -21,7 +21,7 @@ Messages = list[dict[str, str]]
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    """For each operator. What earlier commands spent on it counts."""
+    """The most that may be spent on each operator. What earlier commands spent on it counts too."""
 
     attempts: int = 5
     tokens: int = 200_000
@@ -30,17 +30,19 @@ class Budget:
 
 @dataclass(frozen=True)
 class Reply:
+    """A language model's answer. `tokens` counts those of the request as well."""
+
     text: str
     is_cut_off: bool
     tokens: int
 
 
-def likely_tokens(*texts: str) -> int:
+def estimate_tokens(*texts: str) -> int:
     return sum(map(len, texts)) // CHARACTERS_PER_TOKEN + 1
 
 
-class LanguageModel:
-    """It takes its key out of this process's environment, so that nothing started later inherits it."""
+class LLMClient:
+    """A client for one language model. It removes its key from the environment, so that no worker inherits it."""
 
     def __init__(self, provider: str, name: str, base_url: str | None) -> None:
         self.name, self._provider = name, provider
@@ -60,29 +62,29 @@ class LanguageModel:
                 del os.environ[other]
 
     def redacted(self, text: str) -> str:
-        """A server may echo the key, and a kernel with the user's rights may find it."""
+        """The text without the key. A server may echo it, and a kernel with the user's rights may find it."""
         return text.replace(self._key, "[key]") if len(self._key) >= SHORTEST_KEY else text
 
-    def ask(self, system: str, messages: Messages, most_tokens: int) -> Reply:
+    def ask(self, system: str, messages: Messages, max_tokens: int) -> Reply:
         try:
             ask = self._ask_anthropic if self._provider == "anthropic" else self._ask_openai
-            text, is_cut_off, tokens = ask(system, messages, most_tokens)
+            text, is_cut_off, tokens = ask(system, messages, max_tokens)
         except self._sdk.APIError as error:
             cause = f"{type(error).__name__}: {self.redacted(str(error))[:600]}"
             raise OpgaugeError(f"{self.name} did not answer ({cause}). The same command resumes") from None
         except (AttributeError, IndexError, TypeError, ValueError):
             raise OpgaugeError(f"the server's answer is not in the form of {self._provider}'s API") from None
-        tokens = tokens or likely_tokens(system, text, *(message["content"] for message in messages))
+        tokens = tokens or estimate_tokens(system, text, *(message["content"] for message in messages))
         return Reply(self.redacted(text).encode(errors="replace").decode(), is_cut_off, tokens)
 
-    def _ask_anthropic(self, system: str, messages: Messages, most_tokens: int) -> tuple[str, bool, int]:
-        answer = self._client.messages.create(model=self.name, system=system, messages=messages, max_tokens=most_tokens)
+    def _ask_anthropic(self, system: str, messages: Messages, max_tokens: int) -> tuple[str, bool, int]:
+        answer = self._client.messages.create(model=self.name, system=system, messages=messages, max_tokens=max_tokens)
         text = "".join(block.text for block in answer.content if block.type == "text")
         return text, answer.stop_reason == "max_tokens", _total(answer.usage, "input_tokens", "output_tokens")
 
-    def _ask_openai(self, system: str, messages: Messages, most_tokens: int) -> tuple[str, bool, int]:
+    def _ask_openai(self, system: str, messages: Messages, max_tokens: int) -> tuple[str, bool, int]:
         # OpenAI's reasoning models refuse the older name, and many other servers ignore the newer.
-        limit = {"max_completion_tokens" if self._is_own_service else "max_tokens": most_tokens}
+        limit = {"max_completion_tokens" if self._is_own_service else "max_tokens": max_tokens}
         answer = self._client.chat.completions.create(
             model=self.name, messages=[{"role": "system", "content": system}, *messages], **limit
         )

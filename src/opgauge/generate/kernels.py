@@ -1,11 +1,11 @@
-"""Generates a kernel for each operator, with one model and one warm judge."""
+"""This module generates a kernel for each operator in turn, with one language model and one warm judge."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from opgauge.generate.language_model import Budget, LanguageModel
-from opgauge.generate.loop import Author, Finding, Unjudged
+from opgauge.generate.llm import Budget, LLMClient
+from opgauge.generate.loop import KernelWriter, NoJudgeableCase, OperatorSummary
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 from opgauge.scaffold.languages import LANGUAGES
@@ -17,7 +17,7 @@ WARNING = "generated code runs with your rights, and the judge is no sandbox"
 
 def generate_kernels(
     cases: Mapping[str, list[Case]],
-    model: LanguageModel,
+    llm: LLMClient,
     *,
     language: str,
     budget: Budget,
@@ -25,7 +25,7 @@ def generate_kernels(
     worker_options: WorkerOptions,
     ray: str | None,
     tell: Callable[[str], None],
-) -> Iterator[Finding]:
+) -> Iterator[OperatorSummary]:
     needed = LANGUAGES[language].device
     if needed and worker_options.device not in (None, needed):
         raise OpgaugeError(f"{language} runs on {needed}, not on {worker_options.device}")
@@ -40,9 +40,9 @@ def generate_kernels(
     ) as judge:
         if language == "triton" and judge.device != "cuda" and os.environ.get("TRITON_INTERPRET", "0") == "0":
             raise OpgaugeError("Triton needs a GPU; on a CPU, choose the language pytorch or cpp")
-        author = Author(model=model, judge=judge, language=language, budget=budget, out=out, tell=tell)
+        writer = KernelWriter(llm=llm, judge=judge, language=language, budget=budget, out=out, tell=tell)
         for op, own in cases.items():
             try:
-                yield author.write(op, own)
-            except Unjudged as error:
+                yield writer.write(op, own)
+            except NoJudgeableCase as error:
                 tell(str(error))

@@ -1,4 +1,4 @@
-"""Cases added up by operator or by model."""
+"""This module adds cases up by operator or by model."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -7,8 +7,8 @@ from typing import Any
 from opgauge.records.case import Case
 
 
-def census(cases: Iterable[Case], by: str) -> list[dict[str, Any]]:
-    """Those that handle the most bytes, counting every call, come first."""
+def case_totals(cases: Iterable[Case], by: str) -> list[dict[str, Any]]:
+    """One row for each operator or model. Those that handle the most bytes, counting every call, come first."""
     groups: dict[str, list[tuple[Case, int]]] = defaultdict(list)
     for case in cases:
         for name, count in case.calls if by == "model" else [(case.op, case.count)]:

@@ -1,4 +1,4 @@
-"""Cases, results, scores and changes as rows: a table, JSON Lines or CSV."""
+"""This module lists cases, results, scores and changes, as a table, JSON Lines or CSV."""
 
 import csv
 import math
@@ -54,8 +54,8 @@ def write_results(results: Sequence[Result], format: str, out: TextIO, *, sample
         _write_records((*RESULT_FIELDS, *(["samples"] if samples else [])), records, format, out)
 
 
-def write_answer(columns: Sequence[str], rows: Sequence[Sequence[Any]], format: str, out: TextIO) -> None:
-    """Any table, such as a query's."""
+def write_rows(columns: Sequence[str], rows: Sequence[Sequence[Any]], format: str, out: TextIO) -> None:
+    """Writes any table, such as a query's answer."""
     if format == "table":
         right = {at for at in range(len(columns)) if any(isinstance(row[at], int | float) for row in rows)}
         _write_table([tuple(columns), *(tuple(map(_plain_cell, row)) for row in rows)], right, out)
@@ -70,7 +70,7 @@ def _plain_cell(value: Any) -> str:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no infinity or NaN."""
+    """Gives infinity and NaN as text, since JSON has neither."""
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -82,7 +82,7 @@ def write_scores(scores: Sequence[Score], grouping: str, p: float, format: str, 
 
 
 def score_table(scores: Sequence[Score], grouping: str, p: float) -> Iterator[str]:
-    has_rivals = len({(score.hardware, score.name) for score in scores}) < len(scores)
+    has_several_kernels = len({(score.hardware, score.name) for score in scores}) < len(scores)
     is_mixed = len({score.hardware for score in scores}) > 1
     names = ["hardware", grouping, "kernel"]
     header = [*names, "passed", "failed", "not judged", "coverage", "speedup", "interval", f"perf@{p:g}"]
@@ -90,7 +90,7 @@ def score_table(scores: Sequence[Score], grouping: str, p: float) -> Iterator[st
         [
             score.hardware if is_mixed else "",
             score.name,
-            (score.kernel or "") if has_rivals else "",
+            (score.kernel or "") if has_several_kernels else "",
             *map(str, (score.passed, score.failed, score.not_judged)),
             percent(score.call_coverage if grouping == "model" else score.coverage),
             ratio(score.speedup),
