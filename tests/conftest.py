@@ -3,6 +3,7 @@
 import os
 import shutil
 import sysconfig
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -28,8 +29,8 @@ def pytest_runtest_setup(item):
         _require_nvcc()
     if item.get_closest_marker("cpp"):
         _require_cpp_compiler()
-    if item.get_closest_marker("webgpu"):
-        _require_webgpu_adapter()
+    if item.get_closest_marker("webgpu") and (reason := _why_no_webgpu()):
+        unavailable(reason)
 
 
 def unavailable(reason):
@@ -53,14 +54,17 @@ def _require_cpp_compiler():
         unavailable("needs Python's C headers, which Debian has in python3-dev")
 
 
-def _require_webgpu_adapter():
+@cache
+def _why_no_webgpu():
+    """wgpu can be set up only once in a process, even if that finds no adapter, so the answer is kept."""
     # `support` imports private modules, and tests/release must also run against a release that lacks them.
     from support import runtime
 
     try:
         runtime("webgpu")
     except OpgaugeError as error:
-        unavailable(str(error))
+        return str(error)
+    return None
 
 
 @pytest.fixture(scope="session")
