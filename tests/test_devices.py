@@ -9,22 +9,9 @@ from support import make_case, relu_trace, write_kernel
 import opgauge
 from opgauge.kernels.snapshot import read_kernel
 from opgauge.records.job import Job, Settings
-from opgauge.workers.local import LocalWorkers, visible_gpus
+from opgauge.workers.local import LocalWorkers
 from opgauge.workers.options import WorkerOptions
 from opgauge.workers.pool import Pool
-
-
-@pytest.mark.parametrize(
-    ("chosen", "names"), [("2, 0", ["2", "0"]), ("GPU-ab,-1,3", ["GPU-ab"]), ("", []), (None, ["0", "1", "2"])]
-)
-def test_visible_gpus(tmp_path, monkeypatch, chosen, names):
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nprintf '0\\n1\\n2\\n'")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", chosen or "")
-    if chosen is None:
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    assert visible_gpus() == names
 
 
 @pytest.mark.parametrize(

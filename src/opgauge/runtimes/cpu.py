@@ -1,4 +1,4 @@
-"""The host's processor."""
+"""The runtime for kernels that run on the host's processor."""
 
 import ctypes
 import platform
@@ -7,25 +7,29 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import psutil
 import torch
 
+from opgauge.host.limits import HostLimits
 from opgauge.records.job import Environment
 from opgauge.runtimes.runtime import Reading, Runtime, Stopwatch, Work, software_details
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# glibc keeps up to this much freed memory for reuse.
 KEPT_FREE_BYTES = 2**30
-# The most that glibc allows.
+# Blocks up to this size are reused. It is the most that glibc allows.
 LARGEST_REUSED_BYTES = 2**25
 
 
 class Cpu(Runtime):
+    """The host's processor, timed by the wall clock with warm caches."""
+
     name = "cpu"
     device = torch.device("cpu")
     launches = False
 
     def __init__(self) -> None:
-        # Left to itself, glibc reuses a block or faults in new pages depending on earlier jobs: twice the time.
+        self._host = HostLimits()
+        # By default, earlier jobs decide whether glibc reuses a block or maps new pages, which can double a time.
         if platform.libc_ver()[0] == "glibc":
             libc = ctypes.CDLL(None)
             libc.mallopt(_M_TRIM_THRESHOLD, KEPT_FREE_BYTES)
@@ -42,13 +46,15 @@ class Cpu(Runtime):
         return WallClock()
 
     def free_bytes(self) -> int:
-        return psutil.virtual_memory().available
+        return self._host.free_bytes()
 
     def synchronize(self) -> None:
         """Calls on the host return only when their work is done."""
 
 
 class WallClock(Stopwatch):
+    """A stopwatch for work that is done when its call returns."""
+
     def time(self, prepare: Callable[[], Work]) -> Reading:
         work = prepare()
         start = time.perf_counter_ns()

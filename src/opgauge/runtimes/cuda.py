@@ -1,6 +1,5 @@
-"""An NVIDIA GPU through PyTorch."""
+"""The runtime for kernels that run on an NVIDIA GPU through PyTorch."""
 
-import ctypes
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
@@ -8,31 +7,43 @@ from typing import Any
 
 import torch
 
+from opgauge.host.gpus import ComputeMode, gpu_status, mig_instance
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.job import Environment
 from opgauge.runtimes.held_stream import HeldStream, on_each_side_stream
 from opgauge.runtimes.runtime import Runtime, Stopwatch, Work, software_details
 
-# About 20 ms: whatever the caller's stream does not wait for is then sure to be late.
+# A side stream is held up for about 20 ms, so that work which the caller's stream does not wait for is sure to be late.
 SIDE_DELAY_CYCLES = 40_000_000
-# A worker's context, with room for a usual case.
+# The GPU memory that one worker needs for its context and a usual case.
 WORKER_BYTES = 4 * 2**30
 
 
 class Cuda(Runtime):
+    """The current CUDA device, timed by CUDA events. Its L2 is flushed before each sample, unless `warm_cache`."""
+
     name = "cuda"
 
     def __init__(self, *, warm_cache: bool = False) -> None:
         if not torch.cuda.is_available():
             raise OpgaugeError(f"PyTorch {torch.__version__} sees no CUDA device; --device cpu needs none")
         self.device = torch.device("cuda", torch.cuda.current_device())
-        self.serial = str(torch.cuda.get_device_properties(self.device).uuid)
+        uuid = str(torch.cuda.get_device_properties(self.device).uuid)
+        # CUDA may give all the MIG instances of a GPU that GPU's UUID, but they need not take turns.
+        instance = mig_instance(self.device.index)
+        self.serial = (instance or uuid).replace("/", "-")
+        self._driver, compute_mode = gpu_status(instance or f"GPU-{uuid}")
+        if compute_mode is ComputeMode.PROHIBITED:
+            raise OpgaugeError(
+                "the GPU's compute mode is `prohibited`, so no process may use it; --device cpu needs no GPU"
+            )
+        self.is_exclusive = compute_mode is ComputeMode.EXCLUSIVE
         self._warm_cache = warm_cache
 
     def environment(self) -> Environment:
         matmul = torch.backends.cuda.matmul
         details = software_details() | {
-            "driver": _driver_version(),
+            "driver": self._driver,
             "cuda": str(torch.version.cuda),
             "cudnn": str(torch.backends.cudnn.version()),
             "matmul_tf32": str(matmul.allow_tf32),
@@ -105,22 +116,12 @@ class Cuda(Runtime):
 
     @cached_property
     def _cache_filler(self) -> torch.Tensor:
-        """Twice the L2, because its replacement policy is not strictly least recently used."""
+        """The buffer whose writing flushes the L2. It is twice as large, since eviction is not strictly by age."""
         size = torch.cuda.get_device_properties(self.device).L2_cache_size
         return torch.empty(2 * size // 4, dtype=torch.int32, device=self.device)
 
     def _pool_bytes(self) -> tuple[int, int]:
-        """Reserved and allocated. `memory_reserved` flattens every statistic, which takes longer than most calls."""
+        """The bytes that PyTorch's allocator has reserved, and those that it has handed out."""
+        # `memory_reserved` flattens every statistic, which takes longer than most kernels.
         statistics = torch.cuda.memory_stats_as_nested_dict(self.device)
         return statistics["reserved_bytes"]["all"]["current"], statistics["allocated_bytes"]["all"]["current"]
-
-
-def _driver_version() -> str:
-    version = ctypes.create_string_buffer(96)
-    try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        return "unknown"
-    failed = nvml.nvmlInit_v2() or nvml.nvmlSystemGetDriverVersion(version, len(version))
-    nvml.nvmlShutdown()
-    return "unknown" if failed else version.value.decode()

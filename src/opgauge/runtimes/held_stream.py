@@ -1,4 +1,4 @@
-"""Device time on CUDA, without the gaps between launches."""
+"""The CUDA stopwatch, which measures a call's time on the device without the gaps between its launches."""
 
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -11,9 +11,9 @@ from opgauge.runtimes.runtime import Reading, Stopwatch, Work
 
 # The spin counts cycles. At a slower clock than this a hold only lasts longer.
 CYCLES_PER_S = 2e9
-# Bytes a second. The flush is part of the hold, and on a slower device it only holds for longer.
+# The L2 flush is part of the hold, and is taken to write this many bytes a second. A slower one only holds for longer.
 FASTEST_WRITE = 4.5e12
-# Covers the timer's own launches.
+# The shortest hold still covers the stopwatch's own launches.
 LEAST_HOLD_S = 50e-6
 LONGEST_HOLD_S = 0.05
 # A call that outlasts this many holds in a row, each twice as long as it took before, is waiting for the device.
@@ -24,7 +24,10 @@ HOLDS_TRIED = 4
 def on_each_side_stream(
     own: torch.cuda.Stream, action: Callable[[torch.cuda.Stream], object]
 ) -> Iterator[Collection[object]]:
-    """Acts when PyTorch first makes another stream the current one, which is where Triton launches too."""
+    """Calls `action` on each stream other than `own`, the first time that PyTorch makes it the current one.
+
+    Triton launches on PyTorch's current stream too. The block gets the set of those streams, which grows as it runs.
+    """
     others: set[torch.cuda.Stream] = set()
     set_stream = torch._C._cuda_setStream
 
@@ -45,7 +48,7 @@ def on_each_side_stream(
 
 
 class HeldStream(Stopwatch):
-    """Keeps the stream busy while the host queues the work, so that no launch gap is timed.
+    """A stopwatch that keeps the stream busy while the host queues the work, so that no launch gap is timed.
 
     The hold is a spin of fixed length, not a wait for the host, so a call that compiles or synchronises cannot
     deadlock it. A sample counts only if the stream was still held when the call had been queued. Each sample is
@@ -74,6 +77,7 @@ class HeldStream(Stopwatch):
         return self._once(prepare())[0]
 
     def _once(self, work: Work) -> tuple[Reading, bool]:
+        """Takes one sample, and says whether the hold lasted until all of the work was queued."""
         # Another stream would otherwise start during the hold, and its work would go untimed.
         with on_each_side_stream(self._stream, lambda other: other.wait_event(self._start)):
             torch.cuda._sleep(int(max(self._hold_s - self._flush_s, 0) * CYCLES_PER_S))

@@ -1,4 +1,4 @@
-"""The boundary between the judge and a device."""
+"""The interfaces that a device implements for the judge: a runtime, and the stopwatch that times work on it."""
 
 import os
 import platform
@@ -15,37 +15,43 @@ from opgauge.records.job import Environment
 
 Work = Callable[[], object]
 
-# What new memory holds in a kernel's first checked call, and in its second. 0xFF is NaN in every common
-# float; 0x7F covers an integer that should be -1.
+# New memory is filled with these bytes in a kernel's first and second checked calls, so that an unwritten output
+# shows. 0xFF is NaN in every common float, and 0x7F catches an unwritten integer whose right value is -1.
 POISON_BYTES = (0xFF, 0x7F)
 
 
 class Reading(NamedTuple):
+    """The measurement of one timed call."""
+
     seconds: float
-    # Gives the call's outputs.
+    # A function that returns the call's outputs.
     outputs: Work
-    # How long the host took to start the work, where that is apart from `seconds`.
+    # How long the host took to launch the work, on a device where that is not part of `seconds`.
     host_s: float | None = None
 
 
 class Stopwatch(ABC):
-    """Times one piece of work again and again, and may learn about it as it goes."""
+    """A timer for repeated samples of one piece of work. It may adapt to that work from one sample to the next."""
 
-    # Set once its times mean less than the runtime's timer promises.
+    # A warning for the user, set if this work cannot be timed as exactly as the runtime's timer promises.
     caveat: str | None = None
 
     @abstractmethod
     def time(self, prepare: Callable[[], Work]) -> Reading:
-        """One call of what `prepare` returns. `prepare` is not timed."""
+        """Times one call of the work that `prepare` returns. `prepare` itself is not timed."""
 
 
 class Runtime(ABC):
-    # As --device names it.
+    """One device, as the judge sees it: where tensors live, how work is run and timed, and how fast it can go."""
+
+    # The value of --device that chooses it.
     name: str
     # Where the judge keeps its tensors.
     device: torch.device
-    # Tells it from the machine's other devices, where separate runs should take turns on it.
+    # An id that no other device on the machine has. Separate runs take turns on a device that has one.
     serial: str | None = None
+    # Whether only one process at a time may use the device.
+    is_exclusive = False
     # A fault of the device itself that can make a right kernel look wrong.
     known_fault: str | None = None
     # Whether its language promises to carry NaN and infinity through arithmetic.
@@ -54,19 +60,23 @@ class Runtime(ABC):
     launches = True
 
     @abstractmethod
-    def environment(self) -> Environment: ...
+    def environment(self) -> Environment:
+        """The hardware, the timer and the software versions that a result from this device depends on."""
 
     @abstractmethod
-    def stopwatch(self) -> Stopwatch: ...
+    def stopwatch(self) -> Stopwatch:
+        """A stopwatch for one piece of work."""
 
     @abstractmethod
-    def free_bytes(self) -> int: ...
+    def free_bytes(self) -> int:
+        """How much more memory this process can use for tensors."""
 
     @abstractmethod
     def synchronize(self) -> None:
         """Waits for all the work that was started, and raises if any of it faulted."""
 
     def is_usable(self) -> bool:
+        """Whether the device still works. After a fault, such as an illegal address, it does not."""
         try:
             self.synchronize()
         except RuntimeError:
@@ -74,11 +84,11 @@ class Runtime(ABC):
         return True
 
     def room_for_workers(self) -> int:
-        """How many workers are worth putting on the device, given the cores for them."""
+        """How many workers are worth putting on the device, if the host has enough cores for them."""
         return 1
 
     def release_memory(self, *, keeping_bytes: int) -> None:  # noqa: B027
-        """Gives cached memory back if there is more than that, so that other workers can have it."""
+        """Gives cached memory back if there is more than `keeping_bytes`, so that other workers can have it."""
 
     @contextmanager
     def noticing_timers(self, notice: Callable[[], None]) -> Iterator[None]:
@@ -87,15 +97,15 @@ class Runtime(ABC):
 
     @contextmanager
     def delaying_side_work(self) -> Iterator[Collection[object]]:
-        """Holds up the queues other than the caller's that a kernel turns to, and yields those."""
+        """Delays each stream that a kernel uses besides the caller's, to expose a missing wait, and yields them."""
         yield ()
 
     def stage(self, kernel: Callable[..., Any], positional: list[Any], keyword: dict[str, Any]) -> Work:
-        """Does what need not be timed. The work that it returns gives the kernel's outputs as tensors."""
+        """Prepares a call of the kernel, untimed. The work that it returns makes the call and gives tensors back."""
         return partial(kernel, *positional, **keyword)
 
     def stream(self, nbytes: int, *, reads: bool) -> Work:
-        """The floor's work: one plain pass that reads half of `nbytes` and writes the rest, or only writes."""
+        """Work that measures memory bandwidth. It reads half of `nbytes` and writes the rest, or else only writes."""
         if not reads:
             target = torch.empty(-(-nbytes // 4), dtype=torch.int32, device=self.device)
             return lambda: target.fill_(0x5A5A5A5A)
@@ -104,11 +114,11 @@ class Runtime(ABC):
         return lambda: torch.bitwise_not(source, out=target)
 
     def working_dtypes(self, dtype: torch.dtype) -> list[torch.dtype]:
-        """Those that a product of `dtype` could be worked in. Half precision may be emulated, and slow."""
+        """The dtypes in which a kernel might multiply matrices of `dtype`. Half precision may be emulated, and slow."""
         return [dtype, torch.float32] if dtype.itemsize < 4 else [dtype]
 
     def product(self, size: int, dtype: torch.dtype, *, as_convolution: bool) -> tuple[Work, int]:
-        """Work that is nothing but matrix arithmetic, as much as in a square product of `size`, and its FLOPs."""
+        """Work that measures arithmetic throughput, and its FLOPs. It does as much as a square product of `size`."""
         generator = torch.Generator(self.device).manual_seed(0)
         # Zeros would run faster than real data.
         left, right, out = torch.randn(3, size, size, dtype=dtype, device=self.device, generator=generator)
@@ -116,6 +126,7 @@ class Runtime(ABC):
 
 
 def software_details() -> dict[str, str]:
+    """The versions and switches that belong in every runtime's environment."""
     details = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for package in ("triton", "onnx", "onnxruntime"):
         with suppress(metadata.PackageNotFoundError):

@@ -117,8 +117,10 @@ class _RemoteWorkers:
             self._actor = self._actor_class.remote(self._worker_options, devices_on_host=self._devices_on_host)
         if (theirs := self._call("judge_version", limit_s=PLACEMENT_WAIT_S)) != JUDGE_VERSION:
             raise OpgaugeError(f"its judge is version {theirs}, and this one is {JUDGE_VERSION}")
-        opened: tuple[Environment, int] = self._call("open")
-        return opened
+        environment, slots = self._call("open")
+        # The actor's own warnings do not reach the user.
+        self._worker_options.warn_if_lowered(self.name, slots)
+        return environment, slots
 
     def judge(self, slot: int, job: Job) -> list[JobOutcome]:
         return list(self._call("judge", slot, job))

@@ -1,6 +1,7 @@
-"""Imports torch once, then forks one worker at a time, so that a fresh worker costs milliseconds.
+"""The launcher, a process that imports torch once and forks one worker at a time, each in a few milliseconds.
 
-It runs no kernel and touches no device. It outlives its parent only to kill the worker.
+It runs no kernel and touches no device, since a CUDA context would not survive the fork. It also keeps its workers'
+log. If its parent dies, it kills the worker and ends.
 """
 
 import ctypes
@@ -14,18 +15,25 @@ import sys
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
+from opgauge.workers.output import DRAIN_INTERVAL_S, SpoolDrain
 from opgauge.workers.worker import serve
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def main(control_fd: int) -> NoReturn:
-    """A byte with a socket starts a worker, and a bare byte kills it. Each end is answered with a code."""
+def main(control_fd: int, log: str) -> NoReturn:
+    """Serves the parent on the socket `control_fd`. `log` is the path of the log, or is empty if none is kept.
+
+    A byte that carries a socket starts a worker, which talks on that socket. A bare byte kills the worker. However
+    a worker ends, the parent is sent its exit code.
+    """
+    drain = SpoolDrain(sys.stdout.fileno(), Path(log) if log else None)
     control = socket.socket(fileno=control_fd)
     child_ended, wakeup = socket.socketpair()
     wakeup.setblocking(False)
@@ -45,38 +53,47 @@ def main(control_fd: int) -> NoReturn:
                     inherited.close()
                 _become_worker(channels[0])
             os.close(channels[0])
-            control.sendall(_see_out(pid, control, child_ended, wakeup).to_bytes(4, signed=True))
+            code = _wait_for_worker(pid, control, child_ended, wakeup, drain)
+            control.sendall(code.to_bytes(4, signed=True))
     os._exit(0)
 
 
-def _see_out(pid: int, control: socket.socket, child_ended: socket.socket, wakeup: socket.socket) -> int:
-    """Waits until the worker ends or the parent speaks or dies; then kills all that the worker started."""
+def _wait_for_worker(
+    pid: int, control: socket.socket, child_ended: socket.socket, wakeup: socket.socket, drain: SpoolDrain
+) -> int:
+    """Waits until the worker ends or the parent speaks or dies, and then kills all that the worker started."""
     # Both sides set the group, so that it exists whichever runs first.
     with suppress(OSError):
         os.setpgid(pid, pid)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wakeup.fileno(), warn_on_full_buffer=False)
     while not (reaped := os.waitpid(pid, os.WNOHANG))[0]:
-        if control in select.select([control, child_ended], [], [])[0]:
+        ready, _, _ = select.select([control, child_ended], [], [], DRAIN_INTERVAL_S)
+        if control in ready:
             os.kill(pid, signal.SIGKILL)
             reaped = os.waitpid(pid, 0)
             break
-        child_ended.recv(4096)
+        if child_ended in ready:
+            child_ended.recv(4096)
+        drain.copy()
+        drain.free()
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     with suppress(OSError):
         os.killpg(pid, signal.SIGKILL)
-    _end_strays()
+    _kill_descendants()
+    drain.copy()
     return os.waitstatus_to_exitcode(reaped[1])
 
 
-def _end_strays() -> None:
+def _kill_descendants() -> None:
+    """Kills and reaps every process that is left below this one."""
     with suppress(ChildProcessError):
         while True:
             if not os.waitpid(-1, os.WNOHANG)[0]:
-                for stray in psutil.Process().children(recursive=True):
+                for descendant in psutil.Process().children(recursive=True):
                     with suppress(psutil.Error):
-                        stray.kill()
+                        descendant.kill()
 
 
 def _become_worker(channel_fd: int) -> NoReturn:
@@ -86,7 +103,7 @@ def _become_worker(channel_fd: int) -> NoReturn:
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         os.set_inheritable(channel_fd, False)
         faulthandler.enable()
-        # A cached helper module could hide an edit, and users' folders are theirs.
+        # Cached bytecode could hide an edit to a kernel's helper, and would litter the user's folders.
         sys.dont_write_bytecode = True
         with suppress(EOFError):
             serve(Connection(channel_fd))

@@ -1,14 +1,11 @@
 """The workers of a device on this machine."""
 
-import os
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
-
+from opgauge.host.limits import HostLimits
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.job import Environment, Job
 from opgauge.workers.device_workers import JobOutcome
@@ -19,6 +16,7 @@ from opgauge.workers.supervisor import Supervisor
 
 # The host memory that one worker needs, with CUDA's libraries loaded.
 WORKER_BYTES = 3 * 2**30
+NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
 class LocalWorkers:
@@ -39,6 +37,7 @@ class LocalWorkers:
         devices_on_host: int = 1,
     ) -> None:
         self.name = "this machine" if gpu is None else f"GPU {gpu}"
+        self._worker_options = worker_options
         self._supervisors: list[Supervisor] = []
         workers = worker_options.workers or _default_workers(worker_options, devices_on_host)
         try:
@@ -55,7 +54,7 @@ class LocalWorkers:
                 )
                 # All the launchers import torch at once. `open` closes those that the device has no room for.
                 for number in range(workers):
-                    process = WorkerProcess((logs or scratch) / f"worker-{label}{number}.log", keeps_log=bool(logs))
+                    process = WorkerProcess(logs and logs / f"worker-{label}{number}.log")
                     self._supervisors.append(Supervisor(process, setup, worker_options.timeout, scratch / str(number)))
         except OpgaugeError:
             _close(self._supervisors)
@@ -67,6 +66,7 @@ class LocalWorkers:
         del self._supervisors[ready.workers :]
         for supervisor in self._supervisors:
             supervisor.set_worker_count(ready.workers)
+        self._worker_options.warn_if_lowered(self.name, ready.workers)
         return ready.environment, ready.workers
 
     def judge(self, slot: int, job: Job) -> list[JobOutcome]:
@@ -90,25 +90,13 @@ class LocalWorkers:
         self._scratch.cleanup()
 
 
-def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them. The parent of a run cannot ask torch."""
-    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        names = [name.strip() for name in chosen.split(",")]
-        # CUDA reads up to the first entry that names nothing.
-        return names[: next((at for at, name in enumerate(names) if not name or name.startswith("-")), None)]
-    try:
-        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-        listed = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60)
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return [str(number) for number, _ in enumerate(listed.stdout.split())]
-
-
 def _default_workers(worker_options: WorkerOptions, devices_on_host: int) -> int:
-    if worker_options.device not in (None, "cuda") or not Path("/dev/nvidiactl").exists():
+    """How many workers the host can give one device. The first of them may lower that to suit the device itself."""
+    if worker_options.device not in (None, "cuda") or not NVIDIA_DRIVER.exists():
         return 1
-    cores, room = len(psutil.Process().cpu_affinity() or ()), psutil.virtual_memory().available // WORKER_BYTES
-    return max(min(min(cores, room, worker_options.worthwhile_workers) // devices_on_host, MAX_DEFAULT_WORKERS), 1)
+    host = HostLimits()
+    in_all = min(host.cores(), host.free_bytes() // WORKER_BYTES, worker_options.worthwhile_workers)
+    return max(min(in_all // devices_on_host, MAX_DEFAULT_WORKERS), 1)
 
 
 def _close(supervisors: list[Supervisor]) -> None:

@@ -1,9 +1,12 @@
 """The user's options for worker processes, with their defaults and limits."""
 
+import logging
 from dataclasses import dataclass
 
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.kernel import DEVICES
+
+log = logging.getLogger(__name__)
 
 DEFAULT_TIMEOUT_S = 120.0
 # The longest wait that the system's poll takes is 24 days.
@@ -35,3 +38,10 @@ class WorkerOptions:
             raise OpgaugeError(f"the timeout must be over 0 and at most {MAX_TIMEOUT_S:,.0f} seconds")
         if self.workers is not None and not 1 <= self.workers <= MAX_WORKERS:
             raise OpgaugeError(f"the number of workers must be from 1 to {MAX_WORKERS}")
+
+    def warn_if_lowered(self, device_name: str, workers: int) -> None:
+        """Tells the user why a device has fewer workers than they asked for, which only its compute mode can cause."""
+        if self.workers is not None and workers < self.workers:
+            log.warning(
+                "%s is in exclusive-process compute mode, so it gets one worker and not %d", device_name, self.workers
+            )

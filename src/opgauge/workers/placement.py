@@ -6,9 +6,10 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from opgauge.host.gpus import visible_gpus
 from opgauge.records.errors import OpgaugeError, missing_extra
 from opgauge.workers.device_workers import DeviceWorkers
-from opgauge.workers.local import LocalWorkers, visible_gpus
+from opgauge.workers.local import LocalWorkers
 from opgauge.workers.options import WorkerOptions
 
 
@@ -36,7 +37,7 @@ def start_workers(
 def _on_this_machine(worker_options: WorkerOptions, logs: Path | None) -> Iterator[DeviceWorkers]:
     gpus = visible_gpus() if worker_options.device in (None, "cuda") else []
     if len(gpus) < 2:
-        yield LocalWorkers(worker_options, logs=logs)
+        yield LocalWorkers(worker_options, logs=logs, gpu=gpus[0] if gpus else None)
         return
     for number, gpu in enumerate(gpus):
         # If this torch has no CUDA, only the first device's workers may fall back to the CPU.

@@ -13,32 +13,35 @@ from pathlib import Path
 import msgspec
 
 from opgauge.workers import protocol
+from opgauge.workers.output import last_output, open_spool
 
-# The parent's import path travels along, as with multiprocessing, but its main module is not run again.
+# The launcher gets the parent's import path, as with multiprocessing, but does not run its main module again.
 _LAUNCH = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[2]); "
-    "from opgauge.workers.launcher import main; main(int(sys.argv[1]))"
+    "from opgauge.workers.launcher import main; main(int(sys.argv[1]), sys.argv[3])"
 )
 # A killed worker can take this long to give back a GPU.
 EXIT_WAIT_S = 30
-LOG_TAIL_BYTES = 600
-# Kernels are often written by the models that these unlock.
+# Kernels are often written by language models, and must not see the keys to those models' APIs.
 _IS_A_KEY = re.compile(r"(ANTHROPIC|OPENAI)_\w*(KEY|TOKEN|SECRET|HEADERS)")
 
 
 class WorkerDied(Exception):
-    pass
+    """The error raised when a worker has ended, or has sent something that is not a report."""
 
 
 class WorkerProcess:
-    """One worker at a time, each fresh. What workers print is appended to `log`, which `keeps_log` of earlier ones."""
+    """A launcher and the workers that it forks, one at a time. What they print is added to `log`, if there is one."""
 
-    def __init__(self, log: Path, *, keeps_log: bool = True) -> None:
-        self.log = log
-        self._keeps_log = keeps_log
+    def __init__(self, log: Path | None) -> None:
+        self._log = log
+        if log is not None:
+            # A log that cannot be written is an error now, before any job has run.
+            log.open("ab").close()
         self._channel: Connection | None = None
-        self._log_mark = 0
-        self._heard = False
+        # The size of the spool when the worker was last sent a message.
+        self._spool_mark = 0
+        self._has_answered = False
         self._closed = False
         self._launch()
 
@@ -47,12 +50,12 @@ class WorkerProcess:
         return self._channel is not None
 
     def start(self) -> None:
+        """Has a fresh worker forked, by a new launcher if the last one has died."""
         if self._closed:
             raise WorkerDied
-        if not self._keeps_log:
-            os.truncate(self.log, 0)
         if self._launcher.poll() is not None:
             self._control.close()
+            self._spool.close()
             self._launch()
         ours, theirs = socket.socketpair()
         with theirs, suppress(ConnectionError):
@@ -61,20 +64,20 @@ class WorkerProcess:
 
     def send(self, message: object) -> None:
         assert self._channel is not None
-        self._log_mark = self.log.stat().st_size
-        # If it is dead, the next `receive` says so.
+        self._spool_mark = os.fstat(self._spool.fileno()).st_size
+        # If the worker is dead, the next `receive` says so.
         with suppress(ConnectionError):
             self._channel.send_bytes(protocol.encode(message))
 
     def receive(self, limit_s: float | None) -> protocol.Report:
-        """Raises TimeoutError or WorkerDied."""
+        """Waits up to `limit_s` for the worker's next report. Raises TimeoutError or WorkerDied if none comes."""
         assert self._channel is not None
         ready = wait([self._channel, self._control], limit_s)
         if not ready:
             raise TimeoutError
         if self._channel not in ready:
             raise WorkerDied
-        self._heard = True
+        self._has_answered = True
         try:
             report: protocol.Report = protocol.decode_report(self._channel.recv_bytes())
         except (EOFError, OSError, msgspec.DecodeError):
@@ -98,16 +101,10 @@ class WorkerProcess:
 
     def last_output(self) -> str:
         """The end of what was printed since the last message to the worker."""
-        with self.log.open("rb") as file:
-            file.seek(max(self._log_mark, self.log.stat().st_size - 16 * LOG_TAIL_BYTES))
-            text = file.read().decode(errors="replace")
-        # A fault's dump goes on through the judge's own frames and every loaded extension.
-        head, fault, dump = text.partition("Fatal Python error")
-        frames = dump.split(f'  File "{Path(__file__).parents[1] / "judge"}')[0].split("Extension modules")[0]
-        return (head[-LOG_TAIL_BYTES:] + fault + frames[:LOG_TAIL_BYTES]).strip()
+        return last_output(self._spool.fileno(), self._spool_mark)
 
     def interrupt(self) -> None:
-        """Ends it for good, without waiting. Safe while another thread is in `receive`, which sees the worker die."""
+        """Tells the launcher to end, without waiting. A thread that is in `receive` then sees the worker die."""
         self._closed = True
         with suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
@@ -115,14 +112,15 @@ class WorkerProcess:
     def close(self) -> None:
         self.interrupt()
         with suppress(subprocess.TimeoutExpired):
-            # Until it has answered it is still importing torch, and there is nothing to wait for.
-            self._launcher.wait(EXIT_WAIT_S if self._heard else 0)
+            # Until a worker has answered, the launcher is still importing torch and has nothing to clean up.
+            self._launcher.wait(EXIT_WAIT_S if self._has_answered else 0)
         self._launcher.kill()
         self._launcher.wait()
 
     def _launch(self) -> None:
         self._control, theirs = socket.socketpair()
-        with theirs, self.log.open("ab") as log:
+        self._spool = open_spool()
+        with theirs:
             self._launcher = subprocess.Popen(
                 [
                     sys.executable,
@@ -132,12 +130,13 @@ class WorkerProcess:
                     _LAUNCH,
                     str(theirs.fileno()),
                     json.dumps(sys.path, default=str),
+                    str(self._log or ""),
                 ],
                 pass_fds=[theirs.fileno()],
                 env={name: value for name, value in os.environ.items() if not _IS_A_KEY.fullmatch(name)},
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=self._spool,
+                stderr=self._spool,
                 # Ctrl-C is for the parent alone, or it would be blamed on the kernel that was running.
                 start_new_session=True,
             )

@@ -21,7 +21,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     gpu: str | None
     # How many workers share the device.
     workers: int
-    # If false, the worker lowers that number to what suits the device.
+    # If false, the worker lowers that number to what suits the device. An exclusive device gets one in any case.
     is_exact: bool
     warm_cache: bool
     # The path of the lock that those workers share, unless the device has a lock of its own.

@@ -48,6 +48,8 @@ def serve(channel: Connection) -> None:
         channel.send_bytes(protocol.encode(SetupFailed(str(error))))
         return
     workers = setup.workers if setup.is_exact else min(setup.workers, runtime.room_for_workers())
+    if runtime.is_exclusive:
+        workers = 1
     lock = setup.lock if runtime.serial is None else lock_of_device(runtime.serial)
     turns = DeviceTurns(channel, DeviceLock(lock) if workers > 1 or runtime.serial else None, workers)
     report: protocol.Report = Ready(runtime.environment(), workers, lock)

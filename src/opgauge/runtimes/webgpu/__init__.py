@@ -1,1 +1,1 @@
-"""WebGPU through wgpu. The judge keeps its tensors on the host; they cross at this package's edge."""
+"""This package runs WGSL kernels through wgpu. The judge's tensors stay on the host, and are copied in and out."""

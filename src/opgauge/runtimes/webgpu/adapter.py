@@ -1,4 +1,4 @@
-"""Opens the best adapter with all that it offers, and compiles shaders for it."""
+"""The connection to a WebGPU adapter, which also compiles shaders for it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,20 +17,22 @@ _NO_ADAPTER = (
     "no WebGPU adapter was found. Install your GPU's Vulkan driver and the Vulkan loader (libvulkan1). "
     "Without a GPU, lavapipe runs shaders on the CPU: apt install mesa-vulkan-drivers libvulkan1"
 )
-# By the name in an `enable` directive.
+# The adapter feature that each name in a shader's `enable` directive needs.
 _FEATURES = {"f16": "shader-f16", "subgroups": "subgroup"}
 
 
 class ShaderError(Exception):
-    """A shader that does not compile, or does not fit the dispatch that uses it."""
+    """The error raised for a shader that does not compile, or does not fit the dispatch that uses it."""
 
 
 @dataclass(frozen=True)
 class Pipeline:
+    """A compiled entry point of a shader, with the layouts of its bind groups."""
+
     compiled: Any
     layouts: list[Any]
     # The group and binding of each variable that the entry point uses.
-    slots: dict[str, tuple[int, int]]
+    bindings: dict[str, tuple[int, int]]
 
 
 @lru_cache(maxsize=1)
@@ -44,6 +46,8 @@ def _native_adapter() -> Any:
 
 
 class Adapter:
+    """The machine's fastest adapter, opened with its highest limits and with each optional feature that we use."""
+
     def __init__(self) -> None:
         adapter = _native_adapter()
         self.info: Mapping[str, Any] = adapter.info
@@ -58,7 +62,7 @@ class Adapter:
         return float(_api.libf.wgpuQueueGetTimestampPeriod(self.device.queue._internal)) / 1e9
 
     def raise_if_lost(self) -> None:
-        """wgpu has no call that asks, but a lost device refuses even the smallest buffer."""
+        """Raises RuntimeError if the device is lost. wgpu cannot be asked, but a lost device refuses any buffer."""
         try:
             self.device.create_buffer(size=4, usage=wgpu.BufferUsage.STORAGE).destroy()
         except wgpu.GPUError as error:
@@ -71,16 +75,18 @@ class Adapter:
                 raise Unjudgeable(f"the shader enables {extension}, which {self.info['device']} lacks")
         outline = Outline(without_subgroups_directive(written))
         try:
-            # As written first, so that the compiler's message quotes the author's own text.
+            # The shader is first compiled as it was written, so that an error quotes the author's own text.
             module = self.device.create_shader_module(code=outline.source)
             if entry not in outline.by_name or "compute" not in outline.by_name[entry].attributes:
                 raise ShaderError(f"the shader has no @compute function named `{entry}`")
             if (zeroed := with_zeroed_workgroup_memory(outline, entry)) != outline.source:
                 module = self.device.create_shader_module(code=zeroed)
             bound = [each for each in outline.variables_used_by(entry) if "binding" in each.attributes]
-            slots = {each.name: (_number(outline, each, "group"), _number(outline, each, "binding")) for each in bound}
-            groups = range(max((group + 1 for group, _ in slots.values()), default=0))
-            layouts = [self._layout([each for each in bound if slots[each.name][0] == i], slots) for i in groups]
+            bindings = {
+                each.name: (_number(outline, each, "group"), _number(outline, each, "binding")) for each in bound
+            }
+            groups = range(max((group + 1 for group, _ in bindings.values()), default=0))
+            layouts = [self._layout([each for each in bound if bindings[each.name][0] == i], bindings) for i in groups]
             compiled = self.device.create_compute_pipeline(
                 layout=self.device.create_pipeline_layout(bind_group_layouts=layouts),
                 compute={"module": module, "entry_point": entry, "constants": dict(overrides)},
@@ -88,9 +94,9 @@ class Adapter:
         except (wgpu.GPUError, ValueError) as error:
             self.raise_if_lost()
             raise ShaderError(f"the shader does not compile: {str(error).strip()}") from None
-        return Pipeline(compiled, layouts, slots)
+        return Pipeline(compiled, layouts, bindings)
 
-    def _layout(self, variables: list[Declaration], slots: dict[str, tuple[int, int]]) -> Any:
+    def _layout(self, variables: list[Declaration], bindings: dict[str, tuple[int, int]]) -> Any:
         def kind(qualifiers: list[str]) -> str:
             return (
                 "uniform"
@@ -102,7 +108,7 @@ class Adapter:
 
         entries = [
             {
-                "binding": slots[each.name][1],
+                "binding": bindings[each.name][1],
                 "visibility": wgpu.ShaderStage.COMPUTE,
                 "buffer": {"type": kind(each.qualifiers)},
             }

@@ -1,10 +1,10 @@
-"""Shaders that do nothing but move bytes, or nothing but arithmetic: the floor's two yardsticks."""
+"""The shaders that measure an adapter's floor. One only moves bytes, and the other only does arithmetic."""
 
 import numpy
 
 from opgauge import wgsl
 
-# Every adapter allows this many along one dimension.
+# Every adapter allows this many workgroups along one dimension.
 MOST_WORKGROUPS = 65535
 
 _STREAM = """

@@ -1,4 +1,4 @@
-"""Rewrites a valid shader so that wgpu runs it as the WGSL standard says. Line numbers stay as they were.
+"""The rewrites that make wgpu run a valid shader as the WGSL standard says. They keep its line numbers.
 
 wgpu leaves workgroup memory as it finds it, though WGSL promises zeros, and rejects `enable subgroups;`
 although it has the feature. A browser also pays for the zeroing, so it is right that it is timed.
@@ -13,6 +13,7 @@ _INDEX = "opgauge_index"
 
 
 def extensions(outline: Outline) -> set[str]:
+    """The names in the shader's `enable` directives."""
     directives = (statement for statement in outline.statements if statement[0].text == "enable")
     return {token.text for statement in directives for token in statement[1:]} - {","}
 
@@ -60,7 +61,7 @@ def _invocation_index(outline: Outline, parameters: Tokens) -> str | None:
 
 
 def _zeroing(outline: Outline, place: str, type: Tokens, threads: str | None, depth: int) -> Iterator[str]:
-    """The invocations share out the outermost array. `threads` is None inside it."""
+    """Yields statements that zero `place`. Invocations divide the outermost array, inside which `threads` is None."""
     type = _resolved(outline, type)
     if type[0].text == "array":
         element, count = split_commas(type[2:-1])

@@ -1,4 +1,4 @@
-"""The module-scope declarations of a WGSL shader. It reads no further than the runtime needs."""
+"""A partial parser of WGSL, which finds a shader's module-scope declarations and no more than the runtime needs."""
 
 import re
 from collections.abc import Iterator
@@ -12,6 +12,8 @@ _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 
 class Token(NamedTuple):
+    """A word or a punctuation mark, and its offsets in the source."""
+
     text: str
     start: int
     end: int
@@ -22,9 +24,10 @@ Tokens = list[Token]
 
 @dataclass(frozen=True)
 class Declaration:
-    """`keyword` is `fn`, `var`, `struct`, `alias`, `enable` and so on, or empty for a member or a parameter."""
+    """One declaration of a shader: a function, a variable, a type, a struct's member or a parameter."""
 
     attributes: dict[str, Tokens]
+    # `fn`, `var`, `struct`, `alias`, `enable` and so on. It is empty for a member or a parameter.
     keyword: str
     # What stands between `var<` and `>`.
     qualifiers: list[str]
@@ -34,6 +37,8 @@ class Declaration:
 
 
 class Outline:
+    """A shader's source, split into its module-scope statements, with its declarations by name."""
+
     def __init__(self, source: str) -> None:
         self.source = source
         self.statements = list(_statements(list(_tokens(source))))
@@ -41,12 +46,12 @@ class Outline:
         self.by_name = {each.name: each for each in declarations if each.keyword not in ("enable", "requires")}
 
     def text(self, tokens: Tokens) -> str:
-        """With a space only where the source had a gap, and no comments."""
+        """The tokens as text, without comments, and with a space only where the source had a gap."""
         gaps = [" " if i and token.start > tokens[i - 1].end else "" for i, token in enumerate(tokens)]
         return "".join(gap + token.text for gap, token in zip(gaps, tokens, strict=True))
 
     def variables_used_by(self, function: str) -> list[Declaration]:
-        """Module-scope variables that it names, itself or through the functions that it calls."""
+        """The module-scope variables that a function names, itself or through the functions that it calls."""
         seen, waiting = {function}, [function]
         while waiting:
             rest = self.by_name[waiting.pop()].rest

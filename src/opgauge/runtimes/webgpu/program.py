@@ -1,4 +1,4 @@
-"""A plan with its buffers uploaded and its shaders compiled, ready to run."""
+"""The runnable form of the buffers and dispatches that a WGSL kernel has planned."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,11 @@ def largest_buffer(adapter: Adapter) -> int:
 
 
 class Program:
-    """Calling it runs it once, and returns what `collect` makes of the buffers."""
+    """A kernel's plan, with its buffers uploaded and its shaders compiled.
+
+    Calling it runs it once, and returns the outputs that `collect` reads from its buffers. Bytes that the plan gives
+    no contents hold `poison`.
+    """
 
     def __init__(self, adapter: Adapter, plan: Plan, poison: int, collect: Callable[["Program"], object]) -> None:
         self._adapter = adapter
@@ -35,7 +39,7 @@ class Program:
         return self._collect(self)
 
     def encode(self, encoder: Any, timestamps: dict[str, Any] | None = None) -> None:
-        """As one compute pass. WebGPU orders its dispatches wherever they share a buffer."""
+        """Records the dispatches as one compute pass, in which WebGPU orders those that share a buffer."""
         compute = encoder.begin_compute_pass(timestamp_writes=timestamps)
         for pipeline, groups, workgroups in self._steps:
             compute.set_pipeline(pipeline)
@@ -66,7 +70,7 @@ class Program:
                 f"max-compute-workgroups-per-dimension is {limit:,}, so spread them over two dimensions"
             )
         entries: list[list[dict[str, Any]]] = [[] for _ in pipeline.layouts]
-        for name, (group, binding) in pipeline.slots.items():
+        for name, (group, binding) in pipeline.bindings.items():
             if name not in dispatch.bindings:
                 raise ShaderError(f"`{dispatch.entry}` uses `{name}`, but the bindings are {list(dispatch.bindings)}")
             entries[group].append({"binding": binding, "resource": {"buffer": self._buffers[dispatch.bindings[name]]}})

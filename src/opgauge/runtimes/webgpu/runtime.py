@@ -1,4 +1,4 @@
-"""The WebGPU runtime: turns tensors into buffers and back, and times with timestamp queries."""
+"""The runtime for WGSL kernels."""
 
 import itertools
 from collections.abc import Callable
@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import Any
 
 import numpy
-import psutil
 import torch
 import wgpu
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map, tree_map_only
 
 from opgauge import wgsl
+from opgauge.host.limits import HostLimits
 from opgauge.records.errors import Unjudgeable
 from opgauge.records.job import Environment
 from opgauge.runtimes.runtime import POISON_BYTES, Runtime, Stopwatch, Work, software_details
@@ -35,12 +35,15 @@ fn main() {
 
 
 class WebGpu(Runtime):
+    """A WebGPU adapter, timed by timestamp queries. It turns the judge's tensors into buffers, and back."""
+
     name = "webgpu"
     device = torch.device("cpu")
     keeps_non_finite = False
 
     def __init__(self) -> None:
         self._adapter = Adapter()
+        self._host = HostLimits()
         self._poisons = itertools.cycle(POISON_BYTES)
 
     def environment(self) -> Environment:
@@ -56,13 +59,13 @@ class WebGpu(Runtime):
 
     @cached_property
     def _timestamps(self) -> Timestamps:
-        """One for all sides, since what it learns is about the device."""
+        """The one stopwatch that all work shares, since what it learns is about the device and not the work."""
         return Timestamps(
             self._adapter, None if self._adapter.info["adapter_type"] == "CPU" else self.stage(plan_spin, [], {})
         )
 
     def free_bytes(self) -> int:
-        return psutil.virtual_memory().available
+        return self._host.free_bytes()
 
     def synchronize(self) -> None:
         """Every run ends by reading something back, so all that is left is to see if the device lives."""

@@ -1,4 +1,4 @@
-"""Timestamp queries, on a GPU that is kept at its working clock."""
+"""The WebGPU stopwatch, which uses timestamp queries and keeps the GPU at its working clock."""
 
 import time
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from opgauge.runtimes.webgpu.program import Program
 
 # NVIDIA's driver needs about 0.4 s of load to raise an idle GPU's clock.
 WAKING_S = 0.8
+# The GPU is at its working clock if the spin takes at most this many times its best time.
 AWAKE_WITHIN = 1.1
 
 _SPIN = """
@@ -26,12 +27,12 @@ fn main(@builtin(local_invocation_index) thread: u32) {
 
 
 def plan_spin() -> None:
-    """A chain of dependent multiplications, whose time is a reading of the clock."""
+    """Plans a short chain of dependent multiplications, whose time shows the GPU's clock speed."""
     wgsl.dispatch(_SPIN, {"sink": wgsl.empty([64], "uint32")}, workgroups=1)
 
 
 class Timestamps(Stopwatch):
-    """From the start of a program's first dispatch to the end of its last, on the device's own clock.
+    """A stopwatch that runs from the start of a program's first dispatch to the end of its last, on the device.
 
     Short shaders let a GPU drop to its idle clock, a sixth of the working one on an H200. So each sample
     waits, under load, until `spin` runs as fast as it ever has.
