@@ -1,5 +1,7 @@
 """The bundled kernels, judged by opgauge itself."""
 
+import importlib
+import json
 import re
 import shutil
 
@@ -12,6 +14,17 @@ from opgauge.kernels.directory import LIBRARY
 
 ON_A_GPU_ONLY = re.compile("wgsl|cudnn")
 INTERPRETER = {"TRITON_INTERPRET": "1"}
+LOG_LAUNCHES = """
+import json
+
+def _logged(self, *first, call=Launch.__call__):
+    arguments = dict(zip(self._kernel.arg_names, (*first, *self._last), strict=True))
+    with open({log!r}, "a") as log:
+        print(json.dumps(arguments | dict(kernel=self._kernel.fn.__name__), default=lambda _: "given"), file=log)
+    call(self, *first)
+
+Launch.__call__ = _logged
+"""
 
 
 def is_clean(row):
@@ -29,13 +42,24 @@ def passes(folder, *arguments, env=None):
     return [row["kernel"] for row in rows if row["edge"] is None]
 
 
-def test_twins_on_the_small_starter_cases(tmp_path):
+def edit(path, pattern, replacement):
+    text, count = re.subn(pattern, replacement, path.read_text(), flags=re.MULTILINE)
+    assert count == 1, f"{path.name} has {count} matches for {pattern}"
+    path.write_text(text)
+
+
+def zeroed(constant, file=None):
+    """An edit of a constant, in a helper's file or else in the kernel's own."""
+    return file, rf"^{constant} = .*", f"{constant} = 0"
+
+
+def test_pytorch_references_on_the_small_starter_cases(tmp_path):
     kernels = passes(tmp_path, "--device", "cpu", "--max-bytes", "2MB")
     assert len(kernels) == len(load_cases(max_bytes="2MB"))
     assert not [name for name in kernels if name.endswith("_triton")]
 
 
-def test_triton_kernels_and_twins_on_awkward_layouts_in_the_interpreter(tmp_path):
+def test_triton_kernels_and_pytorch_references_on_awkward_layouts_in_the_interpreter(tmp_path):
     copy = shutil.copytree(LIBRARY, tmp_path / "k", ignore=shutil.ignore_patterns("*_wgsl.py"))
     kernels = passes(tmp_path, DATA / "layouts.txt", "--kernels", copy, "--device", "cpu", env=INTERPRETER)
     assert set(kernels) == {
@@ -44,12 +68,14 @@ def test_triton_kernels_and_twins_on_awkward_layouts_in_the_interpreter(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("folder", "op", "change", "args"),
+    ("folder", "op", "edits", "kernels", "is_on_path", "args"),
     [
         (
             "embedding_dense_backward",
             "aten.embedding_dense_backward.default",
-            "MANY_INDICES = sys.modules['opgauge.library._embedding_lanes'].SEARCH_LIMIT = 0",
+            [zeroed("MANY_INDICES"), zeroed("SEARCH_LIMIT", "_embedding/lane_search.py")],
+            {"_embedding_backward"},
+            lambda launch: launch["order"] is not None,
             [
                 "((T([60, 9], f32), T([60], i64), 5, 1, True), {})",
                 "((T([12, 4], f16), T([12], i32), 70, -1, False), {})",
@@ -58,13 +84,17 @@ def test_triton_kernels_and_twins_on_awkward_layouts_in_the_interpreter(tmp_path
         (
             "ai__onnx__Scan",
             "ai.onnx.Scan",
-            "_plan = lambda steps, lanes: _Plan(64, 2, 2, 1)",
+            [(None, r"^def _plan\(.*", r"\g<0>\n    return _Plan(64, 2, 2, 1)")],
+            {"_scan"},
+            lambda launch: 0 < 2 * launch["WINDOW"] * launch["GROUPS"] * launch["RUN"] < launch["steps"],
             ["((T([70], f32), T([90, 70], f32)), {})", "((T([3], f32), T([65, 3], f32)), {'reverse': 1})"],
         ),
         (
             "embedding_dense_backward",
             "aten.embedding_dense_backward.default",
-            "FEW_ROWS = 0",
+            [zeroed("FEW_ROWS")],
+            {"_mark", "_marked_rows"},
+            lambda launch: launch["workspace"] is not None,
             [
                 "((T([60, 9], f32), T([60], i64), 25, 1, False), {})",
                 "((T([12, 4], f16), T([12], i32), 70, -1, False), {})",
@@ -73,7 +103,9 @@ def test_triton_kernels_and_twins_on_awkward_layouts_in_the_interpreter(tmp_path
         (
             "native_layer_norm_backward",
             "aten.native_layer_norm_backward.default",
-            "CACHED_SHARE = 0",
+            [zeroed("CACHED_SHARE")],
+            {"_persistent_rows", "_add_partial_sums"},
+            lambda launch: any(launch["sums"]),
             [
                 f"((T([{rows}, 24], f32), T([{rows}, 24], f32), [24], T([{rows}, 1], f32), T([{rows}, 1], f32), "
                 f"T([24], f32), T([24], f32), {mask}), {{}})"
@@ -81,13 +113,33 @@ def test_triton_kernels_and_twins_on_awkward_layouts_in_the_interpreter(tmp_path
             ],
         ),
     ],
-    ids=["sorted indices", "several windows", "marked rows", "kept sums"],
+    ids=["sorted indices", "several windows", "marked rows", "persistent blocks"],
 )
-def test_paths_for_large_cases_in_the_interpreter(tmp_path, folder, op, change, args):
-    copy = shutil.copytree(LIBRARY / folder, tmp_path / "k" / folder) / f"{folder}_implementation_triton.py"
-    copy.write_text(f"{copy.read_text()}\nimport sys\n{change}\n")
+def test_paths_for_large_cases_in_the_interpreter(tmp_path, folder, op, edits, kernels, is_on_path, args):
+    """The interpreter is too slow for large cases, so a copy of the library is edited to treat small ones alike."""
+    library, log = shutil.copytree(LIBRARY, tmp_path / "k"), tmp_path / "launches.jsonl"
+    copy = library / folder / f"{folder}_implementation_triton.py"
+    for file, pattern, replacement in edits:
+        edit(library / file if file else copy, pattern, replacement)
+    launcher = library / "_common" / "launch.py"
+    launcher.write_text(launcher.read_text() + LOG_LAUNCHES.format(log=str(log)))
     trace = write_trace(tmp_path / "model.txt", op, *args)
     assert len(passes(tmp_path, trace, "--kernels", copy, "--device", "cpu", "--no-edge", env=INTERPRETER)) == 2
+    launches = [json.loads(line) for line in log.read_text().splitlines()]
+    assert {launch["kernel"] for launch in launches} == kernels
+    assert [launch for launch in launches if not is_on_path(launch)] == []
+
+
+def test_arguments_that_must_not_be_specialized_exist():
+    """Triton ignores a name that is no parameter, and a cached launch would then keep its first value's code."""
+    kernels = {}
+    for path in LIBRARY.glob("*/*.py"):
+        if "do_not_specialize" in path.read_text():
+            module = importlib.import_module(f"opgauge.library.{path.parent.name}.{path.stem}")
+            kernels |= {(path, name): each for name, each in vars(module).items() if hasattr(each, "do_not_specialize")}
+    assert kernels
+    for name, kernel in kernels.items():
+        assert set(kernel.do_not_specialize) <= set(kernel.arg_names), name
 
 
 @pytest.mark.gpu

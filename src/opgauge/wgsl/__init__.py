@@ -1,7 +1,7 @@
-"""What a WGSL kernel's Python function plans with. See docs/webgpu.md.
+"""This is the API with which a WGSL kernel's Python function describes its work. See docs/webgpu.md.
 
-The function gets a `Buffer` for each tensor, and returns the buffers that hold its outputs. These calls
-only record a plan; the runtime compiles it, runs it and times it.
+The function gets a `Buffer` for each tensor, and returns the buffers that hold its outputs. These calls only record a
+plan. The runtime then compiles it, runs it and times it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,19 +20,19 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>, @builtin(num_workgroups) g
 
 
 def empty(shape: Sequence[int], dtype: str) -> Buffer:
-    """An output or a scratch buffer, with undefined contents. `dtype` is a name such as "float32"."""
+    """Makes an output or a scratch buffer, with undefined contents. `dtype` is a name such as "float32"."""
     return current_plan().new_buffer(shape, dtype)
 
 
 def zeros(shape: Sequence[int], dtype: str) -> Buffer:
-    """A buffer that is cleared at this point of every run. The clearing is a dispatch, and is timed."""
+    """Makes a buffer that is cleared at this point of every run. The clearing is a dispatch, and is timed."""
     buffer = empty(shape, dtype)
     dispatch(_CLEAR, {"words": buffer}, workgroups=min(buffer.nbytes // 4096 + 1, 4096))
     return buffer
 
 
 def constant(data: bytes) -> Buffer:
-    """Parameters for a `var<uniform>` or a `var<storage>`, as from `struct.pack`. The upload is not timed."""
+    """Makes a buffer that holds these bytes, such as parameters from `struct.pack`. The upload is not timed."""
     contents = bytes(memoryview(data))
     return current_plan().new_buffer([len(contents)], "uint8", contents)
 
@@ -45,7 +45,7 @@ def dispatch(
     entry: str = "main",
     overrides: Mapping[str, float] | None = None,
 ) -> None:
-    """Runs `entry` after all earlier dispatches. `bindings` goes by the shader's variable names."""
+    """Runs the shader's function `entry` after all earlier dispatches. `bindings` has a buffer for each variable."""
     counts = [workgroups] if isinstance(workgroups, int) else list(workgroups)
     if not 1 <= len(counts) <= 3 or not all(isinstance(count, int) and count >= 0 for count in counts):
         raise ValueError(f"workgroups must be one to three whole numbers, not {workgroups!r}")
@@ -58,5 +58,5 @@ def dispatch(
 
 
 def limits() -> Mapping[str, int]:
-    """The adapter's limits, under names such as "max-compute-invocations-per-workgroup"."""
+    """Returns the adapter's limits, under names such as "max-compute-invocations-per-workgroup"."""
     return current_plan().limits

@@ -1,4 +1,4 @@
-"""A WGSL kernel's buffers and dispatches, as data."""
+"""This module holds the records in which a WGSL kernel's buffers and dispatches are kept until they run."""
 
 import math
 import operator
@@ -12,7 +12,7 @@ from opgauge.records.arguments import DTYPES
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A contiguous tensor on the device. Its values cannot be read while planning."""
+    """A buffer stands for a contiguous tensor on the device. The kernel's Python function cannot read its values."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -28,6 +28,8 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Dispatch:
+    """A dispatch is one run of a shader's entry point over a grid of workgroups."""
+
     shader: str
     entry: str
     bindings: dict[str, Buffer]
@@ -37,8 +39,10 @@ class Dispatch:
 
 @dataclass
 class Plan:
+    """A plan is everything that one call of a kernel's function asks for: its buffers, and its dispatches in order."""
+
     limits: Mapping[str, int]
-    # What each buffer holds at the start; None is undefined.
+    # What each buffer holds at the start. None means that its contents are undefined.
     contents: dict[Buffer, bytes | None] = field(default_factory=dict)
     dispatches: list[Dispatch] = field(default_factory=list)
 
@@ -56,6 +60,7 @@ class Plan:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        """Makes this the plan to which the functions of `opgauge.wgsl` add."""
         token = _current.set(self)
         try:
             yield

@@ -1,9 +1,9 @@
-"""The PyTorch twin."""
+"""The PyTorch reference for softmax's backward pass, which is `y * (g - sum(g * y))` along one dimension."""
 
 import torch
 from torch import Tensor
 
-from opgauge.library._floats import widened
+from .._common.dtypes import widened
 
 
 def _softmax_backward_data_kernel_impl(

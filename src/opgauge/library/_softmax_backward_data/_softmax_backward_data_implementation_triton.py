@@ -1,14 +1,18 @@
-"""One pass: reads the gradient and the output, and writes one tensor of their size."""
+"""This kernel computes softmax's backward pass, `y * (g - sum(g * y))`, in one pass.
+
+Each block holds a tile of whole rows in registers: about 1,024 elements, or one row of up to 16,384. It reads the
+gradient `g` and the output `y` once, and writes one tensor of their size.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from opgauge.library._floats import require_float32_sums
-from opgauge.library._hints import extent
-from opgauge.library._launch import Launch, per_layout
-from opgauge.library._rows import offsets, place_of, plan_rows
+from .._common.dtypes import require_float32_sums
+from .._common.hints import extent
+from .._common.launch import Launch, per_layout
+from .._norms.rows import locate_tile, offsets, plan_rows
 
 TILE = 1024
 PER_THREAD = 16
@@ -19,7 +23,7 @@ def _softmax_backward(
     out: tl.tensor, grad: tl.tensor, output: tl.tensor, shape: tl.tuple, views: tl.tuple, HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    plane, row = place_of(tl.program_id(0).to(INDEX), shape, HEIGHT)
+    plane, row = locate_tile(tl.program_id(0).to(INDEX), shape, HEIGHT)
     column = tl.arange(0, WIDTH)[None, :].to(INDEX)
     inside = (row < extent(shape[1])) & (column < extent(shape[2]))
     g = tl.load(grad + offsets(views[1], shape, plane, row, column), mask=inside, other=0.0).to(tl.float32)

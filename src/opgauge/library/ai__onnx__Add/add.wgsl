@@ -1,4 +1,4 @@
-{% include "_prelude.wgsl" %}
+{% include "_webgpu/prelude.wgsl" %}
 
 {% set element = "vec4<%s>" % scalar if vectors else scalar %}
 @group(0) @binding(0) var<storage, read> a: array<{{ element }}>;

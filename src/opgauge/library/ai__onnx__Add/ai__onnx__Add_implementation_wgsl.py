@@ -1,10 +1,15 @@
-"""One dispatch, with broadcasting. Reads each input once and writes the output once."""
+"""This kernel adds two tensors, with broadcasting, in one dispatch.
+
+Each thread makes one output element, or a `vec4` where the rows allow it, or one 32-bit word of narrow integers. It
+reads each input once and writes the output once.
+"""
 
 import numpy
 
 from opgauge import wgsl
-from opgauge.library._shaders import THREADS, broadcast_offset, float_type, run_shader
-from opgauge.library._sizes import ceil_div
+
+from .._common.sizes import ceil_div
+from .._webgpu.shaders import THREADS, broadcast_offset, float_type, run_shader
 
 # Integers are added as unsigned words, with this many in each.
 _PER_WORD = {"int32": 1, "uint32": 1, "int16": 2, "uint16": 2, "int8": 4, "uint8": 4}

@@ -1,9 +1,14 @@
-"""One dispatch. Reads each row three times, twice from cache, and writes it once."""
+"""This kernel computes layer norm in one dispatch, with three passes over each row: mean, variance and output.
+
+A team of up to 256 threads takes each row, and reduces in workgroup memory. It reads the row three times, twice from
+cache, and writes it once.
+"""
 
 import math
 
 from opgauge import wgsl
-from opgauge.library._shaders import broadcast_offset, float_type, run_over_rows
+
+from .._webgpu.shaders import broadcast_offset, float_type, run_over_rows
 
 FLOAT32_STASH = 1
 

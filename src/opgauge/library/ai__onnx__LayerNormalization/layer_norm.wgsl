@@ -1,4 +1,4 @@
-{% include "_rows.wgsl" %}
+{% include "_webgpu/rows.wgsl" %}
 
 @group(0) @binding(0) var<storage, read> x: array<{{ scalar }}>;
 @group(0) @binding(1) var<storage, read> scale: array<{{ scalar }}>;
@@ -9,29 +9,29 @@
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let seat = take_seat(id, thread);
+    let coords = thread_coords(id, thread);
     var total = 0.0;
-    for (var k = seat.member; k < seat.length; k += TEAM) {
-        total += f32(x[offset(seat, k)]);
+    for (var k = coords.member; k < coords.length; k += TEAM) {
+        total += f32(x[offset(coords, k)]);
     }
-    let mean = team_sum(seat, total) / f32(LENGTH);
+    let mean = team_sum(coords, total) / f32(LENGTH);
     // A second pass, because the mean of squares less the squared mean cancels when the mean is large.
     var squares = 0.0;
-    for (var k = seat.member; k < seat.length; k += TEAM) {
-        let centred = f32(x[offset(seat, k)]) - mean;
+    for (var k = coords.member; k < coords.length; k += TEAM) {
+        let centred = f32(x[offset(coords, k)]) - mean;
         squares += centred * centred;
     }
-    let inverse_deviation = inverseSqrt(team_sum(seat, squares) / f32(LENGTH) + {{ epsilon }});
-    for (var k = seat.member; k < seat.length; k += TEAM) {
-        let i = offset(seat, k);
+    let inverse_deviation = inverseSqrt(team_sum(coords, squares) / f32(LENGTH) + {{ epsilon }});
+    for (var k = coords.member; k < coords.length; k += TEAM) {
+        let i = offset(coords, k);
         var value = (f32(x[i]) - mean) * inverse_deviation * f32(scale[{{ scale_offset }}]);
         {% if bias_offset %}
         value += f32(bias[{{ bias_offset }}]);
         {% endif %}
         y[i] = {{ scalar }}(value);
     }
-    if seat.member == 0u && seat.row < ROWS {
-        means[seat.row] = mean;
-        inverse_deviations[seat.row] = inverse_deviation;
+    if coords.member == 0u && coords.row < ROWS {
+        means[coords.row] = mean;
+        inverse_deviations[coords.row] = inverse_deviation;
     }
 }

@@ -1,4 +1,4 @@
-"""The PyTorch twin."""
+"""The PyTorch reference for Scan. It puts the initial state before the steps, and takes their cumulative sum."""
 
 import torch
 

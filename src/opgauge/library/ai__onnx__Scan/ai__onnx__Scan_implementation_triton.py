@@ -1,8 +1,10 @@
-"""One launch and one pass: reads the input once and writes the output once.
+"""This kernel computes a prefix sum down the first dimension in one launch, by decoupled look-back.
 
-Each block sums a tile, posts the sum, and adds up what the blocks before it posted, all in one wide
-read and in a fixed order. The last block of each window posts its running total instead, so no block
-looks back further than one window.
+Each block takes a tile: a chunk of the steps, across a strip of the lanes. It publishes the tile's sum in the look-back
+workspace. It then adds up the sums of the blocks before it, in one wide read and in a fixed order. Blocks form windows,
+and the last block of each publishes its running total instead, so no block looks back further than one window.
+
+It reads the input once and writes the output once.
 """
 
 import math
@@ -12,18 +14,18 @@ import torch
 import triton
 import triton.language as tl
 
-from opgauge.library._addressing import index_type
-from opgauge.library._board import claim_board, collect, post, prefetch
-from opgauge.library._floats import require_float32_sums
-from opgauge.library._launch import Launch, per_layout
-from opgauge.library._sizes import ceil_div, power_of_two
+from .._common.addressing import index_type
+from .._common.dtypes import require_float32_sums
+from .._common.launch import Launch, per_layout
+from .._common.lookback import claim_workspace, prefetch, publish_sums, wait_for_sums
+from .._common.sizes import ceil_div, power_of_two
 
-# About one for each multiprocessor of a large GPU.
+# The number of blocks to aim for, which is about one for each multiprocessor of a large GPU.
 BLOCKS = 128
 
 
 class _Plan(NamedTuple):
-    """A tile is `groups` x `run` steps of `columns` lanes. One thread adds up a run by itself."""
+    """A plan gives a tile's shape, `groups` x `run` steps of `columns` lanes. One thread adds up a run by itself."""
 
     columns: int
     groups: int
@@ -35,13 +37,13 @@ class _Plan(NamedTuple):
 def _join(
     left_through: tl.tensor, left_before: tl.tensor, right_through: tl.tensor, right_before: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Scans with and without each element. Subtracting it afterwards would turn infinities into NaN."""
+    """Scans inclusively and exclusively at once. Subtracting each element afterwards would turn infinity into NaN."""
     return left_through + right_through, left_through + right_before
 
 
-@triton.jit(do_not_specialize=["tag", "steps"])
+@triton.jit(do_not_specialize=["epoch", "steps"])
 def _scan(
-    final: tl.tensor, out: tl.tensor, state: tl.tensor, source: tl.tensor, board: tl.tensor, tag: tl.tensor,
+    final: tl.tensor, out: tl.tensor, state: tl.tensor, source: tl.tensor, workspace: tl.tensor, epoch: tl.tensor,
     steps: tl.tensor, state_stride: tl.tensor, LANES: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr,
     REVERSE: tl.constexpr, COLUMNS: tl.constexpr, GROUPS: tl.constexpr, RUN: tl.constexpr, WINDOW: tl.constexpr,
     INDEX: tl.constexpr,
@@ -55,7 +57,7 @@ def _scan(
     each_group = tl.zeros_like(group)
 
     if WINDOW > 0:
-        slots = board + strip * chunks * COLUMNS + column
+        slots = workspace + strip * chunks * COLUMNS + column
         prefetch(slots + chunk * COLUMNS)
 
     first = (first_step == 0) & in_row
@@ -71,14 +73,16 @@ def _scan(
         total = tl.sum(running, 0, keep_dims=True)
         closes_window = chunk % WINDOW == WINDOW - 1
         if not closes_window:
-            post(slots + chunk * COLUMNS, total, tag)
-    # Done between posting and collecting, while the other blocks' sums are on their way.
+            publish_sums(slots + chunk * COLUMNS, total, epoch)
+    # This is done between publishing and waiting, while the other blocks' sums are on their way.
     _, before = tl.associative_scan((running, tl.zeros_like(running)), 0, _join)
     if WINDOW > 0:
         earlier = chunk - chunk % WINDOW - 1 + tl.arange(0, WINDOW)[:, None]
-        carry = tl.sum(collect(slots + earlier * COLUMNS, (earlier >= 0) & (earlier < chunk), tag), 0, keep_dims=True)
+        carry = tl.sum(
+            wait_for_sums(slots + earlier * COLUMNS, (earlier >= 0) & (earlier < chunk), epoch), 0, keep_dims=True
+        )
         if closes_window:
-            post(slots + chunk * COLUMNS, carry + total, tag)
+            publish_sums(slots + chunk * COLUMNS, carry + total, epoch)
         before += carry
 
     for i in tl.static_range(RUN):
@@ -108,7 +112,7 @@ def _plan(steps: int, lanes: int) -> _Plan:
 
 @per_layout
 def _launch(state: torch.Tensor, source: torch.Tensor, reverse: bool) -> tuple[Launch, int]:
-    """With the words of the board that it needs."""
+    """Returns the launch, and the number of workspace slots that it needs."""
     steps, lanes = source.shape
     plan = _plan(steps, lanes)
     strips, chunks = ceil_div(lanes, plan.columns), ceil_div(steps, plan.groups * plan.run)
@@ -131,5 +135,5 @@ def ai__onnx__Scan_kernel_impl(
     final = out.new_empty(out.shape[1:])
     state, source = initial_state.reshape(final.numel()), scan_input.reshape(len(out), -1)
     launch, words = _launch(state, source, bool(reverse))
-    launch(final, out, state, source, *claim_board(words, out.device))
+    launch(final, out, state, source, *claim_workspace(words, out.device))
     return final, out

@@ -1,18 +1,21 @@
-"""No workgroup ever waits for another, so it needs no forward progress. The shape picks how a tile gets
-the sum of the steps before it:
+"""This kernel computes a prefix sum down the first dimension, with no workgroup waiting for another.
 
-- short: one tile spans every step. One dispatch, which reads and writes each byte once.
-- wide, or small: each tile sums the earlier steps again, from cache. Still one dispatch.
-- long with few lanes: a first dispatch sums each tile, and the second adds up the earlier sums.
-- longer still: those sums are scanned in between, by this same function.
+WebGPU does not promise the forward progress that a look-back needs. Each workgroup scans one tile: a chunk of the
+steps, across a strip of the lanes. The shape decides how a tile gets the sum of the steps before it:
+
+- Short: one tile spans every step. One dispatch reads the input once and writes the output once.
+- Wide, or small: each tile sums the earlier steps again, from cache. That is still one dispatch.
+- Long with few lanes: one dispatch sums each tile, and a second adds up the earlier sums. The input is read twice.
+- Longer still: between those two dispatches, this same function scans the tiles' sums.
 """
 
 import math
 from typing import NamedTuple
 
 from opgauge import wgsl
-from opgauge.library._shaders import float_type, run_shader
-from opgauge.library._sizes import ceil_div, power_of_two
+
+from .._common.sizes import ceil_div, power_of_two
+from .._webgpu.shaders import float_type, run_shader
 
 _SHADER = "ai__onnx__Scan/scan.wgsl"
 _COPY_STATE = """
@@ -28,12 +31,12 @@ SUMS_PER_THREAD = 16
 LOADS_IN_FLIGHT = 8
 # Up to here, reading the earlier steps again is quicker than a second dispatch.
 REREAD_ELEMENTS = 32768
-# About one for each multiprocessor of a large GPU.
+# The number of workgroups to aim for, which is about one for each multiprocessor of a large GPU.
 WORKGROUPS = 128
 
 
 class _Plan(NamedTuple):
-    """A tile is `groups` x `run` steps of `columns` vectors, and has `groups` x `columns` threads."""
+    """A plan gives a tile's shape, `groups` x `run` steps of `columns` vectors. Each thread takes one run."""
 
     columns: int
     groups: int
@@ -92,7 +95,7 @@ def ai__onnx__Scan_kernel_impl(
 
 
 def _most_threads(vector: int) -> int:
-    """The tree of sums takes under two vectors of workgroup memory for each thread."""
+    """Returns the largest workgroup that fits. Its tree of sums takes under two vectors of memory for each thread."""
     limits = wgsl.limits()
     by_memory = limits["max-compute-workgroup-storage-size"] // (8 * vector)
     most = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"], by_memory, 1024)

@@ -1,6 +1,6 @@
 // A workgroup takes a tile of COLUMNS vectors by GROUPS * RUN steps, and a thread takes one run of it.
 // Loops over a run are unrolled here, so that its values stay in registers and its loads overlap.
-{% include "_prelude.wgsl" %}
+{% include "_webgpu/prelude.wgsl" %}
 
 {% macro vector_of(type) %}{{ "vec%d<%s>" % (vector, type) if vector > 1 else type }}{% endmacro %}
 alias Stored = {{ vector_of(scalar) }};
@@ -69,72 +69,72 @@ fn load(step: u32, lane: u32) -> Sum {
     return select(Sum(), Sum(source[place(min(step, STEPS - 1u), lane)]), step < STEPS);
 }
 
-struct Seat { chunk: u32, group: u32, column: u32, lane: u32, writes: bool }
+struct Coords { chunk: u32, group: u32, column: u32, lane: u32, writes: bool }
 
 // A thread past the edge repeats the last lane and writes nothing, since it must reach every barrier.
-fn take_seat(id: vec3<u32>, thread: u32) -> Seat {
+fn thread_coords(id: vec3<u32>, thread: u32) -> Coords {
     let tile = workgroup_index(id);
     let lane = tile % STRIPS * COLUMNS + thread % COLUMNS;
     let writes = lane < WIDTH && tile < STRIPS * CHUNKS;
-    return Seat(min(tile / STRIPS, CHUNKS - 1u), thread / COLUMNS, thread % COLUMNS, min(lane, WIDTH - 1u), writes);
+    return Coords(min(tile / STRIPS, CHUNKS - 1u), thread / COLUMNS, thread % COLUMNS, min(lane, WIDTH - 1u), writes);
 }
 
 @compute @workgroup_size(GROUPS * COLUMNS)
 fn sum_tiles(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let seat = take_seat(id, thread);
+    let coords = thread_coords(id, thread);
     var sum = Sum();
     {% for i in range(run) %}
-    sum += load((seat.chunk * RUN + {{ i }}u) * GROUPS + seat.group, seat.lane);
+    sum += load((coords.chunk * RUN + {{ i }}u) * GROUPS + coords.group, coords.lane);
     {% endfor %}
-    let total = scan_groups(sum, seat.group, seat.column).total;
-    if seat.writes && seat.group == 0u {
-        sums[seat.chunk * WIDTH + seat.lane] = total;
+    let total = scan_groups(sum, coords.group, coords.column).total;
+    if coords.writes && coords.group == 0u {
+        sums[coords.chunk * WIDTH + coords.lane] = total;
     }
 }
 
 @compute @workgroup_size(GROUPS * COLUMNS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let seat = take_seat(id, thread);
-    let first = (seat.chunk * GROUPS + seat.group) * RUN;
-    var carry = Sum(state[seat.lane]);
+    let coords = thread_coords(id, thread);
+    let first = (coords.chunk * GROUPS + coords.group) * RUN;
+    var carry = Sum(state[coords.lane]);
     {% for i in range(run) %}
-    let prefix{{ i }} = {{ "prefix%d + " % (i - 1) if i }}load(first + {{ i }}u, seat.lane);
+    let prefix{{ i }} = {{ "prefix%d + " % (i - 1) if i }}load(first + {{ i }}u, coords.lane);
     {% endfor %}
 
     {% if carry == "scanned" %}
-    if seat.chunk > 0u {
-        carry += earlier[(seat.chunk - 1u) * WIDTH + seat.lane];
+    if coords.chunk > 0u {
+        carry += earlier[(coords.chunk - 1u) * WIDTH + coords.lane];
     }
     {% elif carry %}
     var share = Sum();
     {% if carry == "source" %}
-    for (var chunk = 0u; chunk < seat.chunk; chunk += {{ batch }}u) {
+    for (var chunk = 0u; chunk < coords.chunk; chunk += {{ batch }}u) {
         {% for i in range(batch * run) %}
-        let step{{ i }} = (chunk * RUN + {{ i }}u) * GROUPS + seat.group;
-        let term{{ i }} = Sum(source[place(min(step{{ i }}, seat.chunk * RUN * GROUPS), seat.lane)]);
-        share += select(Sum(), term{{ i }}, chunk + {{ i // run }}u < seat.chunk);
+        let step{{ i }} = (chunk * RUN + {{ i }}u) * GROUPS + coords.group;
+        let term{{ i }} = Sum(source[place(min(step{{ i }}, coords.chunk * RUN * GROUPS), coords.lane)]);
+        share += select(Sum(), term{{ i }}, chunk + {{ i // run }}u < coords.chunk);
         {% endfor %}
     }
     {% else %}
     {% for start in range(0, chunks - 1, groups) %}
-    let chunk{{ start }} = {{ start }}u + seat.group;
-    share += select(Sum(), earlier[min(chunk{{ start }}, seat.chunk) * WIDTH + seat.lane], chunk{{ start }} < seat.chunk);
+    let chunk{{ start }} = {{ start }}u + coords.group;
+    share += select(Sum(), earlier[min(chunk{{ start }}, coords.chunk) * WIDTH + coords.lane], chunk{{ start }} < coords.chunk);
     {% endfor %}
     {% endif %}
-    carry += scan_groups(share, seat.group, seat.column).total;
+    carry += scan_groups(share, coords.group, coords.column).total;
     workgroupBarrier();
     {% endif %}
 
-    let before = carry + scan_groups(prefix{{ run - 1 }}, seat.group, seat.column).before;
-    if seat.writes {
+    let before = carry + scan_groups(prefix{{ run - 1 }}, coords.group, coords.column).before;
+    if coords.writes {
         {% for i in range(run) %}
         if first + {{ i }}u < STEPS {
-            result[place(first + {{ i }}u, seat.lane)] = Stored(before + prefix{{ i }});
+            result[place(first + {{ i }}u, coords.lane)] = Stored(before + prefix{{ i }});
         }
         {% endfor %}
         // Steps past the end added zero.
         if first == (STEPS - 1u) / RUN * RUN {
-            last[seat.lane] = Stored(before + prefix{{ run - 1 }});
+            last[coords.lane] = Stored(before + prefix{{ run - 1 }});
         }
     }
 }

@@ -1,17 +1,17 @@
-"""The PyTorch twin. It spreads the gradient along one axis, and then along the other."""
+"""The PyTorch reference for average pooling's backward pass. It spreads the gradient one axis at a time."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from opgauge.library._floats import widened
-from opgauge.library._images import empty_image
-from opgauge.library._pooling import Axis, pooling_of
+from .._common.dtypes import widened
+from .._common.memory_format import empty_image
+from .arguments import Axis, pooling_of
 
 
 def _spread(grad: Tensor, axis: Axis, averages: bool) -> Tensor:
-    """Along the last dimension."""
+    """Adds each window's gradient to the elements that it covers, along the last dimension."""
     start = torch.arange(axis.windows, device=grad.device) * axis.stride - axis.padding
     margin = axis.padding if axis.counts_padding else 0
     if averages:

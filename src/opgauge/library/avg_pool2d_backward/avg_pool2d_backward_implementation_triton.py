@@ -1,7 +1,10 @@
-"""One pass: reads the gradient and writes the input's, with no atomics.
+"""This kernel computes average pooling's backward pass as a gather, in one pass and with no atomics.
 
-Each thread owns a patch of the result, and loads each window that touches it once. A patch spans whole strides,
-so which windows cover which of its elements is known when it is compiled.
+Each thread owns a patch of the result, up to 4 elements wide and usually 4 to 12 high, and loads each window that
+touches it once. A patch's height is a whole number of strides, so which windows cover which of its rows is known at
+compile time.
+
+It reads the output's gradient from memory once, and writes the input's gradient once.
 """
 
 import math
@@ -11,13 +14,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from opgauge.library._addressing import VECTOR_BYTES, index_type
-from opgauge.library._floats import require_float32_sums
-from opgauge.library._hints import all_hinted, extent, hinted
-from opgauge.library._images import empty_image
-from opgauge.library._launch import Launch, per_layout
-from opgauge.library._pooling import Axis, Pooling, pooling_of
-from opgauge.library._sizes import ceil_div
+from .._common.addressing import VECTOR_BYTES, index_type
+from .._common.dtypes import require_float32_sums
+from .._common.hints import all_hinted, extent, hinted
+from .._common.launch import Launch, per_layout
+from .._common.memory_format import empty_image
+from .._common.sizes import ceil_div
+from .arguments import Axis, Pooling, pooling_of
 
 THREADS = 128
 # Patches are taller where they are narrow or share windows with their neighbours.
@@ -29,7 +32,7 @@ MOST_WINDOWS = 256
 
 @triton.jit
 def _share(window: tl.tensor, size: tl.tensor, AXIS: tl.constexpr, COUNTS_PADDING: tl.constexpr) -> tl.tensor:
-    """One over the number of elements that a window averages along this axis."""
+    """Returns one over the number of elements that a window averages along this axis."""
     start = window * AXIS[1] - AXIS[2]
     if COUNTS_PADDING:
         count = tl.minimum(start + AXIS[0], size + AXIS[2]) - start
@@ -91,7 +94,10 @@ def _avg_pool_backward(
 
 
 def _with_windows(axis: Axis, patch: int) -> tuple[int, ...]:
-    """Adds the first and last window that touch a patch, counted from the last that starts by its first element."""
+    """Returns a window's size, stride and padding, and the first and last window that touch a patch.
+
+    Those two are counted from the last window that starts at or before the patch's first element.
+    """
     phases = [axis.padding % axis.stride] if patch % axis.stride == 0 else [0, axis.stride - 1]
     first, last = -((axis.window - 1 - phases[0]) // axis.stride), (phases[-1] + patch - 1) // axis.stride
     return axis.window, axis.stride, axis.padding, min(first, last), last

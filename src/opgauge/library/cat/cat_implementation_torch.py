@@ -1,10 +1,10 @@
-"""The PyTorch twin."""
+"""The PyTorch reference for `cat`. It copies each input into its slice of the output."""
 
 from collections.abc import Sequence
 
 import torch
 
-from opgauge.library._cat import plan_cat
+from .arguments import plan_cat
 
 
 def cat_kernel_impl(tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:

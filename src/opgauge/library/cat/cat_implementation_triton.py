@@ -1,8 +1,10 @@
-"""Reads each input once and writes the output once: twice the output's bytes.
+"""This kernel concatenates tensors, with one launch for up to 32 of them.
 
-Inputs that are evenly spaced runs of contiguous memory, slices among them, share one launch.
-Any other input gets a tiled copy of its own, which transposes in shared memory. A lone input that is laid out as the
-output is the driver's own copy.
+Inputs share a launch if they are evenly spaced runs of contiguous memory, as dense tensors and their slices are. Each
+block copies up to 8 KiB of one input, in vectors. Any other input gets a launch of its own, which transposes tiles of
+4,096 elements in shared memory. A lone input that is laid out as the output is left to the driver's copy.
+
+It reads each input once and writes the output once, which is twice the output's bytes.
 """
 
 import math
@@ -15,10 +17,10 @@ import torch
 import triton
 import triton.language as tl
 
-from opgauge.library._addressing import index_type, offset_of, vector_width, vectors_at
-from opgauge.library._cat import plan_cat
-from opgauge.library._launch import Launch, per_layout
-from opgauge.library._sizes import ceil_div, merge_dims, power_of_two
+from .._common.addressing import index_type, offset_of, vector_width, vectors_at
+from .._common.launch import Launch, per_layout
+from .._common.sizes import ceil_div, merge_dims, power_of_two
+from .arguments import plan_cat
 
 # Every block chooses among all the inputs of its launch, so that choice has to stay short.
 INPUTS_PER_LAUNCH = 32
@@ -28,7 +30,7 @@ TILE_SIDE = 64
 
 
 class _Runs(NamedTuple):
-    """An input as rows of `width` contiguous elements, `stride` apart, bound for `column` of the output's rows."""
+    """An input seen as rows of `width` contiguous elements, `stride` apart, that go to the output's `column`."""
 
     position: int
     width: int
@@ -37,7 +39,7 @@ class _Runs(NamedTuple):
 
 
 def _unspecialised(values: Sequence[int]) -> tuple[int, ...]:
-    """Triton compiles anew for each pattern of ones and multiples of 16 in a tuple. These are neither."""
+    """Encodes numbers so that none is 1 or a multiple of 16. Triton compiles anew for each pattern of those."""
     return tuple(2 * value + 3 for value in values)
 
 
@@ -89,7 +91,11 @@ def _copy_tiles(
 
 
 class _Plan(NamedTuple):
-    """Inputs are named by their position. A tiled copy has the offset in the output where it starts."""
+    """A plan is the output's layout and the launches that fill it.
+
+    Each launch comes with the positions of its inputs in the list. A tiled copy also has the offset in the output where
+    it starts.
+    """
 
     shape: torch.Size
     strides: tuple[int, ...]
@@ -136,7 +142,7 @@ def _plan(dim: int, *sources: torch.Tensor) -> _Plan:
 
 
 def _row_stride(source: torch.Tensor, order: list[int], width: int) -> int | None:
-    """None unless, in the output's order, it is evenly spaced runs of `width` contiguous elements."""
+    """Returns the stride between the input's runs of `width` contiguous elements, or None if it has no such runs."""
     shape, strides = source.shape, source.stride()
     match merge_dims([shape[dim] for dim in order], [strides[dim] for dim in order]):
         case (_,), ((1,),):
@@ -156,15 +162,15 @@ def _runs(runs: list[_Runs], itemsize: int, rows: int, out_width: int, index: An
     launch = Launch(
         _copy_runs, blocks, _unspecialised(first_blocks),
         *(_unspecialised([value // vector for value in values]) for values in extents),
-        rows, out_width // vector, vector, block, index, warps=WARPS, moves_words=2,
+        rows, out_width // vector, vector, block, index, warps=WARPS, as_integers=2,
     )  # fmt: skip
     return launch, list(positions)
 
 
 def _tiles(out: torch.Tensor, source: torch.Tensor, order: list[int]) -> Launch:
-    """A tile spans the output's fastest dimension and the input's, so both sides are coalesced."""
-    walk = merge_dims(*([each[dim] for dim in order] for each in (out.shape, out.stride(), source.stride())))
-    *outer, across = zip(walk.sizes, *walk.strides, strict=True)
+    """Plans a tiled copy. A tile spans the output's fastest dimension and the input's, so both are coalesced."""
+    loops = merge_dims(*([each[dim] for dim in order] for each in (out.shape, out.stride(), source.stride())))
+    *outer, across = zip(loops.sizes, *loops.strides, strict=True)
     down = outer.pop(min(range(len(outer)), key=lambda i: outer[i][2] or math.inf)) if outer else (1, 0, 0)
     sizes, out_strides, source_strides = zip(*outer or [(1, 0, 0)], strict=True)
     tile_height = min(power_of_two(down[0]), TILE_SIDE**2 // min(power_of_two(across[0]), TILE_SIDE))
@@ -172,5 +178,5 @@ def _tiles(out: torch.Tensor, source: torch.Tensor, order: list[int]) -> Launch:
     tiles = ceil_div(across[0], tile_width) * ceil_div(down[0], tile_height) * math.prod(sizes)
     return Launch(
         _copy_tiles, tiles, sizes, out_strides, source_strides, *down, *across,
-        tile_height, tile_width, index_type(out, source), moves_words=2,
+        tile_height, tile_width, index_type(out, source), as_integers=2,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""The PyTorch twin."""
+"""The PyTorch reference for `embedding`. It selects the rows that the indices name."""
 
 import torch
 

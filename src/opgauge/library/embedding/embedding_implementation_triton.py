@@ -1,12 +1,16 @@
-"""One pass: reads the indices and the rows that they name, and writes the output."""
+"""This kernel gathers the rows of a table that the indices name, in one pass.
+
+Each block makes 256 consecutive vectors of the output, of up to 16 bytes each, whichever rows they belong to. It reads
+the indices and the rows that they name, and writes the output once.
+"""
 
 import torch
 import triton
 import triton.language as tl
 
-from opgauge.library._addressing import in_vectors, index_type, offset_of, vectors_at
-from opgauge.library._launch import Launch, per_layout
-from opgauge.library._sizes import Walk, ceil_div, merge_dims
+from .._common.addressing import in_vectors, index_type, offset_of, vectors_at
+from .._common.launch import Launch, per_layout
+from .._common.sizes import LoopNest, ceil_div, merge_dims
 
 VECTORS_PER_BLOCK = 256
 WARPS = 4
@@ -30,12 +34,12 @@ def _embedding(
 
 @per_layout
 def _plan(out: torch.Tensor, weight: torch.Tensor, indices: torch.Tensor) -> Launch:
-    table, vector = in_vectors(Walk(tuple(weight.shape), (weight.stride(),)), weight.element_size())
+    table, vector = in_vectors(LoopNest(tuple(weight.shape), (weight.stride(),)), weight.element_size())
     lookup = merge_dims(indices.shape, indices.stride())
     count = out.numel() // vector
     return Launch(
         _embedding, ceil_div(count, VECTORS_PER_BLOCK), count, *table.sizes, *table.strides[0], lookup.sizes,
-        *lookup.strides, vector, VECTORS_PER_BLOCK, index_type(out, weight, indices), warps=WARPS, moves_words=2,
+        *lookup.strides, vector, VECTORS_PER_BLOCK, index_type(out, weight, indices), warps=WARPS, as_integers=2,
     )  # fmt: skip
 
 

@@ -1,4 +1,7 @@
-"""The PyTorch twin. Unlike ATen on a CPU, it adds half-precision gradients in float32."""
+"""The PyTorch reference for an embedding's gradient. It sums the gradient's rows for each distinct index.
+
+Unlike ATen on a CPU, it adds half-precision gradients in float32.
+"""
 
 import torch
 

@@ -1,11 +1,16 @@
-"""Reads the gradient once and writes the table once. Sums are kept in float32 and added in a fixed order."""
+"""This kernel computes an embedding's gradient by having each block search the indices for the rows that it owns.
+
+So no gradients are added atomically, and sums are added in a fixed order, in at least float32. The table's size and the
+number of indices choose among the three algorithms in `_embedding/`, whose tiles are 1 to 128 rows, or more in a very
+large table, of up to 1,024 columns. Each reads the gradient once and writes the table once.
+"""
 
 import torch
 from torch import Tensor
 
-from opgauge.library._embedding_lanes import Scatter, plan_lanes
-from opgauge.library._embedding_rows import plan_marks, plan_search
-from opgauge.library._launch import per_layout
+from .._common.launch import per_layout
+from .._embedding.lane_search import Scatter, plan_lane_search
+from .._embedding.row_search import plan_marked_rows, plan_row_search
 
 # From this many indices for each row, or in all, a row's own search has too many to go through one by one.
 MANY_HITS = 64
@@ -22,12 +27,12 @@ LARGE_TABLE_BYTES = 2**24
 def _plan(out: Tensor, grad: Tensor, mean: bool) -> Scatter:
     table_rows, count = len(out), len(grad)
     if mean or out.dtype is torch.float64 or count >= MANY_HITS * table_rows or count > MANY_INDICES:
-        return plan_lanes(out, grad, mean)
+        return plan_lane_search(out, grad, mean)
     if table_rows <= FEW_ROWS and table_rows * count <= FEW_COMPARISONS:
-        return plan_search(out, grad)
+        return plan_row_search(out, grad)
     if count <= FEW_INDICES and out.nbytes >= LARGE_TABLE_BYTES:
-        return plan_lanes(out, grad, mean)
-    return plan_marks(out, grad)
+        return plan_lane_search(out, grad, mean)
+    return plan_marked_rows(out, grad)
 
 
 def embedding_dense_backward_kernel_impl(

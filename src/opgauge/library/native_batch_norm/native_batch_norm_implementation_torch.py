@@ -1,9 +1,9 @@
-"""The PyTorch twin."""
+"""The PyTorch reference for batch norm. It takes each channel's mean, then its variance, and then normalizes."""
 
 from torch import Tensor
 
-from opgauge.library._floats import statistics_dtype, widened
-from opgauge.library._images import empty_image
+from .._common.dtypes import statistics_dtype, widened
+from .._common.memory_format import empty_image
 
 
 def native_batch_norm_kernel_impl(

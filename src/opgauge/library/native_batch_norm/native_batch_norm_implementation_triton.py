@@ -1,8 +1,13 @@
-"""Reads the input once and writes the output once."""
+"""This kernel computes batch norm in one pass.
+
+Each block keeps a tile of a channel in registers, while the channel's blocks exchange their sums. It reads the input
+once and writes the output once. Large or channels-last images take three launches in training, and are read twice. The
+code is in `_norms/`.
+"""
 
 from torch import Tensor
 
-from opgauge.library._batch_norm import batch_norm
+from .._norms.batch_norm import batch_norm
 
 
 def native_batch_norm_kernel_impl(

@@ -1,11 +1,11 @@
-"""The PyTorch twin."""
+"""The PyTorch reference for batch norm's backward pass. It gets all three gradients from two sums a channel."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from opgauge.library._floats import widened
-from opgauge.library._images import empty_image
+from .._common.dtypes import widened
+from .._common.memory_format import empty_image
 
 
 def native_batch_norm_backward_kernel_impl(

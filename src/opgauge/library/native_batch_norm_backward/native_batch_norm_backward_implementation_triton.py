@@ -1,10 +1,15 @@
-"""Reads the gradient and the input once, and writes the input's gradient once."""
+"""This kernel computes batch norm's backward pass in one pass over the images.
+
+Each block keeps a tile of a channel in registers, while the channel's blocks exchange their sums. It reads the gradient
+and the input once, and writes the input's gradient once. Large or channels-last images take three launches, and in
+training are read twice. The code is in `_norms/`.
+"""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from opgauge.library._batch_norm import batch_norm_backward
+from .._norms.batch_norm import batch_norm_backward
 
 
 def native_batch_norm_backward_kernel_impl(

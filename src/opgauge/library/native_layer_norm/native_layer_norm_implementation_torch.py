@@ -1,10 +1,10 @@
-"""The PyTorch twin."""
+"""The PyTorch reference for layer norm. It takes each row's mean, then its variance, and then normalizes."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from opgauge.library._floats import statistics_dtype, widened
+from .._common.dtypes import statistics_dtype, widened
 
 
 def native_layer_norm_kernel_impl(

@@ -1,4 +1,8 @@
-"""One pass: a tile of rows stays in registers, so the input is read once and the output written once."""
+"""This kernel computes layer norm in one pass, taking each row's mean and then its variance from registers.
+
+Each block holds a tile of whole rows: about 1,024 elements, or one row of up to 16,384. It reads the input once, and
+writes the output once, with two statistics for each row.
+"""
 
 from collections.abc import Sequence
 
@@ -7,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from opgauge.library._floats import dense, require_float32_sums, statistics_dtype
-from opgauge.library._hints import extent
-from opgauge.library._launch import Launch, per_layout
-from opgauge.library._rows import as_rows, offsets, place_of, plan_rows, row_starts
+from .._common.dtypes import dense, require_float32_sums, statistics_dtype
+from .._common.hints import extent
+from .._common.launch import Launch, per_layout
+from .._norms.rows import as_rows, locate_tile, offsets, plan_rows, row_starts
 
 TILE = 1024
 PER_THREAD = 32
@@ -21,11 +25,12 @@ def _layer_norm(
     out: tl.tensor, means: tl.tensor, rstds: tl.tensor, source: tl.tensor, weight: tl.tensor, bias: tl.tensor,
     eps: tl.tensor, shape: tl.tuple, views: tl.tuple, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    plane, row = place_of(tl.program_id(0).to(INDEX), shape, HEIGHT)
+    plane, row = locate_tile(tl.program_id(0).to(INDEX), shape, HEIGHT)
     column, length = tl.arange(0, WIDTH)[None, :].to(INDEX), extent(shape[2])
     is_row, in_row = row < extent(shape[1]), column < length
     x = tl.load(source + offsets(views[1], shape, plane, row, column), mask=is_row & in_row, other=0.0).to(tl.float32)
-    # Loaded before the sums, so that all the loads wait together; and as a tile, or the input would be relaid.
+    # The parameters are loaded before the sums, so that all the loads are in flight together. They are loaded as a
+    # whole tile, or the compiler would convert the input to their layout.
     spread = column + tl.zeros_like(row)
     scale = 1.0 if weight is None else tl.load(weight + spread, mask=in_row).to(tl.float32)
     shift = 0.0 if bias is None else tl.load(bias + spread, mask=in_row).to(tl.float32)

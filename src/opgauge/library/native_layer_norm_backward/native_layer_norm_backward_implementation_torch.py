@@ -1,10 +1,13 @@
-"""The PyTorch twin."""
+"""The PyTorch reference for layer norm's backward pass.
+
+It sums along each row for the input's gradient, and down each column for the weight's and the bias's.
+"""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from opgauge.library._floats import widened
+from .._common.dtypes import widened
 
 
 def native_layer_norm_backward_kernel_impl(

@@ -1,8 +1,14 @@
-"""Reads the gradient and the input from memory once, and writes the input's gradient once.
+"""This kernel computes all three gradients of layer norm.
 
-The weight's and the bias's gradients sum over all rows. While the tensors fit in the L2, other blocks make those sums
-from strips of columns, at the same time. Past that, each block keeps sums for the rows that it visits, and a small
-second launch adds them up.
+For the input's gradient, each block holds a tile of whole rows in registers, of about 4,096 elements. The weight's and
+the bias's gradients are sums down the columns, and are made in one of two ways:
+
+- While the tensors fit in the L2, other blocks of the same launch sum strips of 16 or 32 columns. The blocks of one
+  strip add up their parts through the look-back workspace.
+- Past that size, the blocks are persistent. Each keeps partial sums over the tiles that it visits, which are half as
+  large, and a small second launch adds them up.
+
+It reads the gradient and the input from memory once, and writes the input's gradient once.
 """
 
 from collections.abc import Sequence
@@ -13,19 +19,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from opgauge.library._addressing import VECTOR_BYTES
-from opgauge.library._board import WORDS_PER_THREAD, claim_board, collect, post, prefetch
-from opgauge.library._floats import dense, require_float32_sums
-from opgauge.library._hints import extent
-from opgauge.library._launch import Launch, cache_bytes, multiprocessors, per_layout
-from opgauge.library._rows import Rows, as_rows, offsets, place_of, plan_rows, row_starts
-from opgauge.library._sizes import ceil_div, power_of_two
+from .._common.addressing import VECTOR_BYTES
+from .._common.dtypes import dense, require_float32_sums
+from .._common.hints import extent
+from .._common.launch import Launch, cache_bytes, multiprocessors, per_layout
+from .._common.lookback import WORDS_PER_THREAD, claim_workspace, prefetch, publish_sums, wait_for_sums
+from .._common.sizes import ceil_div, power_of_two
+from .._norms.rows import RowsPlan, as_rows, locate_tile, offsets, plan_rows, row_starts
 
-# Elements in a tile of rows: beside the strips, and when blocks keep sums.
-TILE, KEEPING_TILE = 4096, 2048
-WARPS_EACH = 16
+# The elements in a tile of rows when other blocks sum strips, and when the blocks are persistent.
+TILE, PERSISTENT_TILE = 4096, 2048
+WARPS_PER_SM = 16
 STAGES = 3
-# Up to this many rows, narrow strips are done sooner than several blocks can agree on a wide one.
+# Up to this many rows, one block sums a narrow strip sooner than several can exchange the sums of a wide one.
 FEW_ROWS = 1024
 STRIP_WIDTH, NARROW_STRIP_WIDTH = 32, 16
 UNROLL = 4
@@ -37,7 +43,7 @@ CACHED_SHARE = 0.6
 def _load_tile(
     inputs: tl.tuple, shape: tl.tuple, views: tl.tuple, plane: tl.tensor, row: tl.tensor, column: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """The gradient, the input, and its rows' mean and one over their deviation; all 0 outside the tensor."""
+    """Loads the gradient, the input, and the rows' means and inverse deviations. All are 0 outside the tensor."""
     is_row = row < extent(shape[1])
     inside, number = is_row & (column < extent(shape[2])), row_starts(views[3], shape, plane, row)
     g = tl.load(inputs[0] + offsets(views[1], shape, plane, row, column), mask=inside, other=0.0)
@@ -64,10 +70,13 @@ def _store_both(targets: tl.tuple, at: tl.tensor, inside: tl.tensor, products: t
 
 @triton.jit
 def _sum_strip(
-    block: tl.tensor, sums: tl.tuple, inputs: tl.tuple, board: tl.tensor, tag: tl.tensor, splits: tl.tensor,
+    block: tl.tensor, sums: tl.tuple, inputs: tl.tuple, workspace: tl.tensor, epoch: tl.tensor, splits: tl.tensor,
     tiles: tl.tensor, shape: tl.tuple, views: tl.tuple, STRIP: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`STRIP` holds a tile's height and width, how many are loaded together, and the board's window."""
+    """Sums one block's part of a strip of columns. The strip's last block adds up the parts and stores them.
+
+    `STRIP` holds a tile's height and width, how many tiles are loaded together, and how many blocks' slots are polled.
+    """
     HEIGHT: tl.constexpr = STRIP[0]
     WIDTH: tl.constexpr = STRIP[1]
     UNROLL: tl.constexpr = STRIP[2]
@@ -76,13 +85,13 @@ def _sum_strip(
     strip, split, lane = block % strips, block // strips, tl.arange(0, WIDTH)
     column, end = (strip * WIDTH + lane).to(INDEX), tl.minimum((split + 1) * share, tiles)
     if WINDOW > 0:
-        slots = board + (strip * splits * WIDTH + lane[:, None]) * 2 + tl.arange(0, 2)[None, :]
+        slots = workspace + (strip * splits * WIDTH + lane[:, None]) * 2 + tl.arange(0, 2)[None, :]
         prefetch(slots + split * 2 * WIDTH)
     products, grads = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
     for first in range(split * share, end, UNROLL):
         loaded = ()
         for i in tl.static_range(UNROLL):
-            plane, row = place_of(tl.cast(first + i, INDEX), shape, HEIGHT)
+            plane, row = locate_tile(tl.cast(first + i, INDEX), shape, HEIGHT)
             row += tl.where(first + i < end, 0, extent(shape[1]))
             loaded = loaded + (_load_tile(inputs, shape, views, plane, row, column[None, :]),)  # type: ignore[assignment]  # noqa: RUF005
         for i in tl.static_range(UNROLL):
@@ -92,10 +101,10 @@ def _sum_strip(
     both = tl.sum(tl.join(products, grads), 0)
     if WINDOW > 0:
         if split < splits - 1:
-            post(slots + split * 2 * WIDTH, both, tag)
+            publish_sums(slots + split * 2 * WIDTH, both, epoch)
         else:
             earlier = tl.arange(0, WINDOW)[:, None, None]
-            both += tl.sum(collect(slots[None, :, :] + earlier * 2 * WIDTH, earlier < split, tag), 0)
+            both += tl.sum(wait_for_sums(slots[None, :, :] + earlier * 2 * WIDTH, earlier < split, epoch), 0)
     if split == splits - 1:
         for_weight, for_bias = tl.split(both)
         _store_both(sums, column, column < extent(shape[2]), for_weight, for_bias)
@@ -103,7 +112,7 @@ def _sum_strip(
 
 @triton.jit
 def _scale(weight: tl.tensor, shape: tl.tuple, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """Loaded as a tile, so that it has the tiles' layout."""
+    """Loads the weight as a whole tile, so that it has the same layout as the other tiles."""
     column = tl.arange(0, WIDTH)[None, :] + tl.zeros((HEIGHT, 1), tl.int32)
     return 1.0 if weight is None else tl.load(weight + column, mask=column < extent(shape[2]), other=0.0)
 
@@ -113,8 +122,8 @@ def _one_tile(
     tile: tl.tensor, out: tl.tensor, inputs: tl.tuple, scale: tl.tensor, shape: tl.tuple, views: tl.tuple,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, INDEX: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Writes the input's gradient, and gives the terms of the two sums."""
-    plane, row = place_of(tl.cast(tile, INDEX), shape, HEIGHT)
+    """Writes the input's gradient for one tile, and returns its terms of the weight's and the bias's gradients."""
+    plane, row = locate_tile(tl.cast(tile, INDEX), shape, HEIGHT)
     column, length = tl.arange(0, WIDTH)[None, :].to(INDEX), extent(shape[2])
     loaded = _load_tile(inputs, shape, views, plane, row, column)
     g, normal = _normalised(loaded)
@@ -126,21 +135,21 @@ def _one_tile(
     return g * normal, g
 
 
-@triton.jit(do_not_specialize=["tag", "strip_blocks", "splits", "strip_tiles"])
+@triton.jit(do_not_specialize=["epoch", "strip_blocks", "splits", "strip_tiles"])
 def _strips_and_rows(
-    out: tl.tensor, sums: tl.tuple, inputs: tl.tuple, weight: tl.tensor, board: tl.tensor, tag: tl.tensor,
+    out: tl.tensor, sums: tl.tuple, inputs: tl.tuple, weight: tl.tensor, workspace: tl.tensor, epoch: tl.tensor,
     strip_blocks: tl.tensor, splits: tl.tensor, strip_tiles: tl.tensor, shape: tl.tuple, views: tl.tuple,
     STRIP: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     if tl.program_id(0) < strip_blocks:
-        _sum_strip(tl.program_id(0), sums, inputs, board, tag, splits, strip_tiles, shape, views, STRIP, INDEX)
+        _sum_strip(tl.program_id(0), sums, inputs, workspace, epoch, splits, strip_tiles, shape, views, STRIP, INDEX)
     else:
         scale = _scale(weight, shape, HEIGHT, WIDTH)
         _one_tile(tl.program_id(0) - strip_blocks, out, inputs, scale, shape, views, HEIGHT, WIDTH, INDEX)
 
 
 @triton.jit(do_not_specialize=["tiles"])
-def _rows_keeping_sums(
+def _persistent_rows(
     out: tl.tensor, sums: tl.tuple, inputs: tl.tuple, weight: tl.tensor, tiles: tl.tensor, shape: tl.tuple,
     views: tl.tuple, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STAGES: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -155,7 +164,7 @@ def _rows_keeping_sums(
 
 
 @triton.jit(do_not_specialize=["blocks"])
-def _add_blocks(
+def _add_partial_sums(
     products: tl.tensor, grads: tl.tensor, sums: tl.tuple, blocks: tl.tensor, length: tl.tuple, HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -167,33 +176,35 @@ def _add_blocks(
 
 
 class _Plan(NamedTuple):
+    """A plan is the main launch, with either its number of workspace slots or a second launch."""
+
     main: Launch
     words: int = 0
     # The second launch, and the shape of the sums that it adds.
     add: Launch | None = None
-    kept: tuple[int, int] = (0, 0)
+    partial_sums: tuple[int, int] = (0, 0)
 
 
-def _keeping(rows: Rows, source: Tensor) -> _Plan:
-    most = multiprocessors(source.device) * max(WARPS_EACH // rows.warps, 1)
+def _plan_persistent(rows: RowsPlan, source: Tensor) -> _Plan:
+    most = multiprocessors(source.device) * max(WARPS_PER_SM // rows.warps, 1)
     blocks, length = ceil_div(rows.tiles, ceil_div(rows.tiles, most)), source.shape[-1]
     height, stages = power_of_two(blocks), STAGES if rows.width <= TILE else 1
     main = Launch(
-        _rows_keeping_sums, blocks, rows.tiles, rows.shape, rows.views, rows.height, rows.width, stages, rows.index,
+        _persistent_rows, blocks, rows.tiles, rows.shape, rows.views, rows.height, rows.width, stages, rows.index,
         warps=rows.warps,
     )  # fmt: skip
     add = Launch(
-        _add_blocks, ceil_div(length, 8), blocks, rows.shape[2], height, 8, warps=min(max(height // 64, 1), 16)
+        _add_partial_sums, ceil_div(length, 8), blocks, rows.shape[2], height, 8, warps=min(max(height // 64, 1), 16)
     )
-    return _Plan(main, add=add, kept=(blocks, length))
+    return _Plan(main, add=add, partial_sums=(blocks, length))
 
 
-def _beside(rows: Rows, source: Tensor, has_sums: bool) -> _Plan:
+def _plan_strips(rows: RowsPlan, source: Tensor, has_sums: bool) -> _Plan:
     warps, each_plane = max(rows.warps, 4), rows.total // rows.planes
     width = min(rows.width, NARROW_STRIP_WIDTH if rows.is_transposed or rows.total <= FEW_ROWS else STRIP_WIDTH)
     height = min(32 * warps * VECTOR_BYTES // source.element_size() // width, power_of_two(each_plane))
     strips, tiles = ceil_div(source.shape[-1], width), rows.planes * ceil_div(each_plane, height)
-    most = min(WARPS_EACH * multiprocessors(source.device) // warps // strips, WORDS_PER_THREAD * 32 * warps // width)
+    most = min(WARPS_PER_SM * multiprocessors(source.device) // warps // strips, WORDS_PER_THREAD * 32 * warps // width)
     splits = ceil_div(tiles, UNROLL * ceil_div(tiles, UNROLL * max(most, 1))) if tiles > 2 * UNROLL else 1
     window = max(power_of_two(splits), 16 * warps // width) if splits > 1 else 0
     blocks = strips * splits * has_sums
@@ -209,13 +220,13 @@ def _plan(out: Tensor, grad: Tensor, source: Tensor, has_sums: bool) -> _Plan:
     tensors, length = [out, grad, source], source.shape[-1]
     rows = plan_rows(-1, tensors, tile=TILE, per_thread=32)
     if rows.is_transposed:
-        return _beside(rows, source, has_sums)
+        return _plan_strips(rows, source, has_sums)
     if has_sums and 2 * source.nbytes > CACHED_SHARE * cache_bytes(source.device):
-        return _keeping(plan_rows(-1, tensors, tile=KEEPING_TILE, per_thread=16), source)
+        return _plan_persistent(plan_rows(-1, tensors, tile=PERSISTENT_TILE, per_thread=16), source)
     if length <= 4 * STRIP_WIDTH or rows.total <= FEW_ROWS:
         # There are few strip blocks, so each needs more threads.
         rows = plan_rows(-1, tensors, tile=TILE, per_thread=16)
-    return _beside(rows, source, has_sums)
+    return _plan_strips(rows, source, has_sums)
 
 
 def native_layer_norm_backward_kernel_impl(
@@ -242,9 +253,12 @@ def native_layer_norm_backward_kernel_impl(
     plan = _plan(as_rows(out, normalized_shape), grad, source, sums[0] is not None or sums[1] is not None)
     inputs, weight = (grad, source, mean.contiguous(), rstd.contiguous()), dense(weight)
     if plan.add is None:
-        plan.main(out, sums, inputs, weight, *claim_board(plan.words, out.device))
+        plan.main(out, sums, inputs, weight, *claim_workspace(plan.words, out.device))
     else:
-        kept = input.new_empty(plan.kept, dtype=torch.float32), input.new_empty(plan.kept, dtype=torch.float32)
-        plan.main(out, kept, inputs, weight)
-        plan.add(*kept, sums)
+        partial_sums = (
+            input.new_empty(plan.partial_sums, dtype=torch.float32),
+            input.new_empty(plan.partial_sums, dtype=torch.float32),
+        )
+        plan.main(out, partial_sums, inputs, weight)
+        plan.add(*partial_sums, sums)
     return out if output_mask[0] else None, *sums

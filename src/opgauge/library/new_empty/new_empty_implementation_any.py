@@ -1,11 +1,11 @@
-"""Only allocates: it moves no bytes, and is the same on every device."""
+"""This kernel for `new_empty` only allocates. It moves no bytes, and is the same on every device."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from opgauge.library._new import allocate
+from .._creation.allocation import allocate
 
 
 def new_empty_kernel_impl(like: torch.Tensor, size: Sequence[int], **options: Any) -> torch.Tensor:

@@ -1,11 +1,11 @@
-"""Only allocates: it moves no bytes, and is the same on every device."""
+"""This kernel for `new_empty_strided` only allocates. It moves no bytes, and is the same on every device."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from opgauge.library._new import options_like
+from .._creation.allocation import options_like
 
 
 def new_empty_strided_kernel_impl(

@@ -1,11 +1,11 @@
-"""Writes the output once."""
+"""This kernel fills a new tensor with zeros, 4 KiB to a block. It reads nothing and writes the output once."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from opgauge.library._fill import new_filled
+from .._creation.fill import new_filled
 
 
 def new_zeros_kernel_impl(like: torch.Tensor, size: Sequence[int], **options: Any) -> torch.Tensor:

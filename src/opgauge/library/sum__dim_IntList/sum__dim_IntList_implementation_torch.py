@@ -1,12 +1,12 @@
-"""The PyTorch twin. It folds each dimension in half until one element is left."""
+"""The PyTorch reference for `sum`. It sums pairwise, by folding each dimension in half until one element is left."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from opgauge.library._floats import widened
-from opgauge.library._summed import summed_dims, summed_dtype
+from .._common.dtypes import widened
+from .arguments import summed_dims, summed_dtype
 
 
 def sum__dim_IntList_kernel_impl(

@@ -1,6 +1,10 @@
-"""One launch that reads the input once, in a fixed order and with no atomics.
+"""This kernel sums over any dimensions in one launch, in a fixed order and with no atomics.
 
-Where there are too few sums to fill the device, several blocks share each, and the last adds up what the others post.
+A block's tile is some of the sums by some of their terms, with its vectors along whichever is contiguous. It loops over
+the terms, eight tiles at a time. Where there are too few sums to fill the device, several blocks share each sum. They
+publish their parts in the look-back workspace, and the last one adds them up.
+
+It reads the input once and writes the output once.
 """
 
 import math
@@ -12,36 +16,36 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from opgauge.library._addressing import VECTOR_BYTES, index_type
-from opgauge.library._board import WORDS_PER_THREAD, claim_board, collect, post, prefetch
-from opgauge.library._hints import all_hinted, extent, hinted, offset_in
-from opgauge.library._launch import Launch, multiprocessors, per_layout
-from opgauge.library._sizes import Walk, ceil_div, merge_dims, power_of_two
-from opgauge.library._summed import summed_dims, summed_dtype
+from .._common.addressing import VECTOR_BYTES, index_type
+from .._common.hints import all_hinted, extent, hinted, offset_in
+from .._common.launch import Launch, multiprocessors, per_layout
+from .._common.lookback import WORDS_PER_THREAD, claim_workspace, prefetch, publish_sums, wait_for_sums
+from .._common.sizes import LoopNest, ceil_div, merge_dims, power_of_two
+from .arguments import summed_dims, summed_dtype
 
-# Vectors that a thread loads before it waits for any.
+# The number of vectors that a thread loads before it waits for any.
 UNROLL = 8
-# With that many each, these threads on each multiprocessor keep the memory busy.
-THREADS_EACH = 1024
+# With that many loads each, this many threads on a multiprocessor keep the memory busy.
+THREADS_PER_SM = 1024
 THREADS = 128
 # A block takes at least this many neighbouring vectors.
 STRIP_VECTORS = 4
-# Up to this many rounds of loads, one block is done sooner than several can agree.
+# Up to this many rounds of loads, one block is done sooner than several can exchange their sums.
 FEW_STEPS = 2
 
 
-@triton.jit(do_not_specialize=["tag", "splits", "share"])
+@triton.jit(do_not_specialize=["epoch", "splits", "share"])
 def _sum(
-    out: tl.tensor, source: tl.tensor, board: tl.tensor, tag: tl.tensor, splits: tl.tensor, share: tl.tensor,
+    out: tl.tensor, source: tl.tensor, workspace: tl.tensor, epoch: tl.tensor, splits: tl.tensor, share: tl.tensor,
     kept: tl.tuple, summed: tl.tuple, SUMS: tl.constexpr, TERMS: tl.constexpr, WINDOW: tl.constexpr,
     UNROLL: tl.constexpr, ADDED: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`kept` and `summed` hold a count, sizes and the source's strides; `kept` the output's strides too."""
+    """`kept` and `summed` each hold a count, sizes and the source's strides. `kept` has the output's strides too."""
     strip, split = tl.program_id(0).to(INDEX), 0
     if WINDOW > 0:
         strips = tl.cdiv(extent(kept[0]), SUMS)
         strip, split = strip % strips, strip // strips
-        slots = board + strip * splits * SUMS + tl.arange(0, SUMS)
+        slots = workspace + strip * splits * SUMS + tl.arange(0, SUMS)
         prefetch(slots + split * SUMS)
     place = strip * SUMS + tl.arange(0, SUMS)
     is_sum = place < extent(kept[0])
@@ -59,32 +63,34 @@ def _sum(
     total = tl.sum(sums, 1)
     if WINDOW > 0:
         if split < splits - 1:
-            post(slots + split * SUMS, total, tag)
+            publish_sums(slots + split * SUMS, total, epoch)
             return
         earlier = tl.arange(0, WINDOW)[None, :]
-        total += tl.sum(collect(slots[:, None] + earlier * SUMS, earlier < split, tag), 1)
+        total += tl.sum(wait_for_sums(slots[:, None] + earlier * SUMS, earlier < split, epoch), 1)
     tl.store(out + offset_in(place, kept[1], kept[3]), total, mask=is_sum)
 
 
 class _Plan(NamedTuple):
+    """A plan is the output's shape and dtype, the launch unless the input is empty, and its workspace slots."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     launch: Launch | None
     words: int
 
 
-def _walk(shape: Sequence[int], *strides: Sequence[int]) -> Walk:
-    """A single element gets strides of 0, which spoil no alignment."""
-    return merge_dims(shape, *strides) if math.prod(shape) > 1 else Walk((1,), ((0,),) * len(strides))
+def _loop_nest(shape: Sequence[int], *strides: Sequence[int]) -> LoopNest:
+    """Merges dimensions, and gives a single element strides of 0, which spoil no alignment."""
+    return merge_dims(shape, *strides) if math.prod(shape) > 1 else LoopNest((1,), ((0,),) * len(strides))
 
 
-def _tile(kept: Walk, summed: Walk, vector: int, threads: int) -> tuple[int, int, int]:
-    """How many sums a block makes, how many terms of each it takes in one vector for each thread, and its warps.
+def _tile(kept: LoopNest, summed: LoopNest, vector: int, threads: int) -> tuple[int, int, int]:
+    """Returns a tile's number of sums, its number of terms, and its warps. A tile has one vector for each thread.
 
-    As few threads share a sum as fill the device, since they have to agree in the end.
+    No more threads share a sum than it takes to fill the device, since their parts must be added up in the end.
     """
     count, length = math.prod(kept.sizes), math.prod(summed.sizes)
-    kept_step, summed_step = (walk.strides[0][-1] or math.inf for walk in (kept, summed))
+    kept_step, summed_step = (loops.strides[0][-1] or math.inf for loops in (kept, summed))
     along, other = (summed, kept) if summed_step < kept_step or count == 1 else (kept, summed)
     *outer, step = along.strides[0]
     vector = math.gcd(vector, along.sizes[-1], *outer, *other.strides[0]) if step == 1 else 1
@@ -112,11 +118,11 @@ def _plan(source: Tensor, dim: tuple[int, ...], keepdim: bool, asked: torch.dtyp
         return _Plan(shape, dtype, None, 0)
     order = sorted(range(source.dim()), key=lambda i: source.stride(i) or math.inf, reverse=True)
     extents = (source.shape, source.stride(), [math.prod(ones[i + 1 :]) for i in range(len(ones))])
-    kept = _walk(*([each[i] for i in order if i not in dims] for each in extents))
-    summed = _walk(*([each[i] for i in order if i in dims] for each in extents[:2]))
+    kept = _loop_nest(*([each[i] for i in order if i not in dims] for each in extents))
+    summed = _loop_nest(*([each[i] for i in order if i in dims] for each in extents[:2]))
     count, length = math.prod(kept.sizes), math.prod(summed.sizes)
 
-    vector, threads = VECTOR_BYTES // source.element_size(), THREADS_EACH * multiprocessors(source.device)
+    vector, threads = VECTOR_BYTES // source.element_size(), THREADS_PER_SM * multiprocessors(source.device)
     sums, terms, warps = _tile(kept, summed, vector, threads)
     unroll = min(ceil_div(length, terms), UNROLL)
     strips, steps = ceil_div(count, sums), ceil_div(length, terms * unroll)
@@ -126,14 +132,14 @@ def _plan(source: Tensor, dim: tuple[int, ...], keepdim: bool, asked: torch.dtyp
     splits = ceil_div(steps, share)
     window = max(power_of_two(splits), 32 * warps // sums) if splits > 1 else 0
 
-    def described(walk: Walk) -> tuple[object, ...]:
-        run = math.gcd(vector, walk.sizes[-1]) if walk.strides[0][-1] == 1 else 1
-        sizes = (*all_hinted(walk.sizes[:-1]), hinted(walk.sizes[-1], run))
+    def described(loops: LoopNest) -> tuple[object, ...]:
+        run = math.gcd(vector, loops.sizes[-1]) if loops.strides[0][-1] == 1 else 1
+        sizes = (*all_hinted(loops.sizes[:-1]), hinted(loops.sizes[-1], run))
         return (
-            hinted(math.prod(walk.sizes), run),
+            hinted(math.prod(loops.sizes), run),
             sizes,
-            all_hinted(walk.strides[0], vector),
-            *map(all_hinted, walk.strides[1:]),
+            all_hinted(loops.strides[0], vector),
+            *map(all_hinted, loops.strides[1:]),
         )
 
     launch = Launch(
@@ -150,5 +156,5 @@ def sum__dim_IntList_kernel_impl(
     out = self.new_empty(plan.shape, dtype=plan.dtype)
     if plan.launch is None:
         return out.zero_()
-    plan.launch(out, self, *claim_board(plan.words, self.device))
+    plan.launch(out, self, *claim_workspace(plan.words, self.device))
     return out

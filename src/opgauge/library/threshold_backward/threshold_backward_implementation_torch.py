@@ -1,4 +1,4 @@
-"""The PyTorch twin."""
+"""The PyTorch reference for ReLU's backward pass. It zeroes the gradient where the input is at most the threshold."""
 
 import torch
 

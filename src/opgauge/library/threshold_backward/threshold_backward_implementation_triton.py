@@ -1,12 +1,16 @@
-"""One pass: reads both inputs and writes the output, three tensors' bytes in all."""
+"""This kernel computes ReLU's backward pass: it zeroes the gradient where the input is at most the threshold.
+
+Each block makes 4 KiB of the output, in the output's memory order, and in 16-byte vectors where the strides allow. It
+reads both inputs once and writes the output once.
+"""
 
 import torch
 import triton
 import triton.language as tl
 
-from opgauge.library._addressing import in_vectors, index_type, offset_of, vectors_at
-from opgauge.library._launch import Launch, per_layout
-from opgauge.library._sizes import ceil_div, merge_dims
+from .._common.addressing import in_vectors, index_type, offset_of, vectors_at
+from .._common.launch import Launch, per_layout
+from .._common.sizes import ceil_div, merge_dims
 
 VECTORS_PER_BLOCK = 256
 WARPS = 4
@@ -33,12 +37,12 @@ def _plan(out: torch.Tensor, grad: torch.Tensor, source: torch.Tensor) -> Launch
     # In the order of the output's memory, so that its writes are contiguous.
     order = sorted(range(out.dim()), key=out.stride, reverse=True)
     extents = ([each[dim] for dim in order] for each in (out.shape, grad.stride(), source.stride()))
-    walk, vector = in_vectors(merge_dims(*extents), out.element_size())
+    loops, vector = in_vectors(merge_dims(*extents), out.element_size())
     count = out.numel() // vector
     block = VECTORS_PER_BLOCK * (16 // out.element_size()) // vector
     compared = tl.float64 if out.dtype is torch.float64 else tl.float32
     return Launch(
-        _threshold_backward, ceil_div(count, block), count, walk.sizes, *walk.strides,
+        _threshold_backward, ceil_div(count, block), count, loops.sizes, *loops.strides,
         vector, block, index_type(out, grad, source), compared, warps=WARPS,
     )  # fmt: skip
 

@@ -1,4 +1,4 @@
-"""What the WGSL kernels share. Their shaders are Jinja templates, with each case's shape compiled in."""
+"""These helpers render and dispatch the WGSL shaders, which are Jinja templates with the case's shape compiled in."""
 
 import math
 from collections.abc import Sequence
@@ -8,10 +8,11 @@ from typing import Any
 import jinja2
 
 from opgauge import wgsl
-from opgauge.library._sizes import ceil_div, merge_dims, power_of_two
+
+from .._common.sizes import ceil_div, merge_dims, power_of_two
 
 _TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    loader=jinja2.FileSystemLoader(Path(__file__).parents[1]),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
@@ -24,7 +25,11 @@ THREADS = 256
 def run_shader(
     template: str, bindings: dict[str, wgsl.Buffer], workgroups: int, entry: str = "main", **values: Any
 ) -> None:
-    """Workgroups go over two dimensions; `workgroup_index` in _prelude.wgsl numbers them again."""
+    """Renders a template, named by its path in the library, and dispatches it.
+
+    One dimension may not hold all the workgroups, so they go over two. The prelude's `workgroup_index` gives each its
+    number back.
+    """
     if workgroups:
         rows = ceil_div(workgroups, wgsl.limits()["max-compute-workgroups-per-dimension"])
         across = ceil_div(workgroups, rows)
@@ -33,6 +38,7 @@ def run_shader(
 
 
 def float_type(*buffers: wgsl.Buffer) -> str:
+    """Returns the WGSL type of these buffers' elements, and declines unless all are float32 or all float16."""
     dtypes = {buffer.dtype for buffer in buffers}
     if len(dtypes) > 1 or not dtypes <= set(_FLOATS):
         raise NotImplementedError(f"takes float32 or float16 throughout, not {' and '.join(sorted(dtypes))}")
@@ -40,19 +46,19 @@ def float_type(*buffers: wgsl.Buffer) -> str:
 
 
 def broadcast_offset(shape: Sequence[int], full: Sequence[int]) -> str:
-    """WGSL for where element `i` of a tensor of shape `full` lies in one of `shape` that is broadcast to it."""
+    """Returns a WGSL expression for the offset of element `i`, in a tensor of `shape` that is broadcast to `full`."""
     sizes = [1] * (len(full) - len(shape)) + list(shape)
-    walk = merge_dims(full, [0 if size == 1 else math.prod(sizes[dim + 1 :]) for dim, size in enumerate(sizes)])
+    loops = merge_dims(full, [0 if size == 1 else math.prod(sizes[dim + 1 :]) for dim, size in enumerate(sizes)])
     terms = [
-        f"i / {math.prod(walk.sizes[dim + 1 :])}u % {size}u * {step}u"
-        for dim, (size, step) in enumerate(zip(walk.sizes, walk.strides[0], strict=True))
+        f"i / {math.prod(loops.sizes[dim + 1 :])}u % {size}u * {step}u"
+        for dim, (size, step) in enumerate(zip(loops.sizes, loops.strides[0], strict=True))
         if step
     ]
     return " + ".join(terms) or "0u"
 
 
 def run_over_rows(template: str, bindings: dict[str, wgsl.Buffer], length: int, inner: int, **values: Any) -> None:
-    """For a shader that includes _rows.wgsl. A row of `x` has `length` elements, `inner` apart."""
+    """Runs a shader that includes rows.wgsl. A row of the binding `x` has `length` elements, `inner` apart."""
     if bindings["x"].size:
         rows = bindings["x"].size // length
         # Neighbouring threads read neighbouring memory: along a row if it is contiguous, else across rows.

@@ -1,4 +1,4 @@
-"""What `avg_pool2d_backward`'s arguments mean."""
+"""This module turns the arguments of `avg_pool2d_backward` into a description of its windows."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,6 +7,8 @@ from torch import Tensor
 
 
 class Axis(NamedTuple):
+    """An axis is the height or the width of an input of `size` elements, which `windows` windows cover."""
+
     size: int
     windows: int
     window: int
@@ -16,12 +18,14 @@ class Axis(NamedTuple):
 
     @property
     def is_even(self) -> bool:
-        """Whether every window averages as many elements."""
+        """Whether every window averages the same number of elements."""
         overhang = (self.windows - 1) * self.stride - self.padding + self.window - self.size
         return overhang <= self.padding if self.counts_padding else overhang <= 0 and self.padding == 0
 
 
 class Pooling(NamedTuple):
+    """A pooling is the windows along both axes, and the divisor if the caller overrides it."""
+
     down: Axis
     across: Axis
     divisor: int | None

@@ -1,4 +1,8 @@
-"""Tiles of whole rows, for operators that reduce along one dimension and then use the result along it."""
+"""These helpers cut a tensor into tiles of whole rows, for layer norm and softmax.
+
+A row runs along the dimension that is reduced. It stays in registers, so a kernel can use the row's sum without reading
+it again. Of the other dimensions, a tile runs down one, and the rest number the planes.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,23 +12,26 @@ import torch
 import triton
 import triton.language as tl
 
-from opgauge.library._addressing import VECTOR_BYTES, index_type
-from opgauge.library._hints import all_hinted, extent, hinted, offset_in
-from opgauge.library._launch import multiprocessors
-from opgauge.library._sizes import ceil_div, merge_dims, power_of_two
+from .._common.addressing import VECTOR_BYTES, index_type
+from .._common.hints import all_hinted, extent, hinted, offset_in
+from .._common.launch import multiprocessors
+from .._common.sizes import ceil_div, merge_dims, power_of_two
 
-# A row stays in registers.
+# A row must fit in a block's registers.
 LONGEST_ROW = 16384
 SECTOR_BYTES = 32
 # A tile that runs down a transposed tensor takes a sector of each column, unless it would outgrow this.
 TRANSPOSED_TILE = 4096
 
 
-class Rows(NamedTuple):
-    """`shape` and `views` are kernel arguments. The last view numbers the rows."""
+class RowsPlan(NamedTuple):
+    """A plan says how some tensors of one shape are cut into tiles of `height` x `width`."""
 
+    # A kernel argument: the planes' sizes, the rows in a plane, a row's length, and whether there is just one plane.
     shape: tuple[Any, ...]
+    # A kernel argument: each tensor's strides between planes, rows and columns. One more view numbers the rows.
     views: tuple[Any, ...]
+    # The number of rows in all planes.
     total: int
     planes: int
     is_transposed: bool
@@ -36,7 +43,7 @@ class Rows(NamedTuple):
 
 
 def as_rows(tensor: torch.Tensor, last_sizes: Sequence[int], *parameters: torch.Tensor | None) -> torch.Tensor:
-    """With its last dimensions as one. Those must have these sizes, which must be the parameters' shape."""
+    """Flattens a tensor's last dimensions into one. It declines unless they, and the parameters, have these sizes."""
     sizes = tuple(last_sizes)
     shapes = [tensor.shape[-len(sizes) :], *(each.shape for each in parameters if each is not None)]
     if not sizes or 0 in sizes or any(shape != sizes for shape in shapes):
@@ -44,18 +51,23 @@ def as_rows(tensor: torch.Tensor, last_sizes: Sequence[int], *parameters: torch.
     return tensor if len(sizes) == 1 else tensor.flatten(-len(sizes))
 
 
-def plan_rows(dim: int, tensors: Sequence[torch.Tensor], *, tile: int, per_thread: int) -> Rows:
-    """For tensors of one shape. A tile has about `tile` elements, and runs down whichever dimension lies closest."""
+def plan_rows(dim: int, tensors: Sequence[torch.Tensor], *, tile: int, per_thread: int) -> RowsPlan:
+    """Plans tiles of about `tile` elements, for tensors of one shape whose rows run along `dim`.
+
+    A tile runs down a contiguous dimension if some tensor is transposed, and otherwise down the longest.
+    """
     shape, itemsize = list(tensors[0].shape), tensors[0].element_size()
     length = shape.pop(dim)
     if length > LONGEST_ROW:
         raise NotImplementedError(f"a row of {length:,} elements is longer than {LONGEST_ROW:,}")
     strides = [list(tensor.stride()) for tensor in tensors]
     across = [each.pop(dim) for each in strides]
-    walk = merge_dims(shape, *strides, [math.prod(shape[i + 1 :]) for i in range(len(shape))])
-    transposed = [steps.index(1) for steps, step in zip(walk.strides, across, strict=False) if step != 1 and 1 in steps]
-    down = transposed[0] if transposed else walk.sizes.index(max(walk.sizes))
-    planes, rows = [size for i, size in enumerate(walk.sizes) if i != down] or [1], walk.sizes[down]
+    loops = merge_dims(shape, *strides, [math.prod(shape[i + 1 :]) for i in range(len(shape))])
+    transposed = [
+        steps.index(1) for steps, step in zip(loops.strides, across, strict=False) if step != 1 and 1 in steps
+    ]
+    down = transposed[0] if transposed else loops.sizes.index(max(loops.sizes))
+    planes, rows = [size for i, size in enumerate(loops.sizes) if i != down] or [1], loops.sizes[down]
 
     width, vector = power_of_two(length), VECTOR_BYTES // itemsize
     enough_tiles = power_of_two(math.prod(shape) // (2 * multiprocessors(tensors[0].device)))
@@ -72,9 +84,9 @@ def plan_rows(dim: int, tensors: Sequence[torch.Tensor], *, tile: int, per_threa
             hinted(steps[down], factor),
             hinted(step, factor),
         )
-        for steps, step, factor in zip(walk.strides, [*across, 0], [vector] * len(tensors) + [1], strict=True)
+        for steps, step, factor in zip(loops.strides, [*across, 0], [vector] * len(tensors) + [1], strict=True)
     )
-    return Rows(
+    return RowsPlan(
         shape=(
             all_hinted(planes),
             hinted(rows, vector if transposed else 1),
@@ -94,8 +106,8 @@ def plan_rows(dim: int, tensors: Sequence[torch.Tensor], *, tile: int, per_threa
 
 
 @triton.jit
-def place_of(tile: tl.tensor, shape: tl.tuple, HEIGHT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's plane, and its rows as a column."""
+def locate_tile(tile: tl.tensor, shape: tl.tuple, HEIGHT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns a tile's plane, and the numbers of its rows as a column."""
     plane = tl.zeros_like(tile)
     if not shape[3]:
         tiles_down = tl.cdiv(extent(shape[1]), HEIGHT)

@@ -1,4 +1,4 @@
-"""What `sum`'s arguments mean."""
+"""This module works out, from the arguments of `sum`, which dimensions it reduces and in what dtype."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import torch
 
 
 def summed_dims(source: torch.Tensor, dim: Sequence[int] | None) -> set[int]:
-    """No dimension at all means every one."""
+    """Returns the reduced dimensions as numbers from 0. An empty list, or None, means all of them."""
     dims = {range(max(source.dim(), 1))[each] for each in dim or ()}
     if len(dims) < len(dim or ()):
         raise ValueError(f"a dimension appears twice in {dim}")

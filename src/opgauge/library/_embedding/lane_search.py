@@ -1,7 +1,10 @@
-"""An embedding's gradient for any indices, dtype and scaling, in one launch.
+"""This algorithm computes an embedding's gradient in one launch, for any indices, dtype and scaling.
 
-Each block owns some rows of the table, and its lanes search the indices, which stay in cache, for those rows.
-Searching is quadratic, so many indices are sorted first, and each block then reads only its own.
+Each block owns a tile of the table. For each of its rows, several lanes search the indices side by side, and add up the
+gradient's rows that match. The gradient is read once and the table is written once, except that the used rows of a
+sparsely used table are zeroed first. Every block reads the indices, from cache.
+
+That search is quadratic. So where there are many indices they are sorted first, and each block then reads only its own.
 """
 
 from collections.abc import Callable
@@ -12,11 +15,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from opgauge.library._addressing import index_type
-from opgauge.library._launch import Launch
-from opgauge.library._sizes import ceil_div, power_of_two
+from .._common.addressing import index_type
+from .._common.launch import Launch
+from .._common.sizes import ceil_div, power_of_two
 
-# Is called with the table's gradient to fill, the gradient as a matrix, the indices, and the padding index or -1.
+# A planned algorithm. It takes the table to fill, the gradient as a matrix, the indices, and the padding index or -1.
 Scatter = Callable[[Tensor, Tensor, Tensor, int], None]
 
 # Past this many comparisons, sorting first is quicker.
@@ -25,8 +28,11 @@ ZEROED_ELEMENTS = 4096
 
 
 class _Tile(NamedTuple):
-    """A block owns `rows` x `columns` of the table. It looks at `lanes` x `depth` indices at a time,
-    and fetches one matching gradient row for each lane at a time."""
+    """A tile is the part of the table, `rows` x `columns`, that one block owns.
+
+    The block looks at `lanes` x `depth` indices at a time, and fetches one matching row of the gradient for each lane
+    at a time.
+    """
 
     rows: int
     columns: int
@@ -61,16 +67,16 @@ def _embedding_backward(
     places = tl.arange(0, LANES)[:, None] * DEPTH + tl.arange(0, DEPTH)[None, :]
 
     if ZEROED_ROWS > 0:
-        # Most of a large table is never named: zero all of it, then visit only the rows that are.
+        # Most of a large table is never indexed, so zero all of it, and then visit only the rows that are.
         for first in range(row, end_row, ZEROED_ROWS):
             zeroed = first + tl.arange(0, ZEROED_ROWS)
             pointers = out + zeroed.to(INDEX)[:, None] * width + column[None, :]
             tl.store(pointers, 0.0, mask=(zeroed < end_row)[:, None] & in_row[None, :])
-        first_named = end_row
+        first_used = end_row
         for start in range(begin, end, LANES * DEPTH):
-            named = _load_indices(indices, start + places, end, NONE)
-            first_named = tl.minimum(first_named, tl.min(tl.where(named >= row, named, NONE)))
-        row = first_named
+            row_ids = _load_indices(indices, start + places, end, NONE)
+            first_used = tl.minimum(first_used, tl.min(tl.where(row_ids >= row, row_ids, NONE)))
+        row = first_used
         tl.debug_barrier()
 
     while row < end_row:
@@ -78,10 +84,10 @@ def _embedding_backward(
         hits = tl.zeros((LANES,), tl.int32)
         next_row = end_row
         for start in range(begin, end, LANES * DEPTH):
-            named = _load_indices(indices, start + places, end, NONE)
+            row_ids = _load_indices(indices, start + places, end, NONE)
             if ZEROED_ROWS > 0:
-                next_row = tl.minimum(next_row, tl.min(tl.where(named > row, named, NONE)))
-            waiting = tl.where((named == row) & (row != padding), start + places, NONE)
+                next_row = tl.minimum(next_row, tl.min(tl.where(row_ids > row, row_ids, NONE)))
+            waiting = tl.where((row_ids == row) & (row != padding), start + places, NONE)
             position = tl.min(waiting, 1)
             more = True
             while more:
@@ -107,11 +113,11 @@ def _embedding_backward(
 def _tile(count: int, table_rows: int, width: int, is_sorted: bool) -> _Tile:
     hits_per_row = count / table_rows
     if hits_per_row >= 64 and not is_sorted:
-        # Few rows: narrow strips give the parallelism, and every index is a lane.
+        # With few rows, narrow strips of columns give the parallelism, and every index gets a lane.
         lanes = min(power_of_two(count), 2048)
         return _Tile(1, min(power_of_two(width), 8 if lanes <= 512 else 16), lanes, 1, 8 if lanes <= 1024 else 16)
     columns = min(power_of_two(width), 1024)
-    # The block with the most named rows ends last, so few are named in each.
+    # The block with the most used rows ends last, so each block should have few of them.
     rows = min(max(table_rows // count // 2, 2), 128) if hits_per_row < 0.5 else 1
     if is_sorted:
         return _Tile(rows, columns, 8, 1, 4)
@@ -122,7 +128,8 @@ def _tile(count: int, table_rows: int, width: int, is_sorted: bool) -> _Tile:
     return _Tile(rows, min(columns, 256), 4, depth, 1) if count <= 512 else _Tile(rows, columns, 4, depth, 4)
 
 
-def plan_lanes(out: Tensor, grad: Tensor, mean: bool) -> Scatter:
+def plan_lane_search(out: Tensor, grad: Tensor, mean: bool) -> Scatter:
+    """Plans the launch. With `mean`, each row is divided by the number of times that its index occurs."""
     (table_rows, width), count = out.shape, len(grad)
     is_sorted = count * min(count, table_rows) > SEARCH_LIMIT
     tile = _tile(count, table_rows, width, is_sorted)

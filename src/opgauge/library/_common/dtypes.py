@@ -1,4 +1,4 @@
-"""The dtypes that the normalising and reducing kernels work in."""
+"""These helpers choose and check the dtypes in which the normalizing and reducing kernels work."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,7 @@ _WORKED_IN_FLOAT32 = frozenset({torch.float16, torch.bfloat16, torch.float32})
 
 
 def require_float32_sums(*tensors: Tensor | None) -> None:
+    """Declines any tensor whose values a float32 accumulator cannot hold."""
     for tensor in tensors:
         if tensor is not None and tensor.dtype not in _WORKED_IN_FLOAT32:
             raise NotImplementedError(f"sums are kept in float32, which cannot hold {tensor.dtype}")
@@ -17,11 +18,12 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def statistics_dtype(source: Tensor, *parameters: Tensor | None) -> torch.dtype:
-    """ATen saves a mean in at least float32 on a GPU, and in the parameters' dtype on a CPU."""
+    """Returns the dtype of a saved mean. ATen uses at least float32 on a GPU, and the parameters' on a CPU."""
     if source.is_cuda:
         return torch.promote_types(source.dtype, torch.float32)
     return next((each for each in parameters if each is not None), source).dtype
 
 
 def dense(vector: Tensor | None) -> Tensor | None:
+    """Makes an optional parameter contiguous."""
     return None if vector is None else vector.contiguous()

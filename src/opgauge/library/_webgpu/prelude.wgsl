@@ -1,3 +1,4 @@
+{# Every shader starts with this prelude, which enables its dtype and numbers its workgroups. #}
 {% if scalar == "f16" %}
 enable f16;
 {% endif %}

@@ -1,4 +1,4 @@
-"""Arithmetic on shapes, for planning a launch in any language."""
+"""These helpers do arithmetic on shapes and strides, for planning a launch in any language."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,14 +6,17 @@ from typing import NamedTuple
 Extents = tuple[int, ...]
 
 
-class Walk(NamedTuple):
-    """Dimensions from the outermost in, and each operand's strides along them."""
+class LoopNest(NamedTuple):
+    """A loop nest visits every element of some tensors.
+
+    `sizes` has each loop's length, outermost first. `strides` has, for each tensor, its stride in each loop.
+    """
 
     sizes: Extents
     strides: tuple[Extents, ...]
 
 
-def merge_dims(shape: Sequence[int], *strides: Sequence[int]) -> Walk:
+def merge_dims(shape: Sequence[int], *strides: Sequence[int]) -> LoopNest:
     """Drops dimensions of one element, and joins neighbours that every operand steps through evenly."""
     dims: list[tuple[int, ...]] = []
     for size, *steps in zip(shape, *strides, strict=True):
@@ -24,7 +27,7 @@ def merge_dims(shape: Sequence[int], *strides: Sequence[int]) -> Walk:
         else:
             dims.append((size, *steps))
     sizes, *merged = zip(*dims or [(1,) * (1 + len(strides))], strict=True)
-    return Walk(sizes, tuple(merged))
+    return LoopNest(sizes, tuple(merged))
 
 
 def ceil_div(total: int, part: int) -> int:
@@ -32,4 +35,5 @@ def ceil_div(total: int, part: int) -> int:
 
 
 def power_of_two(least: int) -> int:
+    """Returns the smallest power of two that is at least this number."""
     return 1 << max(least - 1, 0).bit_length()

@@ -1,6 +1,8 @@
-"""Sizes and strides that are passed at run time, with just what the compiler needs to vectorise compiled in.
+"""A hint is a size or a stride that is passed at run time, with only its alignment compiled in.
 
-Left to itself, Triton knows only multiples of 16, and compiles anew for each pattern of those.
+The compiler needs the alignment in order to vectorize. Left to itself, Triton notices only ones and multiples of 16,
+and compiles anew for each pattern of those. The host makes a hint with `hinted`, and the kernel gets the number back
+with `extent`.
 """
 
 import math
@@ -14,7 +16,10 @@ Hinted = tuple[Any, Any]
 
 
 def hinted(value: int, vector: int = 1) -> Hinted:
-    """Compiles in whether it is 1, and its common factor with `vector`. The rest travels as an odd number."""
+    """Makes a hint that compiles in whether the value is 1, and its common factor with `vector`.
+
+    The remaining factor is encoded as an odd number above 1, on which Triton does not specialize.
+    """
     if value == 1:
         return tl.constexpr(3), tl.constexpr(1)
     factor = math.gcd(value, vector)
@@ -27,12 +32,13 @@ def all_hinted(values: Iterable[int], vector: int = 1) -> tuple[Hinted, ...]:
 
 @triton.jit
 def extent(hint: tl.tuple) -> tl.tensor:
+    """Returns the size or stride that a hint stands for."""
     return (hint[0] >> 1) * hint[1]
 
 
 @triton.jit
 def offset_in(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
-    """Where the element that comes `index`-th lies, for hinted sizes and strides from the outermost in."""
+    """Returns the offset of the element that comes `index`-th, for hinted sizes and strides, outermost first."""
     offset = tl.zeros_like(index)
     for dim in tl.static_range(len(sizes) - 1, 0, -1):
         offset += index % extent(sizes[dim]) * extent(strides[dim])

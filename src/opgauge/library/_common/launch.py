@@ -1,4 +1,7 @@
-"""Keeps the host's share of a call small: plans are made once for each layout, and launches skip Triton's binder."""
+"""These helpers launch Triton kernels with little time spent on the host.
+
+A kernel plans its tiles once for each layout of its arguments, and later launches skip Triton's argument binding.
+"""
 
 from collections.abc import Callable
 from functools import cache, wraps
@@ -7,11 +10,11 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from opgauge.library._addressing import as_words
+from .addressing import as_words
 
 # Past this many layouts of one operator, their plans are forgotten.
 MOST_PLANS = 4096
-# For Triton's interpreter, where any numbers will do.
+# These stand in for a GPU's figures in Triton's interpreter, where any numbers will do.
 USUAL_MULTIPROCESSORS = 132
 USUAL_CACHE_BYTES = 2**25
 
@@ -42,31 +45,34 @@ def per_layout(plan: Callable[_Arguments, _Plan]) -> Callable[_Arguments, _Plan]
 
 
 class Launch:
-    """A kernel, its grid, and its last arguments. A call gives the first: tensors, None and unspecialised scalars.
+    """A launch is a Triton kernel together with its grid and its last arguments, ready to be called many times.
 
-    The first `moves_words` of those are seen as integers. With `follows`, it may start before the kernel ahead of it
-    has ended, and must call `wait_for_previous`.
+    A call supplies the first arguments. They may be tensors, None, or scalars on which the kernel does not specialize.
+    The first `as_integers` of them are viewed as integers, for a kernel that only moves bits.
+
+    With `pdl`, it is a programmatic dependent launch. It may start before the kernel ahead of it in the stream has
+    ended, and must call `wait_for_primary` before it reads that kernel's results.
     """
 
     def __init__(
         self, kernel: Any, blocks: int, *last: Any, warps: int = 4, registers: int | None = None,
-        moves_words: int = 0, follows: bool = False,
+        as_integers: int = 0, pdl: bool = False,
     ) -> None:  # fmt: skip
         self._kernel, self._grid, self._last = kernel, (blocks, 1, 1), last
-        options = {"num_warps": warps, "maxnreg": registers, "launch_pdl": follows}
+        options = {"num_warps": warps, "maxnreg": registers, "launch_pdl": pdl}
         self._options = {name: value for name, value in options.items() if value}
-        self._moves_words = moves_words
+        self._as_integers = as_integers
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, *first: Any) -> None:
-        """The first argument is a tensor."""
+        """Launches the kernel on the current stream of the first argument's device. That argument must be a tensor."""
         key: list[Any] = []
         values, device = _addresses(first, key), first[0].get_device()
         run = self._compiled.get(tuple(key))
         if run is not None and device == torch._C._cuda_getDevice():
             run(*values, *self._last, stream=torch._C._cuda_getCurrentRawStream(device))
             return
-        words = [_as_words(each) for each in first[: self._moves_words]]
+        words = [_as_words(each) for each in first[: self._as_integers]]
         with torch.cuda.device(device):
             compiled = self._kernel[self._grid](*words, *first[len(words) :], *self._last, **self._options)
         if device >= 0:
@@ -74,7 +80,7 @@ class Launch:
 
 
 def _addresses(arguments: tuple[Any, ...], key: list[Any]) -> list[Any]:
-    """Adds to `key` all that Triton compiles in."""
+    """Replaces tensors with their addresses, and adds to `key` everything about them that Triton compiles in."""
     values: list[Any] = []
     for each in arguments:
         if isinstance(each, Tensor):
@@ -105,6 +111,6 @@ def cache_bytes(device: torch.device) -> int:
 
 
 @cache
-def can_overlap_launches(device: torch.device) -> bool:
-    """Hopper can start a kernel while the one that it depends on is ending."""
+def supports_pdl(device: torch.device) -> bool:
+    """Whether the device has programmatic dependent launch, which NVIDIA added in Hopper."""
     return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (9, 0)

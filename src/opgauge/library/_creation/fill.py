@@ -1,4 +1,8 @@
-"""The Triton fill behind `new_zeros`, `new_ones` and `new_full`. Writes the output once; reads nothing."""
+"""This is the Triton fill behind `new_zeros`, `new_ones` and `new_full`.
+
+The host rounds the value to the output's dtype, and each block stores those bits to 4 KiB of the output, in 16-byte
+vectors. It reads nothing and writes the output once.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,10 +11,10 @@ import torch
 import triton
 import triton.language as tl
 
-from opgauge.library._addressing import VECTOR_BYTES, as_words, index_type
-from opgauge.library._launch import Launch, per_layout
-from opgauge.library._new import allocate
-from opgauge.library._sizes import ceil_div
+from .._common.addressing import VECTOR_BYTES, as_words, index_type
+from .._common.launch import Launch, per_layout
+from .._common.sizes import ceil_div
+from .allocation import allocate
 
 BLOCK_BYTES = 4096
 
@@ -34,7 +38,6 @@ def new_filled(like: torch.Tensor, size: Sequence[int], value: complex, options:
     if out.device != like.device:
         raise NotImplementedError("the output is on another device than the input")
     if out.numel():
-        # -0.0 equals 0, but is another word.
         launch, word = _plan(out, value, repr(value))
         launch(out, word)
     return out
@@ -42,7 +45,8 @@ def new_filled(like: torch.Tensor, size: Sequence[int], value: complex, options:
 
 @per_layout
 def _plan(out: torch.Tensor, value: complex, spelling: str) -> tuple[Launch, int]:
+    """Plans a fill. `spelling` is only for the cache's key, which must tell -0.0 from 0."""
     # PyTorch rounds the value, so the bits are the ones that ATen would write.
     word = int(as_words(torch.scalar_tensor(value, dtype=out.dtype, device="cpu")))
     count, vector, block = out.numel(), VECTOR_BYTES // out.element_size(), BLOCK_BYTES // out.element_size()
-    return Launch(_fill, ceil_div(count, block), count, vector, block, index_type(out), moves_words=1), word
+    return Launch(_fill, ceil_div(count, block), count, vector, block, index_type(out), as_integers=1), word

@@ -1,15 +1,18 @@
-"""The output of `cat`, and the slice of it that each input fills."""
+"""This module works out the output of `cat` from its arguments, and the slice of it that each input fills."""
 
 from collections.abc import Sequence
 from functools import reduce
 
 import torch
 
-from opgauge.library._images import CHANNELS_LAST
+from .._common.memory_format import CHANNELS_LAST
 
 
 def plan_cat(tensors: Sequence[torch.Tensor], dim: int) -> tuple[torch.Tensor, int, list[tuple[int, int]]]:
-    """The empty output, `dim` counted from the front, and where each input with elements starts, with its position."""
+    """Returns the empty output, `dim` as a number from 0, and the pieces to copy.
+
+    Each input with elements is a piece, given as its start along `dim` and its position in the list.
+    """
     dtype = reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
     # ATen lets an empty vector stand among tensors of any shape.
     positions = [position for position, tensor in enumerate(tensors) if tensor.shape != (0,)] or [0]

@@ -1,4 +1,4 @@
-"""The allocation that every `new_*` operator starts with."""
+"""These helpers allocate the output of a `new_*` operator."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 
 def options_like(tensor: torch.Tensor, given: dict[str, Any]) -> dict[str, Any]:
-    """The call's keywords, with the tensor's dtype and device for those that it leaves open."""
+    """Returns the call's tensor options, with this tensor's dtype and device for any that the call leaves open."""
     if given.get("layout") not in (None, torch.strided):
         raise NotImplementedError(f"layout {given['layout']} is not dense")
     return {

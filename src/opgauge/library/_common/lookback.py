@@ -1,0 +1,85 @@
+"""The look-back workspace is a buffer through which the blocks of one launch pass each other float32 sums.
+
+As in CUB's decoupled look-back scan, a block publishes its sum in a slot, and other blocks poll that slot. Kernels that
+do so rely on blocks starting in order.
+
+A slot is one 64-bit word, with the sum in its low half and the launch's epoch in its high half. Every launch gets a
+higher epoch than the one before. So a reader can tell a new sum from an old one without a fence, and the workspace need
+not be cleared between launches.
+"""
+
+import threading
+
+import torch
+import triton
+import triton.language as tl
+
+from .sizes import power_of_two
+
+LAST_EPOCH = 2**31 - 1
+# The most slots that one thread should poll. Each takes two registers.
+WORDS_PER_THREAD = 16
+
+
+class _Workspace:
+    """A workspace is a zeroed buffer of slots, with the last epoch that was used in it.
+
+    The buffer and its epoch are created and dropped together, so separate copies of this module cannot confuse each
+    other's sums.
+    """
+
+    def __init__(self, words: int, device: torch.device) -> None:
+        self.words = torch.zeros(words, dtype=torch.int64, device=device)
+        self.size = words
+        self.epoch = 0
+
+
+# Launches on one stream run one after the other, so they can share a workspace.
+_workspaces: dict[tuple[int, int, str], _Workspace] = {}
+_workspaces_lock = threading.Lock()
+
+
+def claim_workspace(words: int, device: torch.device, use: str = "sums") -> tuple[torch.Tensor | None, int]:
+    """Returns the current stream's workspace and a new epoch for one launch, or None and 0 if it needs no words.
+
+    Each `use` has a workspace of its own.
+    """
+    if not words:
+        return None, 0
+    # A CUDA graph replays the same epoch every time, so it has to clear a workspace of its own.
+    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        return _Workspace(words, device).words, 1
+    key = (device.index, torch._C._cuda_getCurrentRawStream(device.index), use)
+    with _workspaces_lock:
+        workspace = _workspaces.get(key)
+        if workspace is None or workspace.size < words or workspace.epoch == LAST_EPOCH:
+            workspace = _workspaces[key] = _Workspace(power_of_two(words), device)
+        workspace.epoch += 1
+        return workspace.words, workspace.epoch
+
+
+@triton.jit
+def prefetch(slots: tl.tensor) -> None:
+    """Brings a block's own slots into the L2 while its data are loading, so that no reader waits for memory."""
+    tl.load(slots, volatile=True)
+
+
+@triton.jit
+def publish_sums(slots: tl.tensor, sums: tl.tensor, epoch: tl.tensor) -> None:
+    """Writes each sum, together with the epoch, to its slot."""
+    bits = sums.to(tl.uint32, bitcast=True).to(tl.int64)
+    tl.store(slots, (epoch.to(tl.int64) << 32) | bits, cache_modifier=".cg")
+
+
+@triton.jit
+def wait_for_sums(slots: tl.tensor, wanted: tl.tensor, epoch: tl.tensor) -> tl.tensor:
+    """Polls the wanted slots until all hold this epoch, and returns their sums. The other slots give 0.
+
+    There must be at least one slot for each thread, since two threads that polled the same slot could disagree on
+    whether it was ready.
+    """
+    blank = epoch.to(tl.int64) << 32
+    words = tl.load(slots, mask=wanted, other=blank, volatile=True)
+    while tl.max(((words >> 32) != epoch).to(tl.int32)) != 0:
+        words = tl.load(slots, mask=wanted, other=blank, volatile=True)
+    return words.to(tl.int32).to(tl.float32, bitcast=True)

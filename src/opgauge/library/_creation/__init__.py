@@ -1,0 +1,1 @@
+"""These helpers serve the `new_*` operators, which create a tensor."""

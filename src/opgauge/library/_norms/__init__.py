@@ -1,0 +1,1 @@
+"""These helpers serve the kernels that normalize: batch norm, layer norm and softmax."""

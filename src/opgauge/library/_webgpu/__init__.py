@@ -1,0 +1,1 @@
+"""These helpers and shader templates serve the WGSL kernels."""
