@@ -6,8 +6,12 @@ import pytest
 import torch
 from support import judge, judge_case, make_case
 
+from opgauge import stats
 from opgauge.judge.candidate import backend_flags
+from opgauge.judge.inputs.inputs import Inputs
 from opgauge.judge.timing import measurement
+from opgauge.ops import find_operator
+from opgauge.records.argument_text import parse_arguments
 from opgauge.records.kernel import Kernel
 from opgauge.records.result import Outcome
 from opgauge.runtimes import open_runtime
@@ -78,8 +82,34 @@ def test_a_peer_is_timed_on_restored_inputs_too(monkeypatch):
 
 
 def test_each_timed_call_gets_values_that_it_has_not_seen():
-    body = "assert x[0].item() not in seen or len(seen) > 8\nseen.append(x[0].item())\nreturn x.clamp_min(0)"
+    body = "assert x[0].item() not in seen\nseen.append(x[0].item())\nreturn x.clamp_min(0)"
     assert judge(*RELU, "x", body, prelude="seen = []", timing=True).status == "passed"
+
+
+@pytest.mark.parametrize(
+    "tensor", ["[1], f32", "[8], f32", "[8], i64", "[9, 9], f32, stride=(0, 0)", "[4096], f16", "[4097], i32"]
+)
+def test_a_cache_keyed_on_content_never_hits(tensor, monkeypatch):
+    monkeypatch.setattr(stats, "is_clear", lambda *_: False)
+    monkeypatch.setattr(measurement, "BUDGET_S", 1e6)
+    body = "key = str(x.tolist())\nassert key not in seen\nseen.add(key)\nreturn x.clamp_min(0)"
+    outcome = judge(RELU[0], f"((T({tensor}),), {{}})", "x", body, prelude="seen = set()", timing=True)
+    assert outcome.status == "passed", outcome.message
+    assert len(outcome.timing.samples["kernel"]) == 64
+
+
+@pytest.mark.parametrize("size", [8, 5000])
+def test_renewed_values_stay_in_their_domains_and_can_be_made_again(size):
+    def turns(op, args):
+        inputs = Inputs(find_operator(op, parse_arguments(args), "cpu"), 0, torch.device("cpu"))
+        assert all(map(torch.equal, inputs.renewed(5).copy().tensors, inputs.renewed(5).copy().tensors))
+        return [inputs.renewed(turn).copy().tensors for turn in range(20)]
+
+    assert all(x.min() > 0 for (x,) in turns("aten.log.default", f"((T([{size}], f32),), {{}})"))
+    scattered = turns("aten.scatter.src", f"((T([{2 * size}], f32), 0, T([{size}], i64), T([{size}], f32)), {{}})")
+    indices = {tuple(index.tolist()) for _, index, _ in scattered}
+    assert len(indices) == 20
+    assert all(len(set(each) & set(range(2 * size))) == size for each in indices)
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ class Trial:
         # 7. Check that the kernel did not change its ways once it was timed. A timed call cannot be watched.
         if last_effects is not None:
             check.compare_timed_call(measurement.last_inputs, last_effects)
-            check.call(measurement.first_inputs)
+            check.call(measurement.first_inputs.renewed(-1))
             measurement.check_believable(timing)
         return self._passed(check, timing)
 

@@ -16,6 +16,11 @@ from opgauge.ops.operator import Operator
 from opgauge.records.arguments import DTYPES, Constant, Dtype, TensorSpec
 from opgauge.records.errors import Unjudgeable
 
+# A tensor with fewer elements has too few rotations to give each timed call its own.
+LEAST_ROTATED = 4096
+# A prime that is larger than any tensor, so that its multiples reach every rotation before one comes again.
+ROTATION_STEP = 1_000_000_000_039
+
 
 @dataclass(frozen=True)
 class Input:
@@ -70,9 +75,11 @@ class Inputs:
         return Inputs(self._operator, ~self._seed, self._device, self.variation)
 
     def renewed(self, turn: int) -> "Inputs":
-        """Other values for each turn, for the cost of a copy rather than of a draw."""
+        """Other values of the same domains for each turn. The same turn always gives the same values."""
         renewed = copy.copy(self)
-        renewed.originals = [_turned(each, f"{turn} {each.label}") for each in self.originals]
+        renewed.originals = [
+            _turned(each, self.variation, f"{self._seed} {each.label}", turn) for each in self.originals
+        ]
         renewed._derive()
         return renewed
 
@@ -133,13 +140,18 @@ def widen(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
 
 
-def _turned(original: Input, seed: str) -> Input:
-    """Rotated, and where signs are free, with the wrapped part negated, so that even its sum changes."""
-    if not original.domain.is_elementwise or original.spec.values is not None or len(original.storage) < 2:
+def _turned(original: Input, variation: Variation, seed: str, turn: int) -> Input:
+    """A large tensor is rotated, by another distance in each turn, since that is quicker than a draw. Where signs are
+    free, the part that wraps round is negated, so that even the sum changes. Any other tensor is drawn again."""
+    spec, domain, count = original.spec, original.domain, len(original.storage)
+    if spec.values is not None or isinstance(domain, Derived):
         return original
-    cut = random.Random(seed).randrange(1, len(original.storage))
+    if count < LEAST_ROTATED or not domain.is_elementwise:
+        storage = draw_storage(spec, domain, variation, f"{seed} turn {turn}", original.storage.device)
+        return replace(original, storage=storage)
+    cut = 1 + (random.Random(seed).randrange(count) + turn * ROTATION_STEP) % (count - 1)
     storage = torch.cat([original.storage[cut:], original.storage[:cut]])
-    if isinstance(original.domain, Signed) and storage.is_floating_point() and storage.element_size() > 1:
+    if isinstance(domain, Signed) and storage.is_floating_point() and storage.element_size() > 1:
         storage[-cut:].neg_()
     return replace(original, storage=storage)
 
