@@ -1,0 +1,7 @@
+"""This is a call on which the bug shows."""
+
+import torch
+
+
+def arguments():
+    return (torch.randn(1, 2, 11, 11), [4, 4]), {}
