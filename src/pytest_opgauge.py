@@ -60,16 +60,19 @@ def _parts(
     timing: bool = False,
     edge: bool = True,
     other_dtypes: bool = False,
+    tolerance: float = 1.0,
     **filters: Any,
 ) -> dict[str, _Part]:
     """By the test's id. Paths start from the test file's `folder`."""
     from opgauge import OpgaugeError, load_cases
     from opgauge.cases.edges.derive import choose_bases
     from opgauge.kernels.selection import KernelSet
-    from opgauge.runs.jobs import listed_cases
+    from opgauge.runs.jobs import Scope, listed_cases
 
     if per not in ("operator", "case"):
         raise OpgaugeError(f"`per` must be 'operator' or 'case', not {per!r}")
+    # A bad factor is refused while the tests are collected, like any other mistake in the mark.
+    Scope(tolerance=tolerance)
     found = [folder / source if (folder / source).exists() else source for source in sources]
     cases = listed_cases(load_cases(*found, seed=seed, **filters))
     kernel_set = KernelSet(folder / kernels)
@@ -88,6 +91,7 @@ def _parts(
         options = {
             "seed": seed,
             "timing": timing,
+            "tolerance": tolerance,
             "edge": edge and has_edges,
             "other_dtypes": other_dtypes and has_edges,
         }

@@ -69,17 +69,19 @@ def make_case(op, args):
     return collector.cases()[0]
 
 
-def judge(op, args, parameters=None, body=None, *, prelude="", device="cpu", seed=0, timing=False, edge=None):
+def judge(
+    op, args, parameters=None, body=None, *, prelude="", device="cpu", seed=0, timing=False, edge=None, **settings
+):
     """With no body, judges the baseline against itself."""
     kernel = Kernel(name="aten")
     if body is not None:
         source = kernel_source("kernel", parameters, body, prelude).encode()
         kernel = structs.replace(kernel_from_source("op/test.py", source), function="kernel")
-    return judge_case(make_case(op, args), kernel, device=device, seed=seed, timing=timing, edge=edge)
+    return judge_case(make_case(op, args), kernel, device=device, seed=seed, timing=timing, edge=edge, **settings)
 
 
-def judge_case(case, kernel, *, device="cpu", seed=0, timing=False, edge=None):
-    job = Job(case=case, kernel=kernel, settings=Settings(seed=seed, timing=timing), edge=edge)
+def judge_case(case, kernel, *, device="cpu", seed=0, timing=False, edge=None, **settings):
+    job = Job(case=case, kernel=kernel, settings=Settings(seed=seed, timing=timing, **settings), edge=edge)
     on = runtime(device)
     with tempfile.TemporaryDirectory() as scratch, closing(InProcessCandidate(kernel, on, Path(scratch))) as candidate:
         return Trial(job, candidate, on, Progress(on)).judge()

@@ -121,6 +121,7 @@ class Judge:
         edge: bool = True,
         other_dtypes: bool = False,
         fail_fast: bool = False,
+        tolerance: float = 1.0,
     ) -> Submission:
         """Returns at once. A string is source text in `language`; a path is a kernel file or directory."""
         distinct = list({case.id: case for case in listed_cases(cases)}.values())
@@ -136,7 +137,8 @@ class Judge:
         else:
             found = KernelSet(Path(kernel), is_remote=self._is_remote).assign_any(ops, self.device)
         assigned = {op: [structs.replace(each, ticket=ticket) for each in kernels] for op, kernels in found.items()}
-        jobs = plan_jobs(distinct, assigned, Scope(seed=seed, timing=timing, edge=edge, other_dtypes=other_dtypes))
+        scope = Scope(seed=seed, timing=timing, edge=edge, other_dtypes=other_dtypes, tolerance=tolerance)
+        jobs = plan_jobs(distinct, assigned, scope)
         submission = Submission(self, jobs, fail_fast)
         self._dispatcher.add(ticket, submission)
         return submission

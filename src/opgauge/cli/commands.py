@@ -50,6 +50,7 @@ def main() -> None:
 @click.option("--edge", metavar="NAME", help="Only this edge case of each operator.")
 @click.option("--other-dtypes", is_flag=True, help="Add edge cases in float16, bfloat16 and float32.")
 @click.option("--huge", is_flag=True, help="Add edge cases that address past 2^31 elements.")
+@click.option("--tolerance", default=1.0, metavar="FACTOR", help="Scale the allowance for floating-point error.")
 @click.option("--rerun", is_flag=True, help="Judge again what the run folder already holds.")
 @with_cases
 def run_command(
@@ -61,6 +62,7 @@ def run_command(
     edge: str | None,
     other_dtypes: bool,
     huge: bool,
+    tolerance: float,
     **options: Any,
 ) -> None:
     """Judge kernels on cases.
@@ -74,7 +76,14 @@ def run_command(
     # rich is slow to import, and listing cases does without it.
     from opgauge.report.progress import progress_bar
 
-    scope = Scope(seed=seed, timing=not no_timing, edge=edge or not no_edge, other_dtypes=other_dtypes, huge=huge)
+    scope = Scope(
+        seed=seed,
+        timing=not no_timing,
+        edge=edge or not no_edge,
+        other_dtypes=other_dtypes,
+        huge=huge,
+        tolerance=tolerance,
+    )
     with progress_bar() as progress:
         summary = execute(cases, Options(scope=scope, worker_options=worker_options, **options), progress)
     click.echo(summary_text(summary))

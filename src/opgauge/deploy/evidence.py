@@ -42,6 +42,11 @@ class Evidence:
             return f"it failed {len(failures)} of its {len(results)} jobs"
         return None if self.wins(op, kernel) else "it won no case with the host's time counted"
 
+    def needed_tolerance(self, op: str, kernel: Kernel) -> float | None:
+        """Returns the largest --tolerance under which the kernel passed a job that it would otherwise have failed."""
+        results = self._results_of(op, kernel)
+        return max((each.tolerance for each in results if "tolerance" in each.warnings), default=None)
+
     def wins(self, op: str, kernel: Kernel) -> dict[str, float]:
         """The arguments of the cases that it won, each with what a call then costs."""
         latest = {each.args: each.timing for each in self._results_of(op, kernel) if each.edge is None}

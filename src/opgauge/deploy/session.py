@@ -124,6 +124,8 @@ class Session:
         best: dict[CallKey, tuple[float, Installed]] = {}
         for kernel in usable:
             installed = self._load(kernel, op)
+            if tolerance := self._evidence.needed_tolerance(op, kernel):
+                log.warning("%s is approximate: it passed %s only under --tolerance %g", kernel.name, op, tolerance)
             for args, cost_s in self._evidence.wins(op, kernel).items():
                 arguments = parse_arguments(args)
                 key = call_key(function, arguments.positional, arguments.keyword)

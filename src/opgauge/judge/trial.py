@@ -53,7 +53,7 @@ class Trial:
         # 2. Draw the inputs, and run the baseline and the oracle on them.
         reference, kernel = self._set_up()
         # 3. Call the kernel, and compare.
-        check = CorrectnessCheck(kernel, reference.operator, self._progress)
+        check = CorrectnessCheck(kernel, reference.operator, self._progress, tolerance=self._job.settings.tolerance)
         first = check.call(reference.inputs)
         self._note_errors(reference, first)
         check.compare(reference, first)

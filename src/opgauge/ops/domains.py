@@ -94,6 +94,18 @@ class Offsets(Domain):
 
 
 @dataclass(frozen=True)
+class GroupEnds(Domain):
+    """The ends of groups that divide `total` items, each at a multiple of `unit` except that the last is `total`.
+
+    Among three or more groups, an empty one always comes before one that is not empty.
+    """
+
+    is_elementwise = False
+    total: int
+    unit: int = 1
+
+
+@dataclass(frozen=True)
 class Derived(Domain):
     """Values that are not drawn, but computed from the other arguments by the rule's `derive`."""
 

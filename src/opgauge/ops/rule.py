@@ -36,7 +36,7 @@ class Rule:
     To add a rule, put it in `RULES` in one of the modules of `ops/aten/`, or in `ops/onnx/rules.py`.
 
     Functions in a rule get the call's arguments by name, as `a` above. `values` and `terms` run before any tensor
-    exists, so each tensor is a `TensorSpec`, with a shape and a dtype. `derive` and `canonical` get real tensors.
+    exists, so each tensor is a `TensorSpec`, with a shape and a dtype. The others get real tensors.
     """
 
     accuracy: Accuracy = Accuracy.ROUNDED
@@ -48,18 +48,28 @@ class Rule:
     terms: Callable[[Named], int] | None = None
     # Whether the rows of an output differ widely in magnitude, so that each needs a tolerance of its own.
     rows_differ_in_size: bool = False
+    # Whether it is a convolution, which a kernel may compute tile by tile, and on a GPU in TF32.
+    is_convolution: bool = False
     # Whether the caller asks for the output's strides, so that other strides are an error and not just a warning.
     names_strides: bool = False
     # Whether edge cases may give the inputs unusual strides. ONNX has none, and some baselines read out of bounds.
     takes_any_strides: bool = True
+    # Raises Unjudgeable for a call that the baseline would accept and then crash on.
+    require_safe: Callable[[Named], None] = lambda _: None
     # Computes the arguments whose domain is `Derived` from the others, usually by running the forward operator.
     derive: Callable[[Named], Mapping[str, Any]] = lambda _: {}
-    # Where several answers are right, as with ties in `argmax`, this maps the outputs to a form that all right
+    # Where several answers are right, as with ties in `topk`, this maps the outputs to a form that all right
     # answers share. It raises ValueError for outputs that cannot be right.
     canonical: Callable[[Named, list[Any]], list[Any]] | None = None
+    # For a random operator, this gives named tensors that relate one draw to the inputs. They must be distributed as
+    # the baseline's are. It raises ValueError for a draw that is impossible.
+    statistics: Callable[[Named, list[Any]], Mapping[str, Any]] = lambda *_: {}
     # How many of the first outputs are judged, where the rest are an implementation's private state. None is all.
     meaningful_outputs: int | None = None
     # The parameters that a call may overwrite with anything.
     scratch: frozenset[str] = frozenset()
     # Makes the oracle from the operator, where the operator itself refuses float64 or is wrong in it.
     oracle: Callable[[Any], Callable[..., Any]] = lambda function: function
+    # For a sum of products with integer operands, this stands in for the oracle on the floats' absolute values, and
+    # takes the integers' absolute values itself.
+    magnitude: Callable[..., Any] | None = None

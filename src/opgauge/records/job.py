@@ -22,6 +22,8 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     timing: bool
     # Whether to note the outputs' largest errors, which takes another pass over them.
     errors: bool = False
+    # The factor by which the allowance for floating-point error is scaled.
+    tolerance: float = 1.0
 
 
 class Environment(Struct, frozen=True, kw_only=True, dict=True):

@@ -90,6 +90,8 @@ class Result(Outcome, frozen=True, kw_only=True, omit_defaults=True):
     kernel: str
     edge: str | None = None
     seed: int
+    # The factor by which the allowance for floating-point error was scaled.
+    tolerance: float = 1.0
     device: str
     hardware: str
     reproduce: str

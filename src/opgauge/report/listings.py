@@ -28,6 +28,7 @@ RESULT_FIELDS = (
     *("worst", "warnings", "reproduce", "seed", "device", "hardware"),
     *_MORE_TIMING_FIELDS,
     "environment",
+    "tolerance",
 )
 
 

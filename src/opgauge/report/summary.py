@@ -18,6 +18,9 @@ EXAMPLES_SHOWN = 10
 MODELS_SHOWN = 3
 _WARNINGS = {
     "accuracy": "passed only because the baseline misses the error bound too",
+    "tolerance": "passed only under --tolerance",
+    "tf32": "passed at the precision of TF32, which PyTorch also uses for a float32 convolution",
+    "tiles": "passed with a NaN, an infinity or a rounding error spread over a tile, as Winograd and FFT spread them",
     "strides": "passed with other strides than the baseline's",
     "timing": "timed with launch gaps, because the call waits for the device",
 }

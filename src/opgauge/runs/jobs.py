@@ -1,5 +1,6 @@
 """From cases and kernels to jobs, and from a job's outcome to its result."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -21,6 +22,7 @@ class Scope:
     seed: int = 0
     timing: bool = True
     errors: bool = False
+    tolerance: float = 1.0
     # False leaves only the edge cases.
     recorded: bool = True
     # True for the usual edge cases, False for none, or the name of the only one to judge.
@@ -35,6 +37,8 @@ class Scope:
             raise OpgaugeError("other dtypes and huge cases are edge cases, which are turned off")
         if not -(2**63) <= self.seed < 2**63:
             raise OpgaugeError("the seed must fit in 64 bits")
+        if not (isinstance(self.tolerance, int | float) and 0 < self.tolerance <= sys.float_info.max):
+            raise OpgaugeError(f"the tolerance must be a finite number above 0, not {self.tolerance!r}")
 
 
 def listed_cases(cases: Iterable[Case]) -> list[Case]:
@@ -48,7 +52,7 @@ def listed_cases(cases: Iterable[Case]) -> list[Case]:
 
 def plan_jobs(cases: Sequence[Case], assigned: Mapping[str, Sequence[Kernel]], scope: Scope) -> list[Job]:
     """Kernel by kernel, which is the order of the results too."""
-    settings = Settings(seed=scope.seed, timing=scope.timing, errors=scope.errors)
+    settings = Settings(seed=scope.seed, timing=scope.timing, errors=scope.errors, tolerance=float(scope.tolerance))
     by_kernel: dict[Kernel, list[Job]] = {}
     for case, edge in _subjects([case for case in cases if case.op in assigned], scope):
         for kernel in assigned[case.op]:
@@ -66,6 +70,7 @@ def result_of(judged: JobOutcome, environment: Environment, reproduce: str = "")
         edge=job.edge,
         kernel=job.kernel.name,
         seed=job.settings.seed,
+        tolerance=job.settings.tolerance,
         device=environment.device,
         hardware=environment.hardware,
         environment=environment.described,

@@ -19,6 +19,7 @@ def reproduce_command(job: Job, device: str, run: Path, options: WorkerOptions, 
     command += [] if options.timeout == DEFAULT_TIMEOUT_S else ["--timeout", f"{options.timeout:g}"]
     command += ["--edge", job.edge] if job.edge else ["--no-edge"]
     command += [] if job.settings.timing else ["--no-timing"]
+    command += [] if job.settings.tolerance == 1 else ["--tolerance", repr(job.settings.tolerance).removesuffix(".0")]
     command += ["--warm-cache"] if options.warm_cache else []
     command += ["--ray", ray] if ray else []
     return shlex.join([*command, "--out", str(out), "--rerun"])

@@ -39,6 +39,8 @@ class Cuda(Runtime):
             )
         self.is_exclusive = compute_mode is ComputeMode.EXCLUSIVE
         self._warm_cache = warm_cache
+        # TORCH_ALLOW_TF32_CUBLAS_OVERRIDE, which NVIDIA's containers set, would make a float32 product a TF32 one.
+        torch.backends.cuda.matmul.allow_tf32 = False
 
     def environment(self) -> Environment:
         matmul = torch.backends.cuda.matmul

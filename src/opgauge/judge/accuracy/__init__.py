@@ -1,1 +1,1 @@
-"""How far a tensor may be from the oracle, and how far it is."""
+"""This package says how far a tensor may be from the oracle, and measures how far it is."""

@@ -1,4 +1,7 @@
-"""The baseline-relative tolerance: where the baseline misses the bound too, a kernel about as accurate passes."""
+"""The baseline-relative tolerance lets a kernel miss the bound where the baseline misses it about as far.
+
+This module compares only the sizes of the two errors. `checks/probes.py` then tests that they are of one kind.
+"""
 
 import math
 from collections.abc import Iterator
@@ -17,10 +20,12 @@ USABLE_ERROR = 0.25
 # the kernel, unless that is hopeless.
 MOST_RUNS = 100
 HOPELESS_FACTOR = 8
+# Any other baseline has one error for these inputs, which may be small by luck. So it is tried on other values.
+MOST_OTHER_DRAWS = 16
 
 
 def tolerating_error(actual: torch.Tensor, target: Target, baseline_runs: Iterator[torch.Tensor]) -> Error | None:
-    """The error of a run of the baseline that is about as far off as `actual`, if there is one."""
+    """Returns the error of a run of the baseline that is about as far off as `actual`, if there is one."""
     previous = None
     for baseline in islice(baseline_runs, MOST_RUNS):
         if previous is not None and same_values(baseline, previous):
@@ -34,11 +39,34 @@ def tolerating_error(actual: torch.Tensor, target: Target, baseline_runs: Iterat
     return None
 
 
+def tolerating_error_elsewhere(
+    error: Error, baseline: torch.Tensor, target: Target, other_draws: Iterator[tuple[torch.Tensor, Target]]
+) -> Error | None:
+    """Returns an error of the baseline's on other values that is about as large, if it misses the bound here too."""
+    here = measure_error(baseline, target)
+    if here.is_within_bound or not _is_yardstick(here, target) or error.factor > HOPELESS_FACTOR * here.factor:
+        return None
+    for answer, other in islice(other_draws, MOST_OTHER_DRAWS):
+        stock = measure_error(answer, other)
+        if _is_yardstick(stock, other) and _times(error, stock) <= BASELINE_FACTOR:
+            return stock
+    return None
+
+
+def _is_yardstick(stock: Error, target: Target) -> bool:
+    return target.bound is not None and stock.rms <= USABLE_ERROR * target.bound.signal
+
+
 def _excess(actual: torch.Tensor, baseline: torch.Tensor, target: Target) -> float:
-    """How many times the baseline's error this is, by whichever measure it is beyond the bound."""
+    """Returns the kernel's error as a multiple of the baseline's, on the same inputs."""
     own, stock = (measure_error(each, target, tolerated=baseline) for each in (actual, baseline))
     if target.bound is not None and stock.rms > USABLE_ERROR * target.bound.signal:
         from_baseline = measure_error(actual, replace(target, oracle=baseline.to(target.oracle.dtype)))
         return 1 if from_baseline.is_within_bound else math.inf
+    return _times(own, stock)
+
+
+def _times(own: Error, stock: Error) -> float:
+    """Divides one error by another, by whichever measure is beyond the bound."""
     measures = [(own.worst, stock.worst, 1), (own.rms, stock.rms, own.rms_limit)]
     return max((mine / theirs if theirs else math.inf for mine, theirs, limit in measures if mine > limit), default=0)

@@ -1,4 +1,4 @@
-"""The one rule for how far an element may be from the oracle. docs/accuracy.md gives the reasons."""
+"""The error bound is the one rule for how far an element may be from the oracle. The manual gives the reasons."""
 
 import math
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ import torch
 OUTPUT_STEPS = 4
 # Enough for the worst honest order, a sequential sum, with a margin of several standard deviations.
 ACCUMULATOR_STEPS = 2
+TF32_EPS = 2**-10
 TYPICAL_SAMPLE = 4096
 
 Block = tuple[slice, ...]
@@ -17,7 +18,7 @@ Block = tuple[slice, ...]
 
 @dataclass(frozen=True)
 class Bound:
-    """The error allowed in each element of a floating-point tensor that is computed, and not just moved."""
+    """A bound gives the error allowed in each element of a floating-point tensor that is computed, not just moved."""
 
     dtype: torch.dtype
     typical: float
@@ -28,11 +29,22 @@ class Bound:
     sensitivity: torch.Tensor | None = None
     # How far the typical size of each element's row is above `typical`, where rows differ.
     row_excess: torch.Tensor | None = None
+    # Whether the operands of a float32 product may have been rounded to TF32.
+    allows_tf32: bool = False
+    # The whole allowance is multiplied by this.
+    factor: float = 1.0
+
+    @property
+    def rounding(self) -> float:
+        """The relative error that is allowed for intermediate results in the output's dtype."""
+        # No honest kernel keeps intermediate results in 8 bits, and four such steps would pass nearly anything.
+        steps = 1 if self.dtype.itemsize == 1 else OUTPUT_STEPS
+        return steps * (TF32_EPS if self.allows_tf32 else torch.finfo(self.dtype).eps)
 
     @property
     def signal(self) -> float:
         """About how many allowances a typical element is."""
-        return 1 / (2 * OUTPUT_STEPS * torch.finfo(self.dtype).eps)
+        return 1 / (2 * self.rounding * self.factor)
 
     def allowance(self, expected: torch.Tensor, block: Block) -> torch.Tensor:
         output = torch.finfo(self.dtype)
@@ -41,20 +53,23 @@ class Bound:
         magnitude = root * self.typical if self.magnitude is None else self.magnitude[block]
         if self.sensitivity is not None:
             magnitude = magnitude + self.sensitivity[block]
-        rounding, summing = OUTPUT_STEPS * output.eps, ACCUMULATOR_STEPS * accumulator.eps
+        rounding, summing = self.rounding, ACCUMULATOR_STEPS * accumulator.eps
         # One subnormal step, or the accumulator's whole subnormal range, which GPUs may flush to zero.
         least = max(output.tiny * output.eps, accumulator.tiny)
         # rounding * (size + typical) + summing * (magnitude + root * size) + least, in few passes over memory.
         allowance = size.mul_(rounding + summing * root).add_(rounding * self.typical + least)
-        allowance.add_(magnitude, alpha=summing)
+        # TF32 rounds every term, and those errors add up like a random walk.
+        allowance.add_(magnitude, alpha=summing + (rounding / max(root, 1) if self.allows_tf32 else 0))
         if self.row_excess is not None:
             allowance.add_(self.row_excess[block], alpha=rounding)
+        if self.factor != 1:
+            allowance.mul_(self.factor)
         # A sum of nothing is exactly zero.
         return allowance if self.magnitude is None else allowance.masked_fill_(self.magnitude[block] == 0, 0)
 
 
 def typical_size(expected: torch.Tensor) -> float:
-    """The median size of its finite, nonzero elements: what an element that cancelled was made from."""
+    """Returns the median size of the finite, nonzero elements, which is what a cancelled element was made from."""
     if expected.numel() > TYPICAL_SAMPLE:
         expected = expected.take(_random_numbers(expected.device) % expected.numel())
     sizes = expected.cpu().abs().flatten()

@@ -1,4 +1,4 @@
-"""How far a tensor is from the oracle, in units of the allowance. Works in blocks, to spare memory."""
+"""This module measures how far a tensor is from the oracle, in allowances. It works in blocks, to spare memory."""
 
 import itertools
 import math
@@ -18,24 +18,34 @@ RMS_LIMIT = 1 / 8
 
 @dataclass(frozen=True)
 class Target:
-    """What one tensor should hold. Without a bound it must equal the rounded oracle."""
+    """A target says what one tensor should hold. Without a bound, the tensor must equal the rounded oracle."""
 
     label: str
     oracle: torch.Tensor
     bound: Bound | None
 
+    def scaled(self, factor: float) -> "Target":
+        """Returns the target with its allowance multiplied by `factor`. An exact one stays exact."""
+        return self if self.bound is None or factor == 1 else replace(self, bound=replace(self.bound, factor=factor))
+
 
 @dataclass(frozen=True)
 class Error:
-    """How far a tensor is from the oracle: the worst and the RMS error, each as a share of the allowance."""
+    """An error says how far a tensor is from the oracle, at worst and in RMS, each as a share of the allowance."""
 
     worst: float = 0.0
     rms: float = 0.0
     # The limit widens for a small tensor, whose mean is as noisy as its worst element.
     rms_limit: float = 1.0
+    # How many elements exceed their allowance.
     beyond: int = 0
-    # The worst one, if the error is beyond the bound.
+    # The worst element, if the error is beyond the bound.
     element: Element | None = None
+
+    @property
+    def factor(self) -> float:
+        """The least factor on the allowance that would put this error within the bound."""
+        return max(self.worst, self.rms / self.rms_limit)
 
     @property
     def is_within_bound(self) -> bool:
@@ -43,7 +53,7 @@ class Error:
 
 
 def measure_error(actual: torch.Tensor, target: Target, *, tolerated: torch.Tensor | None = None) -> Error:
-    """Where no allowance could cover an element, it is let off if `tolerated` holds the same value.
+    """Compares a tensor with its target. An element that no allowance could cover is let off if `tolerated` equals it.
 
     Each wait for a shared device costs a turn of every worker, so the blocks' figures are fetched together.
     """
@@ -72,7 +82,7 @@ def measure_error(actual: torch.Tensor, target: Target, *, tolerated: torch.Tens
 
 
 class _Compared:
-    """One block of a tensor, beside the oracle's."""
+    """One block of a tensor, together with the same block of the oracle."""
 
     def __init__(self, actual: torch.Tensor, target: Target, block: Block) -> None:
         self._target, self._block = target, block
@@ -113,7 +123,7 @@ class _Compared:
 
 
 def largest_errors(actual: torch.Tensor, oracle: torch.Tensor) -> tuple[float, float]:
-    """Absolute and relative, where they are finite."""
+    """Returns the largest absolute error and the largest relative error, of those that are finite."""
     largest = [[0.0, 0.0]]
     for block in _blocks(actual.shape, actual.device):
         expected = oracle[block].to(actual.device, torch.promote_types(oracle.dtype, torch.float64))
@@ -128,7 +138,7 @@ def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """For flat storages. Unlike values, bits tell NaNs and zeros apart."""
+    """Compares two flat storages. Unlike values, bits tell NaNs and signed zeros apart."""
     unit = torch.int64 if first.nbytes % 8 == 0 else torch.uint8
     return first.nbytes == 0 or torch.equal(first.view(unit), second.view(unit))
 
@@ -144,7 +154,7 @@ def _blocks(shape: torch.Size, device: torch.device) -> Iterator[Block]:
 
 
 def _comparable(tensor: torch.Tensor) -> torch.Tensor:
-    """In a dtype that PyTorch can compare. Booleans become bytes, as an unwritten one may be neither 0 nor 1."""
+    """Converts to a dtype that PyTorch can compare. Booleans become bytes, as an unwritten one may be any byte."""
     if tensor.dtype is torch.bool:
         return tensor.view(torch.uint8)
     if tensor.dtype is torch.complex32:

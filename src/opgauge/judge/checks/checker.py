@@ -1,22 +1,33 @@
-"""The named checks. Each compares what a kernel did with the reference."""
+"""This module holds the named checks, each of which compares what a kernel did with the reference."""
 
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from decimal import ROUND_CEILING, Context
 from functools import partial
+from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
-from opgauge.judge.accuracy.baseline_tolerance import tolerating_error
-from opgauge.judge.accuracy.compare import Error, Target, measure_error, same_bits
+from opgauge.judge.accuracy import tf32
+from opgauge.judge.accuracy.baseline_tolerance import tolerating_error, tolerating_error_elsewhere
+from opgauge.judge.accuracy.compare import Error, Target, measure_error, same_bits, same_values
+from opgauge.judge.accuracy.tiles import tiled_target
 from opgauge.judge.inputs.inputs import Input
 from opgauge.judge.inputs.layout import distinct_elements, fits_storage, same_strides, shares_memory
-from opgauge.judge.reference.reference import Effects, Reference, output_label
+from opgauge.judge.reference.reference import Effects, Reference, make_reference, output_label
+from opgauge.ops.rule import Accuracy, Named, Rule
+from opgauge.records.errors import Unjudgeable
 from opgauge.records.result import Element
+
+# Finds one tensor among the effects of any party's call.
+_Pick = Callable[[Effects], torch.Tensor]
 
 
 class Wrong(Exception):
-    """A failed check. `check` is its name in a result."""
+    """This is raised when a kernel fails a check. `check` is the name that the result gives."""
 
     def __init__(self, check: str, message: str, worst: Element | None = None) -> None:
         super().__init__(message)
@@ -25,14 +36,17 @@ class Wrong(Exception):
 
 
 class Checker:
-    """Compares one call's effects with the reference. It raises Wrong at the first failure, and gathers `warnings`.
+    """A checker compares one call's effects with the reference. It raises Wrong at the first failure.
 
-    A `strict` one makes no allowance for a baseline that misses the bound.
+    `tolerance` scales the allowance for floating-point error. A `strict` checker has no baseline-relative tolerance.
     """
 
-    def __init__(self, reference: Reference, *, strict: bool = False) -> None:
-        self._strict = strict
+    def __init__(self, reference: Reference, *, strict: bool = False, tolerance: float = 1.0) -> None:
+        # What is worth saying of a pass, by kind.
         self.warnings: dict[str, str] = {}
+        # The errors of the tensors that passed by the baseline-relative tolerance alone, by their labels.
+        self.to_probe: dict[str, Error] = {}
+        self._strict, self._tolerance = strict, tolerance
         self._reference = reference
         self._baseline = reference.baseline
 
@@ -44,7 +58,28 @@ class Checker:
             self._argument(kernel, position, original)
         for position, target in self._reference.outputs.items():
             self._values("values", partial(self._output, position), kernel, target)
+        if self._reference.is_random:
+            self._possible_draw(kernel)
         self._aliasing(kernel)
+
+    def check_tensor(self, kernel: Effects, label: str) -> None:
+        """Checks the values of only the output or the written argument that has this label."""
+        self._metadata(kernel)
+        for position, target in self._reference.outputs.items():
+            if target.label == label:
+                self._values("values", partial(self._output, position), kernel, target)
+        for position, target in self._reference.written.items():
+            if target.label == label:
+                self._values("mutation", partial(_argument_tensor, position), kernel, target)
+
+    def accept_under_tolerance(self, label: str, error: Error) -> bool:
+        """Says whether the tolerance covers an error that is beyond the usual bound, and warns if it does."""
+        if error.factor > max(self._tolerance, 1):
+            return False
+        self.warnings["tolerance"] = (
+            f"{label} passes only under --tolerance {self._tolerance:g}: it needs {_rounded_up(error.factor):g}"
+        )
+        return True
 
     def _label(self, position: int) -> str:
         return output_label(position, len(self._baseline.outputs))
@@ -85,7 +120,7 @@ class Checker:
             raise Wrong("out_of_bounds", f"memory beside {label} was written")
         target = self._reference.written.get(position)
         if target is not None:
-            self._values("mutation", lambda effects: effects.call.tensors[position], kernel, target)
+            self._values("mutation", partial(_argument_tensor, position), kernel, target)
         if same_bits(storage, original.storage):
             return
         if position not in self._reference.changing:
@@ -98,24 +133,97 @@ class Checker:
             if not same_bits(storage[~inside], original.storage[~inside]):
                 raise Wrong("out_of_bounds", f"memory between the elements of {label} was written")
 
-    def _values(self, check: str, pick: Callable[[Effects], torch.Tensor], kernel: Effects, target: Target) -> None:
-        actual = pick(kernel)
+    def _values(self, check: str, pick: _Pick, kernel: Effects, target: Target) -> None:
+        # A larger tolerance is tried last, so that a pass can say whether it was needed.
+        actual, target = pick(kernel), target.scaled(min(self._tolerance, 1))
         error = measure_error(actual, target)
         if error.is_within_bound:
             return
-        baseline_error = None if self._strict else tolerating_error(actual, target, map(pick, self._baseline_runs()))
+        loosest, least = target, error
+        for kind, loosest, warning in self._convolution_targets(actual, target, pick):
+            least = measure_error(actual, loosest)
+            if least.is_within_bound:
+                self.warnings[kind] = f"{target.label} {warning}"
+                return
+        if self._is_like_the_baseline(actual, target, error, pick):
+            if not same_values(actual, pick(self._baseline)):
+                self.to_probe[target.label] = least
+        elif not self.accept_under_tolerance(target.label, least):
+            advice = self._advice(actual, loosest, least)
+            raise Wrong(check, f"{target.label} is wrong: {_describe(least, actual)}{advice}", least.element)
+
+    def _convolution_targets(
+        self, actual: torch.Tensor, target: Target, pick: _Pick
+    ) -> Iterator[tuple[str, Target, str]]:
+        """Yields ever looser targets for what stock convolutions do too, each with a warning's kind and text."""
+        operator, inputs = self._reference.operator, self._reference.inputs
+        if not operator.rule.is_convolution:
+            return
+
+        def ask_oracle(change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+            call = inputs.wide_copy()
+            positional, keyword = tree_map_only(torch.Tensor, change, (call.positional, call.keyword))
+            return pick(Effects.of(call, operator.oracle(*positional, **keyword)))
+
+        tiled = tiled_target(actual, target, self._baseline.call.tensors, ask_oracle)
+        yield "tiles", tiled, "is right only up to what tiled algorithms and padding do to non-finite or large values"
+        if tf32.is_float32(target) and actual.device.type in tf32.TF32_DEVICES:
+            yield "tf32", tf32.tf32_target(tiled), "has the precision of TF32, PyTorch's default for a convolution"
+
+    def _is_like_the_baseline(self, actual: torch.Tensor, target: Target, error: Error, pick: _Pick) -> bool:
+        """Applies the baseline-relative tolerance, and warns if the kernel passes by it."""
+        if self._strict:
+            return False
+        baseline_error = tolerating_error(actual, target, map(pick, self._baseline_runs()))
         if baseline_error is None:
-            raise Wrong(check, f"{target.label} is wrong: {_describe(error, actual)}", error.element)
+            draws = self._other_draws(target.label, pick)
+            baseline_error = tolerating_error_elsewhere(error, pick(self._baseline), target, draws)
+        if baseline_error is None or self._is_held_to_float32(target):
+            return False
         self.warnings["accuracy"] = (
             f"{target.label} misses the bound, but so does the baseline: the kernel's error is "
             f"{_size(error)}, the baseline's {_size(baseline_error)}"
         )
+        return True
+
+    def _is_held_to_float32(self, target: Target) -> bool:
+        """The bound covers a float32 matrix product in any order, so a baseline that misses it is not in float32."""
+        rule = self._reference.operator.rule
+        return rule.accuracy is Accuracy.SUM and not rule.is_convolution and self._multiplies_in_float32(target)
+
+    def _multiplies_in_float32(self, target: Target) -> bool:
+        operator, call = self._reference.operator, self._baseline.call
+        floats = {each.dtype for each in call.tensors if each.is_floating_point()}
+        if not tf32.is_float32(target) or floats != {torch.float32}:
+            return False
+        return operator.cost(operator.bind(call.positional, call.keyword), self._baseline.outputs).matrix_flops > 0
+
+    def _advice(self, actual: torch.Tensor, target: Target, error: Error) -> str:
+        """Says what would let an approximate answer pass. One that is as far off as the values are large gets none."""
+        if target.bound is None or not error.factor < target.bound.signal:
+            return ""
+        advice = f"; this call would pass with --tolerance {_rounded_up(error.factor * target.bound.factor):g}"
+        if self._multiplies_in_float32(target) and tf32.has_tf32_size(actual, target, error):
+            return f"; the error has the size of TF32, which tl.dot uses unless input_precision='ieee'{advice}"
+        return advice
+
+    def _possible_draw(self, kernel: Effects) -> None:
+        operator, call = self._reference.operator, self._reference.inputs.copy()
+        draw_statistics(operator.rule, operator.bind(call.positional, call.keyword), kernel.outputs)
 
     def _baseline_runs(self) -> Iterator[Effects]:
         yield self._baseline
         while True:
             call = self._reference.inputs.copy()
             yield Effects.of(call, call.run(self._reference.operator.baseline))
+
+    def _other_draws(self, label: str, pick: _Pick) -> Iterator[tuple[torch.Tensor, Target]]:
+        """Yields the baseline's answer and its target, each time for other values."""
+        with suppress(Unjudgeable):
+            for turn in itertools.count():
+                other = make_reference(self._reference.operator, self._reference.inputs.renewed(turn))
+                [target] = (each for each in (*other.outputs.values(), *other.written.values()) if each.label == label)
+                yield pick(other.baseline), target.scaled(min(self._tolerance, 1))
 
     def _output(self, position: int, effects: Effects) -> torch.Tensor:
         try:
@@ -151,6 +259,22 @@ class Checker:
             now, then = kernel.outputs[position], earlier.outputs[before]
             if shares_memory(now, then) and not any(shares_memory(now, each) for each in kernel.call.storages):
                 raise Wrong("aliasing", f"{self._label(position)} shares memory with an earlier call's output")
+
+
+def draw_statistics(rule: Rule, arguments: Named, outputs: list[Any]) -> dict[str, torch.Tensor]:
+    """Returns the rule's statistics of a random operator's draw, or raises Wrong for one that is impossible."""
+    try:
+        return dict(rule.statistics(arguments, outputs))
+    except ValueError as error:
+        raise Wrong("distribution", f"its draw is impossible: {error}") from None
+
+
+def _argument_tensor(position: int, effects: Effects) -> torch.Tensor:
+    return effects.call.tensors[position]
+
+
+def _rounded_up(factor: float) -> float:
+    return float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(factor))
 
 
 def _must(share: bool) -> str:

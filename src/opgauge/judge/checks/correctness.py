@@ -6,7 +6,8 @@ import torch
 
 from opgauge.judge.accuracy.compare import same_values
 from opgauge.judge.candidate.interface import BoundKernel
-from opgauge.judge.checks.checker import Checker, Wrong
+from opgauge.judge.checks.checker import Checker, Wrong, draw_statistics
+from opgauge.judge.checks.probes import Probing
 from opgauge.judge.checks.randomness import check_distribution
 from opgauge.judge.inputs.inputs import Call, Inputs
 from opgauge.judge.progress import Progress
@@ -21,7 +22,7 @@ _LATE_WORK = {"stream": "another stream, which the caller's does not wait for", 
 class CorrectnessCheck:
     """The checked calls of one job. Each method raises Wrong at the first failure."""
 
-    def __init__(self, kernel: BoundKernel, operator: Operator, progress: Progress) -> None:
+    def __init__(self, kernel: BoundKernel, operator: Operator, progress: Progress, *, tolerance: float = 1.0) -> None:
         # What is worth saying of a pass, by kind.
         self.warnings: dict[str, str] = {}
         # The operator that the kernel handed its work to, if it did.
@@ -29,6 +30,9 @@ class CorrectnessCheck:
         # The host's time in each watched call.
         self.call_times: list[float] = []
         self._kernel, self._operator, self._progress = kernel, operator, progress
+        self._tolerance = tolerance
+        # The labels of the tensors that have passed their probes.
+        self._probed: set[str] = set()
 
     def call(self, inputs: Inputs, *, after: Effects | None = None) -> Effects:
         """Calls the kernel under watch, on a guarded copy of the inputs; `after` an earlier call, at its addresses."""
@@ -46,26 +50,43 @@ class CorrectnessCheck:
         return Effects.of(call, seen.returned)
 
     def compare(self, reference: Reference, effects: Effects, *, earlier: Effects | None = None) -> None:
-        checker = Checker(reference)
+        checker = Checker(reference, tolerance=self._tolerance)
         with self._progress.during(Phase.COMPARE), torch.no_grad():
             checker.check(effects, earlier=earlier)
+        for label in checker.to_probe:
+            if label not in self._probed:
+                self._probe(reference, checker, label)
         self.warnings = checker.warnings | self.warnings
+
+    def _probe(self, reference: Reference, checker: Checker, label: str) -> None:
+        probing = Probing(
+            reference=reference, label=label, tolerance=self._tolerance, call_kernel=self.call, progress=self._progress
+        )
+        try:
+            self.warnings = probing.run() | self.warnings
+        except Wrong as wrong:
+            is_inexact = wrong.check in ("values", "mutation")
+            if not (is_inexact and checker.accept_under_tolerance(label, checker.to_probe[label])):
+                raise
+        else:
+            self._probed.add(label)
 
     def compare_draws(self, reference: Reference) -> None:
         """For a random operator, which has no single right answer."""
+        untouched, count = reference.inputs.copy(), len(reference.baseline.outputs)
+        arguments = self._operator.bind(untouched.positional, untouched.keyword)
 
-        def draw(run: Callable[[Call], object]) -> list[torch.Tensor]:
+        def draw(run: Callable[[Call], object]) -> dict[str, torch.Tensor]:
             self._progress.heartbeat()
             call = reference.inputs.copy()
             outputs = Effects.of(call, run(call)).outputs
-            return [outputs[position] for position in reference.defined_outputs]
+            labelled = {output_label(position, count): outputs[position] for position in reference.defined_outputs}
+            return labelled | draw_statistics(self._operator.rule, arguments, outputs)
 
-        labels = [output_label(position, len(reference.baseline.outputs)) for position in reference.defined_outputs]
         with self._progress.during(Phase.KERNEL):
             check_distribution(
                 lambda: draw(self._kernel.call_unwatched),
                 lambda: draw(lambda call: call.run(self._operator.baseline)),
-                labels,
             )
 
     def second_call(self, inputs: Inputs, first: Effects) -> None:

@@ -1,4 +1,4 @@
-"""Compares a random operator's draws with the baseline's, since it has no single right answer."""
+"""This module compares a random operator's draws with the baseline's, since it has no single right answer."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,21 +7,23 @@ import torch
 
 from opgauge.judge.checks.checker import Wrong
 
-# For each of the three comparisons of each tensor.
+# The chance that an honest kernel fails, for each of the three comparisons of each tensor.
 FALSE_ALARM = 1e-9
 SAMPLES = 100_000
 MOST_PAIRS_OF_CALLS = 500
 
-Draw = Callable[[], list[torch.Tensor]]
+# Makes one call, and gives the tensors to compare by their labels.
+Draw = Callable[[], dict[str, torch.Tensor]]
 
 
-def check_distribution(kernel: Draw, baseline: Draw, labels: list[str]) -> None:
-    """Two-sample Kolmogorov-Smirnov tests, whose bound holds for any distribution, discrete ones too."""
-    size = max((tensor.numel() for tensor in baseline()), default=0)
+def check_distribution(kernel: Draw, baseline: Draw) -> None:
+    """Runs two-sample Kolmogorov-Smirnov tests, whose bound holds for any distribution, discrete ones too."""
+    sizes = {label: tensor.numel() for label, tensor in baseline().items()}
+    size = max(sizes.values(), default=0)
     if size == 0:
         return
     calls = 2 * min(math.ceil(SAMPLES / min(size, SAMPLES // 4)), MOST_PAIRS_OF_CALLS)
-    for label, own, stock in zip(labels, _sample(kernel, calls), _sample(baseline, calls), strict=True):
+    for label, own, stock in zip(sizes, _sample(kernel, calls), _sample(baseline, calls), strict=True):
         # Two honest kernels may round one value differently, which would shift all of its mass.
         slack = (
             4 * torch.finfo(stock.dtype).eps * float(stock.abs().nan_to_num(0, 0).max())
@@ -40,18 +42,18 @@ def check_distribution(kernel: Draw, baseline: Draw, labels: list[str]) -> None:
 
 
 def _sample(draw: Draw, calls: int) -> list[torch.Tensor]:
-    """For each tensor, a row for each call. A large tensor gives its two ends."""
+    """Returns a matrix for each tensor, with a row for each call. A large tensor gives only its two ends."""
     half = SAMPLES // 8
 
     def ends(flat: torch.Tensor) -> torch.Tensor:
         return flat.clone() if len(flat) <= 2 * half else torch.cat([flat[:half], flat[-half:]])
 
-    rows = [[ends(tensor.flatten()) for tensor in draw()] for _ in range(calls)]
+    rows = [[ends(tensor.flatten()) for tensor in draw().values()] for _ in range(calls)]
     return [torch.stack(column).cpu() for column in zip(*rows, strict=True)]
 
 
 def _views(draws: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
-    """Differences are of disjoint pairs, which keeps the samples independent."""
+    """Yields the named samples to compare. Differences are of disjoint pairs, which keeps the samples independent."""
     pairs = draws.shape[1] // 2 * 2
     yield "the values", draws
     yield "the changes from one call to the next", draws[::2] - draws[1::2]

@@ -83,6 +83,13 @@ class Inputs:
         renewed._derive()
         return renewed
 
+    def with_values(self, values: Callable[[Input], torch.Tensor]) -> "Inputs":
+        """Returns inputs in which each tensor has the storage that `values` gives for it."""
+        changed = copy.copy(self)
+        changed.originals = [replace(each, storage=values(each)) for each in self.originals]
+        changed._derive()
+        return changed
+
     def copy(self) -> Call:
         return self._call([each.storage.clone() for each in self.originals])
 

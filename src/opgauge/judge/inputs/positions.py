@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from opgauge.ops.domains import Coordinates, DistinctIndex, Domain, Offsets
+from opgauge.ops.domains import Coordinates, DistinctIndex, Domain, GroupEnds, Offsets
 from opgauge.records.arguments import TensorSpec, contiguous_strides
 from opgauge.records.errors import Unjudgeable
 
@@ -26,6 +26,15 @@ def draw_positions(spec: TensorSpec, domain: Domain, generator: torch.Generator)
         starts[0] = 0
         starts[2:3] = starts[1 : min(2, spec.numel - 1)]
         return starts.index_fill_(0, starts.new_tensor([-1]), domain.total) if domain.closed else starts
+    if isinstance(domain, GroupEnds):
+        has_empty = spec.numel >= 3
+        cuts = below(domain.total // domain.unit + 1, spec.numel - 1 - has_empty).sort().values * domain.unit
+        if has_empty:
+            # A group's start, taken twice, puts an empty group before it. The group of a random item is not empty.
+            starts = torch.cat([cuts.new_zeros(1), cuts])
+            start = starts[torch.searchsorted(cuts, below(max(domain.total, 1), 1), right=True)]
+            cuts = torch.cat([cuts, start]).sort().values
+        return torch.cat([cuts, cuts.new_tensor([domain.total])]).view(spec.shape)
     assert isinstance(domain, Coordinates | DistinctIndex)
     if domain.axis is None:
         assert isinstance(domain, DistinctIndex)

@@ -97,13 +97,15 @@ def _reference(operator: Operator, inputs: Inputs) -> Reference:
     def answer(effects: Effects) -> list[Any]:
         return [*effects.comparable(operator), *(effects.call.tensors[i] for i in sorted(judged_inputs))]
 
-    def ask_oracle(call: Call) -> list[Any]:
-        return answer(_effects("the float64 oracle", operator.oracle, call))
+    def ask_oracle(call: Call, instead: Callable[..., Any] | None = None) -> list[Any]:
+        return answer(_effects("the float64 oracle", instead or operator.oracle, call))
 
     judged_inputs = {i for i in reference.changing if inputs.originals[i].parameter not in rule.scratch}
     stock, wide = answer(baseline), ask_oracle(inputs.wide_copy())
     magnitudes: list[Any] = (
-        ask_oracle(_absolute(inputs.wide_copy())) if rule.accuracy is Accuracy.SUM else [None] * len(wide)
+        ask_oracle(_absolute(inputs.wide_copy()), rule.magnitude)
+        if rule.accuracy is Accuracy.SUM
+        else [None] * len(wide)
     )
     terms = rule.terms(inputs.named) if rule.terms else _likely_terms(reference)
     is_stretched = inputs.variation.scale > 1 or inputs.variation.shift != 0
@@ -135,6 +137,7 @@ def _reference(operator: Operator, inputs: Inputs) -> Reference:
 
 def _observe_baseline(operator: Operator, inputs: Inputs) -> Reference:
     call = inputs.copy()
+    operator.rule.require_safe(operator.bind(call.positional, call.keyword))
     before = _generator_states() if operator.may_be_random else []
     baseline = _effects("the baseline", operator.baseline, call)
     is_random = operator.may_be_random and not all(map(torch.equal, before, _generator_states()))

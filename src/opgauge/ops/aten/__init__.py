@@ -8,7 +8,18 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from opgauge.ops.aten import arithmetic, attention, backward, creation, grouped, indexing, movement, selection
+from opgauge.ops.aten import (
+    arithmetic,
+    attention,
+    backward,
+    creation,
+    grouped,
+    indexing,
+    movement,
+    quantised,
+    random,
+    selection,
+)
 from opgauge.ops.aten.costs import COSTS
 from opgauge.ops.aten.dropped import DROPPED
 from opgauge.ops.cost import plain_cost
@@ -17,7 +28,7 @@ from opgauge.ops.rule import Rule
 from opgauge.records.arguments import Arguments, Dtype
 from opgauge.records.errors import Unjudgeable
 
-_FAMILIES = (arithmetic, attention, backward, creation, grouped, indexing, movement, selection)
+_FAMILIES = (arithmetic, attention, backward, creation, grouped, indexing, movement, quantised, random, selection)
 # Rules go by the operator's name without overload or trailing underscore, so `add` stands for `add_.Tensor` too.
 _RULES: dict[str, Rule] = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}
 # Arbitrary integers in these parameters would send even the baseline outside its tensors.

@@ -9,7 +9,7 @@ from opgauge.records.arguments import TensorSpec
 
 _SUMS = """
     _adaptive_avg_pool2d _adaptive_avg_pool2d_backward addmm addmv avg_pool2d baddbmm bmm col2im
-    convolution_backward cumsum dot im2col_backward mean mm mv reflection_pad2d_backward sum unfold_backward
+    cumsum dot im2col_backward mean mm mv reflection_pad2d_backward sum unfold_backward
     upsample_nearest2d_backward
 """
 
@@ -47,7 +47,10 @@ def _power(a: Named) -> dict[str, Domain]:
 
 RULES = {
     **dict.fromkeys(_SUMS.split(), Rule(accuracy=Accuracy.SUM)),
-    "convolution": Rule(accuracy=Accuracy.SUM, terms=lambda a: a.weight.numel // max(a.weight.shape[0], 1)),
+    "convolution": Rule(
+        accuracy=Accuracy.SUM, terms=lambda a: a.weight.numel // max(a.weight.shape[0], 1), is_convolution=True
+    ),
+    "convolution_backward": Rule(accuracy=Accuracy.SUM, is_convolution=True),
     **dict.fromkeys(["log", "log2", "log10", "log1p", "rsqrt", "sqrt"], _fixed(self=Positive())),
     "reciprocal": _fixed(self=Nonzero()),
     **dict.fromkeys(["div", "floor_divide", "fmod", "remainder"], _fixed(other=Nonzero())),

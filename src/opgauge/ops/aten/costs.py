@@ -158,6 +158,10 @@ COSTS: dict[str, CostModel] = {
     "bernoulli": lambda a, _: Cost(read={"self": 0} if hasattr(a, "p") else {}),
     "_sparse_coo_tensor_with_dims_and_tensors": _unread("indices", "values"),
     **dict.fromkeys(["mm", "_int_mm", "_scaled_mm"], _product(aten.mm, "self", "mat2")),
+    **dict.fromkeys(
+        ["_weight_int8pack_mm", "_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu"],
+        lambda a, outputs: Cost(matrix_flops=2 * outputs[0].numel() * a.self.shape[-1]),
+    ),
     "bmm": _product(aten.bmm, "self", "mat2"),
     "_grouped_mm": _grouped_product,
     "addmm": _product(aten.addmm, "self", "mat1", "mat2"),

@@ -4,25 +4,23 @@ Its argument `offs` cuts a matrix into parts, one for each group, by giving the 
 """
 
 import itertools
-import random
 
 import torch
 from torch import Tensor
 
-from opgauge.ops.domains import Derived
+from opgauge.ops.domains import Domain, GroupEnds
 from opgauge.ops.rule import Accuracy, Named, Rule
 
 # On a GPU, a part that is not made of whole rows must be a multiple of this many bytes.
 ALIGNMENT = 16
 
 
-def _ends(a: Named) -> dict[str, Tensor]:
-    """Draws offsets that cut the whole matrix into parts of uneven sizes."""
-    cuts_rows = a.self.dim() == 2 and a.mat2.dim() == 3
-    total = a.self.shape[0] if cuts_rows else a.mat2.shape[0 if a.self.dim() == 2 else 1]
-    unit, chance = 1 if cuts_rows else ALIGNMENT // a.self.element_size(), random.Random(total)
-    ends = sorted(unit * chance.randint(0, total // unit) for _ in range(len(a.offs) - 1))
-    return {"offs": a.offs.new_tensor([*ends, total])}
+def _ends(a: Named) -> dict[str, Domain]:
+    if len(a.self.shape) == 2 and len(a.mat2.shape) == 3:
+        return {"offs": GroupEnds(a.self.shape[0])}
+    if len(a.mat2.shape) != 2:
+        return {}
+    return {"offs": GroupEnds(a.mat2.shape[0 if len(a.self.shape) == 2 else 1], ALIGNMENT // a.self.dtype.itemsize)}
 
 
 def _group_by_group(
@@ -42,8 +40,7 @@ def _group_by_group(
 RULES = {
     "_grouped_mm": Rule(
         accuracy=Accuracy.SUM,
-        values=lambda _: {"offs": Derived()},
-        derive=_ends,
+        values=_ends,
         terms=lambda a: a.self.shape[-1],
         oracle=lambda _: _group_by_group,
     )

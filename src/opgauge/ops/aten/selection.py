@@ -1,8 +1,10 @@
 """Rules for operators that return indices, such as `argmax` and `sort`.
 
-Ties may go either way, so an index is judged by the value that it picks from the input.
+They follow PyTorch's documentation on ties. It promises the first of equal values for `argmax`, `argmin`, `max`, `min`
+and a stable sort. Everywhere else a tie may go either way, so an index is judged by the value that it picks.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,7 +22,7 @@ def _picked(source: torch.Tensor, dim: int, indices: torch.Tensor) -> torch.Tens
 
 
 def _reduced(a: Named, outputs: list[Any]) -> list[Any]:
-    """Replaces the indices of max, min, argmax or argmin with their values. Some overloads return no index."""
+    """Replaces the indices of a reduction such as `median` with their values. Some overloads return no index."""
     if not hasattr(a, "dim") or a.self.dim() == 0:
         return outputs
     source, dim = (a.self.flatten(), 0) if a.dim is None else (a.self, a.dim)
@@ -29,35 +31,70 @@ def _reduced(a: Named, outputs: list[Any]) -> list[Any]:
     return [*outputs[:-1], _picked(source, dim, outputs[-1].reshape(shape)).view(outputs[-1].shape)]
 
 
-def _ranked(a: Named, outputs: list[Any]) -> list[Any]:
-    """Replaces the indices of topk or sort with their values, unless a stable sort leaves only one right answer."""
+def _first_of_equals(a: Named, outputs: list[Any]) -> list[Any]:
+    """Keeps the indices of max, min, argmax or argmin. No NaN equals another, so the index of any NaN becomes -1."""
+    if not hasattr(a, "dim") or a.self.dim() == 0:
+        return outputs
+    return [*outputs[:-1], outputs[-1].masked_fill(_reduced(a, outputs)[-1].isnan(), -1)]
+
+
+def _running(a: Named, outputs: list[Any]) -> list[Any]:
+    """Replaces the indices of cummax or cummin with their values, and checks that none points ahead."""
     values, indices = outputs
+    if a.self.dim() == 0:
+        return outputs
+    if (indices.movedim(a.dim, -1) > torch.arange(a.self.shape[a.dim], device=indices.device)).any():
+        raise ValueError("an index points past its own position")
+    return [values, _picked(a.self, a.dim, indices)]
+
+
+def _ranked(a: Named, outputs: list[Any]) -> list[Any]:
+    """Replaces the indices of topk, sort or argsort with their values. A stable sort has only one right answer."""
+    indices = outputs[-1]
     if a.self.dim() == 0 or getattr(a, "stable", False):
         return outputs
     picked = _picked(a.self, a.dim, indices)
     if (indices.sort(a.dim).values.diff(dim=a.dim) == 0).any():
         raise ValueError("an index is repeated")
     if getattr(a, "sorted", True):
-        return [values, picked]
-    values, order = values.sort(a.dim)
+        return [*outputs[:-1], picked]
+    values, order = outputs[0].sort(a.dim)
     return [values, picked.gather(a.dim, order)]
 
 
-def _pooled(a: Named, outputs: list[Any]) -> list[Any]:
-    """Replaces the indices of max pooling with their values, and checks that each lies in its own window."""
-    values, indices = outputs
-    picked = _picked(a.self.flatten(-2), -1, indices.flatten(-2)).view(indices.shape)
-    width = a.self.shape[-1]
-    for dim, coordinate in ((-2, indices // width), (-1, indices % width)):
-        size, stride, padding, dilation = (
-            each if isinstance(each, int) else each[dim % len(each)]
-            for each in (a.kernel_size, a.stride or a.kernel_size, a.padding, a.dilation)
-        )
-        starts = torch.arange(indices.shape[dim], device=indices.device) * stride - padding
-        within = coordinate - (starts[:, None] if dim == -2 else starts)
-        if ((within < 0) | (within >= size * dilation) | (within % dilation != 0)).any():
-            raise ValueError("an index is outside its window")
-    return [values, picked]
+def _in_sliding_window(a: Named, dim: int, found: torch.Tensor) -> torch.Tensor:
+    size, stride, padding, dilation = (
+        each if isinstance(each, int) else each[dim % len(each)]
+        for each in (a.kernel_size, a.stride or a.kernel_size, a.padding, a.dilation)
+    )
+    within = found - (torch.arange(found.shape[-1], device=found.device) * stride - padding)
+    inside: torch.Tensor = (within >= 0) & (within < size * dilation) & (within % dilation == 0)
+    return inside
+
+
+def _in_adaptive_window(a: Named, dim: int, found: torch.Tensor) -> torch.Tensor:
+    size, count = a.self.shape[dim], found.shape[-1]
+    window = torch.arange(count, device=found.device)
+    inside: torch.Tensor = ((found + 1) * count > window * size) & (found * count < (window + 1) * size)
+    return inside
+
+
+def _pooling(dims: int, in_window: Callable[[Named, int, torch.Tensor], torch.Tensor]) -> Rule:
+    """A rule for max pooling over the last `dims` dimensions, in which each index must lie in its own window.
+
+    `in_window` gets a dimension and the indices' coordinates along it, with that dimension moved to the end.
+    """
+
+    def canonical(a: Named, outputs: list[Any]) -> list[Any]:
+        values, indices = outputs
+        picked = _picked(a.self.flatten(-dims), -1, indices.flatten(-dims)).view(indices.shape)
+        for dim in range(-1, -dims - 1, -1):
+            if not in_window(a, dim, (indices % a.self.shape[dim]).movedim(dim, -1)).all():
+                raise ValueError("an index is outside its window")
+            indices = indices // a.self.shape[dim]
+        return [values, picked]
+
+    return Rule(accuracy=Accuracy.EXACT, canonical=canonical)
 
 
 def _pooling_indices(a: Named) -> dict[str, torch.Tensor]:
@@ -67,9 +104,12 @@ def _pooling_indices(a: Named) -> dict[str, torch.Tensor]:
 
 
 RULES = {
-    **dict.fromkeys(["max", "min", "argmax", "argmin"], Rule(accuracy=Accuracy.EXACT, canonical=_reduced)),
-    **dict.fromkeys(["topk", "sort"], Rule(accuracy=Accuracy.EXACT, canonical=_ranked)),
-    "max_pool2d_with_indices": Rule(accuracy=Accuracy.EXACT, canonical=_pooled),
+    **dict.fromkeys(["max", "min", "argmax", "argmin"], Rule(accuracy=Accuracy.EXACT, canonical=_first_of_equals)),
+    **dict.fromkeys(["median", "nanmedian", "kthvalue", "mode"], Rule(accuracy=Accuracy.EXACT, canonical=_reduced)),
+    **dict.fromkeys(["cummax", "cummin"], Rule(accuracy=Accuracy.EXACT, canonical=_running)),
+    **dict.fromkeys(["topk", "sort", "argsort"], Rule(accuracy=Accuracy.EXACT, canonical=_ranked)),
+    **{f"max_pool{dims}d_with_indices": _pooling(dims, _in_sliding_window) for dims in (1, 2, 3)},
+    **{f"adaptive_max_pool{dims}d": _pooling(dims, _in_adaptive_window) for dims in (1, 2, 3)},
     "max_pool2d_with_indices_backward": Rule(
         accuracy=Accuracy.SUM, values=lambda _: {"indices": Derived()}, derive=_pooling_indices
     ),

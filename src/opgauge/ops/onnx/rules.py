@@ -75,7 +75,8 @@ _RULES = {
     **dict.fromkeys(_EXACT.split(), Rule(accuracy=Accuracy.EXACT)),
     **dict.fromkeys(_SUMS.split(), Rule(accuracy=Accuracy.SUM)),
     **dict.fromkeys(_POINTWISE.split(), Rule(terms=lambda _: 1)),
-    "Conv": Rule(accuracy=Accuracy.SUM, terms=lambda a: math.prod(a.W.shape[1:])),
+    "Conv": Rule(accuracy=Accuracy.SUM, terms=lambda a: math.prod(a.W.shape[1:]), is_convolution=True),
+    "ConvTranspose": Rule(accuracy=Accuracy.SUM, is_convolution=True),
 }
 
 
