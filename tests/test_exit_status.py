@@ -20,7 +20,9 @@ def after(prelude, *arguments):
         "import os, signal, sys, time\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
         f"{prelude}\nfrom opgauge.cli import main\nsys.exit(main())"
     )
-    return subprocess.run([sys.executable, "-c", script, *map(str, arguments)], capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, "-c", script, *map(str, arguments)], capture_output=True, text=True, timeout=120
+    )
 
 
 def while_listing(body):
@@ -101,6 +103,16 @@ def test_ctrl_c_during_an_import(module):
 )
 def test_ctrl_c_that_a_library_disguises_or_swallows(body):
     done = while_listing(body)
+    assert (done.returncode, done.stderr.strip()) == (130, "opgauge: interrupted.")
+
+
+def test_ctrl_c_stops_an_endless_query():
+    trap = (
+        "import threading, opgauge.report.sql\n"
+        "press = threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT))\n"
+        "opgauge.report.sql._result_rows = lambda _: press.start() or []"
+    )
+    done = after(trap, "sql", f"SELECT count(*) FROM range({10**15})", "starter")
     assert (done.returncode, done.stderr.strip()) == (130, "opgauge: interrupted.")
 
 

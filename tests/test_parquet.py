@@ -6,6 +6,7 @@ import sys
 import pyarrow
 import pyarrow.parquet
 import pytest
+from support import json_rows
 
 from opgauge import OpgaugeError, load_cases
 
@@ -90,3 +91,4 @@ def test_a_case_is_synthetic_only_if_all_its_rows_are(tmp_path):
     path = write(tmp_path / "a.parquet", args=[RELU, RELU, other, other], is_synthetic=[True, False, True, True])
     assert [case.synthetic for case in load_cases(path, synthetic=True)] == [False, True]
     assert [case.synthetic for case in load_cases(path)] == [False]
+    assert ["synthetic" in row for row in json_rows("cases", path, "--synthetic")] == [False, False]

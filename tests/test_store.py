@@ -1,5 +1,6 @@
-"""A run folder keeps every model's calls, and works on a network file system."""
+"""A run folder keeps every model's calls, and works on an old SQLite and on a network file system."""
 
+import re
 import sqlite3
 from contextlib import closing
 from types import SimpleNamespace
@@ -52,6 +53,23 @@ def test_runs_and_sources_are_explored_together(tmp_path):
     assert json_rows("sql", "SELECT count, calls FROM cases JOIN results ON id = case_id", *sources) == [
         {"count": 12, "calls": {"a": 5, "b": 5, "c": 1, "d": 1}}
     ]
+
+
+def test_no_statement_needs_an_sqlite_after_3_24(tmp_path, monkeypatch):
+    statements, connect = [], sqlite3.connect
+
+    def traced(*arguments, **options):
+        database = connect(*arguments, **options)
+        database.set_trace_callback(statements.append)
+        return database
+
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    cases = api.load_cases(trace(tmp_path, "a", 1))
+    results = api.run(cases, kernels="aten", device="cpu", timing=False, edge=False, out=tmp_path / "run")
+    assert api.load_results(tmp_path / "run") == results
+    sql = re.sub("'[^']*'", "", "\n".join(statements))
+    assert "ON CONFLICT (" in sql
+    assert not re.search(r"ON CONFLICT DO UPDATE|RETURNING|STRICT|sqlite_schema|->|\bOVER\b|(RIGHT|FULL) JOIN", sql)
 
 
 @pytest.mark.parametrize(("inner", "outer", "mode"), [("nfs4", "ext4", "delete"), ("ext4", "lustre", "wal")])

@@ -48,6 +48,7 @@ def load(folder, name, text):
         ("a.txt", f"op\targs\tmodel\tcount\naten.relu\t{RELU}\tnet\t1200\naten.add.Tensor\t{ADD}\tlm\t3\n"),
         ("a.md", f"# Shapes\n\nSome words.\n\n{MARKDOWN}\nMore words.\n\n| other | table |\n|---|---|\n| 1 | 2 |\n"),
         ("a.csv", CSV.replace("1200", "1.200E+03")),
+        ("a.csv", f"```csv\n{CSV}```\n"),
         ("a.json", json.dumps(RECORDS)),
         ("a.json", f"```json\n{json.dumps(RECORDS)}\n```\n"),
         ("a.csv", CSV.replace(", ", ",\u00a0")),

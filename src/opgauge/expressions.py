@@ -8,7 +8,7 @@ Importing Jinja is slow, so import this module only when there is an expression 
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import Any
 
 from jinja2 import StrictUndefined, TemplateError, Undefined
@@ -49,7 +49,10 @@ def _on_numbers(function: Callable[..., float]) -> Callable[..., float]:
 
 
 def _numel(shape: Sequence[int]) -> float:
-    return reduce(_OPERATORS["*"], shape, 1)
+    product: float = 1
+    for size in shape:
+        product = as_number(product * as_number(size))
+    return product
 
 
 # The files are written for a JavaScript engine, where a remainder takes the dividend's sign.

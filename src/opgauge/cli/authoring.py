@@ -1,6 +1,5 @@
 """The commands `new` and `generate` start a kernel. Each imports torch when it runs, for the operators' schemas."""
 
-import shlex
 import sys
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from opgauge.cli.streams import tell
 from opgauge.generate.llm import PROVIDERS, Budget, LLMClient
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
+from opgauge.records.text import shell_command
 from opgauge.report.text import escape_controls, filled_table, ratio
 from opgauge.scaffold.languages import LANGUAGES
 from opgauge.scaffold.targets import cases_by_operator
@@ -52,7 +52,7 @@ def new_command(targets: tuple[str, ...], language: str, out: Path) -> None:
     if any(found.values()):
         source = file.with_name(CASES_FILE) if len(found) == 1 else out
         device = ["--device", "webgpu"] if language == "wgsl" else []
-        tell(f"judge it with: {shlex.join(['opgauge', 'run', str(source), '--kernels', str(out), *device])}")
+        tell(f"judge it with: {shell_command(['opgauge', 'run', str(source), '--kernels', str(out), *device])}")
     else:
         tell("no case of it is bundled; `opgauge trace` records some")
 

@@ -1,7 +1,6 @@
 """`opgauge backendbench` takes BackendBench's flags and carries them out as an ordinary run."""
 
 import logging
-import shlex
 import sys
 import tempfile
 from contextlib import ExitStack, suppress
@@ -20,6 +19,7 @@ from opgauge.generate.llm import Budget, LLMClient
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.result import Result
+from opgauge.records.text import shell_command
 from opgauge.runs.execute import DEFAULT_OUT, Options, execute
 from opgauge.runs.jobs import listed_cases
 from opgauge.scaffold import targets
@@ -109,9 +109,9 @@ def backendbench_command(
         # If it cannot be made, writing says so.
         with suppress(OSError):
             log_dir.mkdir(parents=True, exist_ok=True)
-        command = shlex.join(["opgauge", *sys.argv[1:]])
+        command = shell_command(["opgauge", *sys.argv[1:]])
         write_files(log_dir, operators, is_timed=scope.timing, command=command, scores=lines)
-        log.info("the files are in %s; for more, run: opgauge report %s", log_dir, shlex.quote(str(out)))
+        log.info("the files are in %s; for more, run: opgauge report %s", log_dir, shell_command([str(out)]))
 
 
 def _generate(

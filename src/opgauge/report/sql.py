@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import duckdb
@@ -41,20 +42,30 @@ _RESULTS = pyarrow.schema(
 def query(
     text: str, cases: Sequence[Case], runs: Mapping[str, Sequence[Result]]
 ) -> tuple[list[str], list[tuple[Any, ...]]]:
-    """The answer's columns and rows."""
+    """Runs a query, and returns its answer's columns and rows."""
     if valid_text(text) != text:
         raise OpgaugeError("the query is not UTF-8 text")
     # A query must not make it download anything.
     with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
+        database.execute("SET python_enable_replacements = false")
         database.register("cases", pyarrow.Table.from_pylist(list(map(_case_row, cases)), _CASES))
         database.register("results", pyarrow.Table.from_pylist(list(_result_rows(runs)), _RESULTS))
-        try:
-            answer = database.execute("SET python_enable_replacements = false").execute(text)
-            if answer is None or not answer.description:
-                raise OpgaugeError("the query is empty")
-            return [column[0] for column in answer.description], answer.fetchall()
-        except duckdb.Error as error:
-            raise OpgaugeError(f"the query failed: {error}") from None
+        # The thread that runs a query may not see Ctrl-C until the query ends, so this one only waits.
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                return thread.submit(_answer, database, text).result()
+            finally:
+                database.interrupt()
+
+
+def _answer(database: duckdb.DuckDBPyConnection, text: str) -> tuple[list[str], list[tuple[Any, ...]]]:
+    try:
+        answer = database.execute(text)
+        if answer is None or not answer.description:
+            raise OpgaugeError("the query is empty")
+        return [column[0] for column in answer.description], answer.fetchall()
+    except duckdb.Error as error:
+        raise OpgaugeError(f"the query failed: {error}") from None
 
 
 def _case_row(case: Case) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The summary is the text that is printed at the end of a run or of a comparison."""
 
-import shlex
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +8,7 @@ from typing import get_args
 
 from opgauge.records.result import Result, Timing, Verdict
 from opgauge.records.summary import Summary
+from opgauge.records.text import shell_command
 from opgauge.report.comparison import Comparison
 from opgauge.report.listings import score_table
 from opgauge.report.scores import Score, Scorer, scorers
@@ -120,5 +120,5 @@ def _notes(summary: Summary) -> Iterator[str]:
         yield f"No kernel for {counted(len(left), 'case')} of {counted(len(set(left)), 'operator')}."
     if summary.resumed:
         yield f"Resumed: {counted(summary.resumed, 'result')} came from the run folder; --rerun judges them again."
-    folder = shlex.quote(summary.folder)
+    folder = shell_command([summary.folder])
     yield f"Every result: opgauge results {folder}\nEvery model: opgauge scores {folder} --by model"

@@ -1,9 +1,9 @@
 """The command that judges one job again."""
 
-import shlex
 from pathlib import Path
 
 from opgauge.records.job import Job
+from opgauge.records.text import shell_command
 from opgauge.workers.options import DEFAULT_TIMEOUT_S, WorkerOptions
 
 # Inside the run's folder. Writing into the run itself would replace the evidence, and wait for the run to end.
@@ -22,4 +22,4 @@ def reproduce_command(job: Job, device: str, run: Path, options: WorkerOptions, 
     command += [] if job.settings.tolerance == 1 else ["--tolerance", repr(job.settings.tolerance).removesuffix(".0")]
     command += ["--warm-cache"] if options.warm_cache else []
     command += ["--ray", ray] if ray else []
-    return shlex.join([*command, "--out", str(out), "--rerun"])
+    return shell_command([*command, "--out", str(out), "--rerun"])

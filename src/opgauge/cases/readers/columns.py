@@ -30,7 +30,7 @@ _FIELDS = {
     for name in names.split()
 }
 _FLAGS = {**dict.fromkeys(["true", "yes", "y", "1"], True), **dict.fromkeys(["false", "no", "n", "0"], False)}
-_WHOLE = re.compile(r"([0-9]{1,18})([.,]0{1,2})?")
+_WHOLE = re.compile(r"([0-9]{1,19})([.,]0{1,2})?")
 _EXPONENT = re.compile(r"[0-9]([.,][0-9]{1,18})?[eE]\+?[0-9]{1,2}")
 _GROUPED = re.compile(r"[0-9]{1,3}([,.' \u00a0\u202f])[0-9]{3}(\1[0-9]{3}){0,4}")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

@@ -68,7 +68,8 @@ def _delimited(lines: list[str], header: Header) -> Iterator[tuple[int, list[str
     for cells in reader:
         if any(_SWALLOWED.search(cell) for cell in cells):
             raise CaseFileError("a double quote opens here and takes in the next rows", place=f"line {number}")
-        if not (cells and cells[0].startswith("#") and not any("((" in cell for cell in cells[1:])):
+        # A comment is no row, nor is the fence that closes a table copied from Markdown.
+        if not (cells and cells[0].startswith(("#", "```")) and not any("((" in cell for cell in cells[1:])):
             yield number, cells
         number = header.line + reader.line_num + 1
 

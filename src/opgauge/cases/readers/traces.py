@@ -8,7 +8,7 @@ from opgauge.cases.merging.rows import Row, operator_name
 from opgauge.records.errors import CaseFileError
 
 _HEADER = re.compile(r"operator\s*:(.*)", re.IGNORECASE)
-_CALL = re.compile(r"cnt\s*:\s*([0-9]{1,18})\s*[,;\t]\s*(.*)", re.IGNORECASE)
+_CALL = re.compile(r"cnt\s*:\s*([0-9]{1,19})\s*[,;\t]\s*(.*)", re.IGNORECASE)
 _TRACE_LINE = re.compile(r"^[^\S\n]*(operator|cnt)[^\S\n]*:", re.IGNORECASE | re.MULTILINE)
 _FAMILIES = {"hf_train": "HuggingFace/", "timm_train": "TIMM/", "torchbench_train": "TorchBench/"}
 
