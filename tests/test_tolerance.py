@@ -4,6 +4,8 @@ import logging
 import math
 import re
 import shlex
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -55,6 +57,11 @@ def test_the_baselines_precision_in_another_order_passes(dtype):
     for seed in SEEDS:
         outcome = judge(*running_sum(dtype, 4096, 256), BACKWARDS_IN_HALF, seed=seed)
         assert (outcome.status, list(outcome.warnings)) == ("passed", ["accuracy"]), outcome.message
+
+
+def test_a_baseline_that_is_lucky_on_a_few_sums_does_not_fail_another_order():
+    outcomes = [judge(*running_sum("bf16", 2048, 4), BACKWARDS_IN_HALF, seed=seed) for seed in range(25)]
+    assert [each.message for each in outcomes if each.status != "passed"] == []
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "f16"])
@@ -138,6 +145,15 @@ def test_the_warm_judge_takes_a_tolerance(approximate):
         options = {"edge": False, "timing": False}
         passed = [warm.submit(kernels, api.load_cases(trace), tolerance=each, **options).passed() for each in (1, 5000)]
     assert passed == [False, True]
+
+
+def test_the_pytest_mark_takes_a_tolerance(approximate, tmp_path):
+    mark = "@pytest.mark.opgauge('model.txt', kernels='kernels', edge=False, tolerance={0})\ndef test_{0}(): pass\n"
+    (tmp_path / "test_gelu.py").write_text("import pytest\n" + mark.format(1) + mark.format(5000))
+    command = [sys.executable, "-m", "pytest", "-rA", "--opgauge-device", "cpu"]
+    shown = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert "FAILED test_gelu.py::test_1[" in shown
+    assert "PASSED test_gelu.py::test_5000[" in shown
 
 
 def test_enable_warns_of_a_kernel_that_needed_a_tolerance(approximate, caplog, monkeypatch):

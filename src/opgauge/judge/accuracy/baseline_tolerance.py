@@ -22,6 +22,9 @@ MOST_RUNS = 100
 HOPELESS_FACTOR = 8
 # Any other baseline has one error for these inputs, which may be small by luck. So it is tried on other values.
 MOST_OTHER_DRAWS = 16
+# With few sums, and long ones, an imprecise baseline may even meet the bound by luck.
+FEW_SUMS = 256
+LONG_SUM = 128
 
 
 def tolerating_error(actual: torch.Tensor, target: Target, baseline_runs: Iterator[torch.Tensor]) -> Error | None:
@@ -42,13 +45,16 @@ def tolerating_error(actual: torch.Tensor, target: Target, baseline_runs: Iterat
 def tolerating_error_elsewhere(
     error: Error, baseline: torch.Tensor, target: Target, other_draws: Iterator[tuple[torch.Tensor, Target]]
 ) -> Error | None:
-    """Returns an error of the baseline's on other values that is about as large, if it misses the bound here too."""
-    here = measure_error(baseline, target)
-    if here.is_within_bound or not _is_yardstick(here, target) or error.factor > HOPELESS_FACTOR * here.factor:
+    """Returns an error of the baseline's on other values that is beyond the bound and about as large as `error`."""
+    here, bound = measure_error(baseline, target), target.bound
+    if bound is None or not _is_yardstick(here, target) or error.rms > BASELINE_FACTOR * USABLE_ERROR * bound.signal:
+        return None
+    may_be_lucky = baseline.numel() < FEW_SUMS and bound.terms >= LONG_SUM
+    if not may_be_lucky and (here.is_within_bound or error.factor > HOPELESS_FACTOR * here.factor):
         return None
     for answer, other in islice(other_draws, MOST_OTHER_DRAWS):
         stock = measure_error(answer, other)
-        if _is_yardstick(stock, other) and _times(error, stock) <= BASELINE_FACTOR:
+        if not stock.is_within_bound and _is_yardstick(stock, other) and _times(error, stock) <= BASELINE_FACTOR:
             return stock
     return None
 

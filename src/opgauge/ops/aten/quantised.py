@@ -124,7 +124,8 @@ def _int4_rule(pack: Pack) -> Rule:
             groups, rows, _ = scales_and_zeros.shape
             steps = _unpacked(packed, rows, groups * group, pack).view(rows, groups, group).double() - INT4_MIDDLE
             scales, zeros = scales_and_zeros.permute(2, 1, 0)[..., None]
-            return x @ (steps_to_sum(steps) * scales + zeros).flatten(1).T
+            weight: Tensor = steps_to_sum(steps) * scales + zeros
+            return x @ weight.flatten(1).T
 
         return multiply
 
