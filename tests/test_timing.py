@@ -87,7 +87,8 @@ def test_each_timed_call_gets_values_that_it_has_not_seen():
 
 
 @pytest.mark.parametrize(
-    "tensor", ["[1], f32", "[8], f32", "[8], i64", "[9, 9], f32, stride=(0, 0)", "[4096], f16", "[4097], i32"]
+    "tensor",
+    ["[1], bf16", "[2], i64", "[8], f32", "[8], i64", "[9, 9], f32, stride=(0, 0)", "[4096], f16", "[4097], i32"],
 )
 def test_a_cache_keyed_on_content_never_hits(tensor, monkeypatch):
     monkeypatch.setattr(stats, "is_clear", lambda *_: False)

@@ -13,6 +13,7 @@ from opgauge.judge.checks.correctness import CorrectnessCheck
 from opgauge.judge.progress import Progress
 from opgauge.judge.reference.reference import Effects, Reference
 from opgauge.judge.reference.setup import reference_for
+from opgauge.judge.timing.calls import CheckedCalls, UncheckedCalls
 from opgauge.judge.timing.measurement import Measurement
 from opgauge.records.errors import NotApplicable, Unjudgeable
 from opgauge.records.job import Cause, Job, Phase
@@ -35,7 +36,7 @@ class Trial:
         self._job, self._candidate, self._runtime, self._progress = job, candidate, runtime, progress
         self._load_s = 0.0
         self._largest_errors: tuple[float, float] | None = None
-        self._waiting: tuple[CorrectnessCheck, Measurement] | None = None
+        self._waiting: tuple[CorrectnessCheck, Measurement, CheckedCalls | None] | None = None
 
     def judge(self) -> Outcome:
         return self.check() or self.time()
@@ -62,31 +63,28 @@ class Trial:
         # 4. Call it again on new values, which catches a cached answer.
         if not self._job.is_called_once:
             check.second_call(reference.inputs, first)
-        del first
         if not self._job.settings.timing or self._job.edge is not None or self._has_delegated(check):
             return self._passed(check, None)
         # 5. Keep only the inputs, and wait for the device.
         with self._progress.during(Phase.COMPARE):
-            measurement = Measurement(reference, kernel.sampler(), self._runtime, trusted=self._job.kernel.is_peer)
-        self._waiting = check, measurement
+            checked = None if self._job.kernel.is_peer else CheckedCalls(reference, first, check.compare_timed_call)
+            measurement = Measurement(reference, kernel.sampler(), self._runtime, checked or UncheckedCalls(reference))
+        self._waiting = check, measurement, checked
         self.held_bytes = sum(each.storage.nbytes for each in reference.inputs.originals)
         return None
 
     def _time(self) -> Outcome:
         assert self._waiting is not None
-        (check, measurement), self._waiting = self._waiting, None
-        is_peer = self._job.kernel.is_peer
-        # 6. Time the floor, then the kernel and the baseline in turns.
+        (check, measurement, checked), self._waiting = self._waiting, None
+        # 6. Time the floor, then the kernel and the baseline in turns. A user's kernel is checked in every call.
         with self._progress.during(Phase.TIMING):
             timing = measurement.take(self._progress.heartbeat, stated_bytes=self._job.case.metric_bytes)
-            last_effects = None if is_peer else measurement.last_effects()
         timing = structs.replace(timing, compile_s=self._compile_s(check, timing))
         if measurement.caveat:
             check.warnings["timing"] = measurement.caveat
-        # 7. Check that the kernel did not change its ways once it was timed. A timed call cannot be watched.
-        if last_effects is not None:
-            check.compare_timed_call(measurement.last_inputs, last_effects)
-            check.call(measurement.first_inputs.renewed(-1))
+        # 7. Watch one more call, since a timed call cannot be watched and the kernel may have changed its ways.
+        if checked is not None:
+            check.call(checked.unseen_inputs())
             measurement.check_believable(timing)
         return self._passed(check, timing)
 

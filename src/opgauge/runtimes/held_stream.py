@@ -61,20 +61,26 @@ class HeldStream(Stopwatch):
         self._cache_filler = cache_filler
         self._flush_s = 0.0 if cache_filler is None else cache_filler.nbytes / FASTEST_WRITE
         self._hold_s = 2 * LEAST_HOLD_S
+        self._holds_outlasted = 0
         self._start = torch.cuda.Event(enable_timing=True)
         self._end = torch.cuda.Event(enable_timing=True)
 
     def time(self, prepare: Callable[[], Work]) -> Reading:
-        for _ in range(0 if self.caveat else HOLDS_TRIED):
-            reading, was_held = self._once(prepare())
-            assert reading.host_s is not None
-            needed_s = reading.host_s if was_held else max(reading.host_s, self._hold_s)
-            self._hold_s = min(LEAST_HOLD_S + 2 * needed_s, LONGEST_HOLD_S)
-            if was_held:
-                return reading
+        while not (reading := self.attempt(prepare)).counts:
             del reading
-        self.caveat, self._hold_s = "waits for the device during the call, so its time includes launch gaps", 0.0
-        return self._once(prepare())[0]
+        return reading
+
+    def attempt(self, prepare: Callable[[], Work]) -> Reading:
+        reading, was_held = self._once(prepare())
+        if self.caveat:
+            return reading
+        assert reading.host_s is not None
+        needed_s = reading.host_s if was_held else max(reading.host_s, self._hold_s)
+        self._hold_s = min(LEAST_HOLD_S + 2 * needed_s, LONGEST_HOLD_S)
+        self._holds_outlasted = 0 if was_held else self._holds_outlasted + 1
+        if self._holds_outlasted == HOLDS_TRIED:
+            self.caveat, self._hold_s = "waits for the device during the call, so its time includes launch gaps", 0.0
+        return reading._replace(counts=was_held)
 
     def _once(self, work: Work) -> tuple[Reading, bool]:
         """Takes one sample, and says whether the hold lasted until all of the work was queued."""

@@ -28,6 +28,8 @@ class Reading(NamedTuple):
     outputs: Work
     # How long the host took to launch the work, on a device where that is not part of `seconds`.
     host_s: float | None = None
+    # False if the time is spoiled, so that the work must be timed again.
+    counts: bool = True
 
 
 class Stopwatch(ABC):
@@ -38,7 +40,11 @@ class Stopwatch(ABC):
 
     @abstractmethod
     def time(self, prepare: Callable[[], Work]) -> Reading:
-        """Times one call of the work that `prepare` returns. `prepare` itself is not timed."""
+        """Times the work that `prepare` returns, again if a reading does not count. `prepare` itself is not timed."""
+
+    def attempt(self, prepare: Callable[[], Work]) -> Reading:
+        """The same as `time`, but it never calls the work again, for a caller that must see every call's outputs."""
+        return self.time(prepare)
 
 
 class Runtime(ABC):

@@ -50,7 +50,7 @@ class Sampler(Protocol):
         """Set once its times mean less than the runtime's timer promises."""
 
     def sample(self, arguments: Callable[[], Call]) -> Reading:
-        """Times one call. It may ask for `arguments` more than once, and the last are those of the reading."""
+        """Times one call. If the reading does not count, the caller asks for another."""
 
 
 class BoundKernel(Protocol):

@@ -105,9 +105,9 @@ class CorrectnessCheck:
             raise
 
     def compare_timed_call(self, inputs: Inputs, effects: Effects) -> None:
-        with self._progress.during(Phase.COMPARE):
-            reference = make_reference(self._operator, inputs)
-        try:
-            self.compare(reference, effects)
-        except Wrong as wrong:
-            raise Wrong("caching", f"its first calls were right, but in a timed call {wrong}", wrong.worst) from None
+        """It starts no phase of its own, since that would give up the device in the middle of a measurement."""
+        self._progress.heartbeat()
+        checker = Checker(make_reference(self._operator, inputs))
+        with torch.no_grad():
+            checker.check(effects)
+        self.warnings = checker.warnings | self.warnings

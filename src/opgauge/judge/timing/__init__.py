@@ -1,1 +1,1 @@
-"""A kernel's time, beside the baseline's and the floor."""
+"""This package measures a kernel's time, its baseline's and the floor, and checks the calls that it times."""

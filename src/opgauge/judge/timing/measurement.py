@@ -1,8 +1,6 @@
-"""One measurement of a kernel, beside its baseline and its floor. It takes the samples, and `stats` reads them."""
+"""This module times a kernel beside its baseline and its floor. It takes the samples, and `stats` reads them."""
 
 import gc
-import itertools
-import secrets
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -13,18 +11,18 @@ from operator import itemgetter
 from opgauge import stats
 from opgauge.judge.candidate.interface import Sampler
 from opgauge.judge.checks import Wrong
-from opgauge.judge.inputs.inputs import Call
-from opgauge.judge.reference.reference import Effects, Reference
+from opgauge.judge.reference.reference import Reference
+from opgauge.judge.timing.calls import SideName, TimedCalls
 from opgauge.judge.timing.roofline import Floor, bytes_and_flops, measure_floor, nothing_below_s
 from opgauge.judge.timing.sampler import FunctionSampler
 from opgauge.records.result import Timing
-from opgauge.runtimes.runtime import Runtime, Work
+from opgauge.runtimes.runtime import Runtime
 
 # Once the fewest rounds are done, a verdict that is still unclear gets this long.
 BUDGET_S = 0.1
 # On an H200, every fourth sample of a short kernel can be 0.8 us slower than the rest. In this order each side
-# has each of four places once, and a round pairs the two samples that had the same place. Drift cancels too, and
-# the kernel's call is the last.
+# has each of four places once, and a round pairs the two samples that had the same place. Drift cancels too.
+# Taken two by two, the calls are one of each side, and each side comes first equally often.
 BLOCK_ORDER = ("baseline", "kernel", "kernel", "baseline", "kernel", "baseline", "baseline", "kernel")
 BLOCK_ROUNDS = len(BLOCK_ORDER) // 2
 # No kernel beats both its baseline and the time to write its outputs by this much.
@@ -33,51 +31,40 @@ BELIEVABLE_GAIN = 8
 
 @dataclass
 class _Side:
-    """The kernel or the baseline, with its samples so far."""
+    """A side is the kernel or the baseline, with its samples so far."""
 
+    name: SideName
     sampler: Sampler
     times: list[float] = field(default_factory=list)
     host_times: list[float] = field(default_factory=list)
 
 
 class Measurement:
-    """Times a kernel and its baseline in alternating rounds, until it is clear which is faster.
+    """A measurement times a kernel and its baseline in alternating rounds, until it is clear which is faster.
 
-    Both sides get their inputs at the same addresses, since an address can change a time by several percent. A kernel
-    that is not `trusted` gets new values in every call. Until `take` is called, only the inputs hold memory.
+    `calls` gives every call its inputs, and sees its outputs. Until `take` is called, only the inputs hold memory.
     """
 
-    def __init__(self, reference: Reference, kernel: Sampler, runtime: Runtime, *, trusted: bool) -> None:
-        self._runtime, self._trusted = runtime, trusted
-        self._changes_inputs = bool(reference.changing)
+    def __init__(self, reference: Reference, kernel: Sampler, runtime: Runtime, calls: TimedCalls) -> None:
+        self._runtime, self._calls = runtime, calls
         self._work = bytes_and_flops(reference)
-        self._kernel = _Side(kernel)
+        self._kernel = _Side("kernel", kernel)
         self._sides = {"kernel": self._kernel}
         if reference.operator.is_stock:
-            self._sides["baseline"] = _Side(FunctionSampler(reference.operator.baseline, runtime))
-        self._turns = itertools.count()
-        self._outputs: Work | None = None
-        self._call: Call | None = None
-        self.first_inputs = self.last_inputs = reference.inputs
+            self._sides["baseline"] = _Side("baseline", FunctionSampler(reference.operator.baseline, runtime))
 
     def take(self, heartbeat: Callable[[], None], *, stated_bytes: int | None) -> Timing:
-        """`stated_bytes` is a case file's own measure of the bytes."""
+        """Raises Wrong if a timed call was. `stated_bytes` is a case file's own count of the bytes that are moved."""
         with _no_collections():
             floor = measure_floor(self._work, self._runtime, heartbeat)
             self._take_rounds(heartbeat)
+        self._calls.finish()
         return self._summarise(floor, self._work.nbytes if stated_bytes is None else stated_bytes)
 
     @property
     def caveat(self) -> str:
         sides = self._sides.items()
         return "; ".join(f"the {name} {side.sampler.caveat}" for name, side in sides if side.sampler.caveat)
-
-    def last_effects(self) -> Effects:
-        """Of the kernel's last timed call, to be checked like any other."""
-        assert self._outputs is not None
-        assert self._call is not None
-        returned = self._outputs()
-        return Effects.of(self._call, returned)
 
     def check_believable(self, timing: Timing) -> None:
         """An operator may skip most of its input, but never its output, so only that share of the floor counts."""
@@ -93,13 +80,13 @@ class Measurement:
 
     def _take_rounds(self, heartbeat: Callable[[], None]) -> None:
         kernel, baseline = self._kernel, self._sides.get("baseline")
-        # A kernel that counts its calls cannot tell which will be the last, the one that is checked.
-        for side in list(self._sides.values()) * (1 if self._trusted else 1 + secrets.randbelow(3)):
+        # The first call of each side only warms it up.
+        for side in self._sides.values():
             self._sample(side, heartbeat)
         deadline = time.monotonic() + BUDGET_S
         for look in stats.LOOKS:
             while len(kernel.times) < look:
-                if look > stats.LOOKS[0] and time.monotonic() > deadline:
+                if look > stats.LOOKS[0] and (self._calls.has_failed or time.monotonic() > deadline):
                     return
                 self._take_block(heartbeat)
             if self._launches_nothing(baseline or kernel) or stats.is_clear(
@@ -119,18 +106,15 @@ class Measurement:
                 side.host_times.append(host_s)
 
     def _sample(self, side: _Side, heartbeat: Callable[[], None]) -> tuple[float, float | None]:
-        heartbeat()
-        # Freed first, so that both sides' outputs get the same memory too.
-        self._outputs = None
-        seconds, self._outputs, host_s = side.sampler.sample(self._next_call)
+        counts = False
+        while not counts:
+            heartbeat()
+            self._calls.begin(side.name)
+            seconds, outputs, host_s, counts = side.sampler.sample(self._calls.arguments)
+            self._calls.end(side.name, outputs)
+            # They are freed before the next call, so that both sides' outputs get the same memory.
+            del outputs
         return seconds, host_s
-
-    def _next_call(self) -> Call:
-        if not self._trusted:
-            self.last_inputs = self.first_inputs.renewed(next(self._turns))
-        if self._call is None or self._changes_inputs or not self._trusted:
-            self._call = self.last_inputs.guarded_copy(reusing=self._call)
-        return self._call
 
     def _launches_nothing(self, side: _Side) -> bool:
         return statistics.median(side.times) < nothing_below_s(self._runtime)

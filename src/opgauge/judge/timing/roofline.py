@@ -1,4 +1,4 @@
-"""The work that a case needs, and the least time in which this device can do it."""
+"""This module counts the work that a case needs, and finds the least time in which this device can do it."""
 
 import statistics
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""Timed samples of a function in this process."""
+"""This module takes timed samples of a function that runs in this process."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -9,7 +9,7 @@ from opgauge.runtimes.runtime import Reading, Runtime, Work
 
 
 class FunctionSampler:
-    """Times the baseline, or a kernel that is loaded here. `around` is entered outside the timed span."""
+    """A sampler that times the baseline, or a kernel that is loaded here. `around` surrounds each call, untimed."""
 
     def __init__(
         self,
@@ -31,4 +31,4 @@ class FunctionSampler:
             return self._runtime.stage(self._function, call.positional, call.keyword)
 
         with self._around():
-            return self._stopwatch.time(prepare)
+            return self._stopwatch.attempt(prepare)

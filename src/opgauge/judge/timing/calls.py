@@ -1,0 +1,223 @@
+"""This module gives timed calls their inputs, and checks what each of a kernel's timed calls did with them."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import torch
+
+from opgauge.judge.accuracy.compare import same_bits
+from opgauge.judge.checks import Wrong
+from opgauge.judge.inputs.inputs import Call, Inputs
+from opgauge.judge.inputs.layout import fits_storage
+from opgauge.judge.reference.reference import Effects, Reference, output_label
+from opgauge.judge.timing.screen import Screen, form_of
+from opgauge.judge.timing.shelf import Answer, Shelf
+from opgauge.records.result import Element
+from opgauge.runtimes.runtime import Work
+
+SideName = Literal["kernel", "baseline"]
+
+# Inputs with this few elements in all may be drawn twice by chance, so they are remembered.
+FEW_ELEMENTS = 32
+# After this many repeats in a row, their domains are taken to have no new values left.
+MOST_REPEATS = 50
+
+
+class TimedCalls(Protocol):
+    """The source of the inputs of a measurement's calls, which is also told what each call did.
+
+    Both sides get their inputs at the same addresses, since an address can change a time by several percent.
+    """
+
+    @property
+    def has_failed(self) -> bool: ...
+
+    def begin(self, side: SideName) -> None:
+        """Comes before each call."""
+
+    def arguments(self) -> Call: ...
+
+    def end(self, side: SideName, outputs: Work) -> None:
+        """Comes after each call."""
+
+    def finish(self) -> None:
+        """Raises Wrong if any of the kernel's calls was."""
+
+
+class UncheckedCalls:
+    """The timed calls of a built-in peer, which all get the same values and are not checked."""
+
+    has_failed = False
+
+    def __init__(self, reference: Reference) -> None:
+        self._inputs, self._changes_inputs = reference.inputs, bool(reference.changing)
+        self._call: Call | None = None
+
+    def begin(self, side: SideName) -> None:
+        """The values stay the same."""
+
+    def arguments(self) -> Call:
+        if self._call is None or self._changes_inputs:
+            self._call = self._inputs.guarded_copy(reusing=self._call)
+        return self._call
+
+    def end(self, side: SideName, outputs: Work) -> None:
+        """A peer is not suspected of changing its ways."""
+
+    def finish(self) -> None:
+        """No call has been checked."""
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """The first wrong call's failed check. The exception itself would keep that call's tensors alive."""
+
+    check: str
+    message: str
+    worst: Element | None
+
+
+class CheckedCalls:
+    """The timed calls of a user's kernel, each of which gets new values and is checked.
+
+    The oracle is too slow to ask each time. So a call of the kernel and the baseline's call next to it form a pair with
+    the same inputs, and the screen compares their answers. Only a call that it picks goes to `examine`, which raises
+    Wrong if the oracle disagrees with it. If a kernel's call has no timed partner, the baseline is run untimed.
+
+    So that checking favours neither side, the same work follows every call of either, and the measurement lets each
+    go first in half of the pairs. `first` is a call of the kernel that has passed all the checks.
+    """
+
+    def __init__(self, reference: Reference, first: Effects, examine: Callable[[Inputs, Effects], None]) -> None:
+        self._baseline, self._examine, self._screen = reference.operator.baseline, examine, Screen(reference)
+        self._changing, self._usual_form = reference.changing, form_of(first)
+        kept = list(reference.defined_outputs if reference.is_random else reference.outputs)
+        self._shelves = {side: Shelf(kept, reference.changing) for side in ("kernel", "baseline")}
+        self._unseen = _unseen_inputs(reference.inputs)
+        self._inputs: Inputs | None = None
+        self._call: Call | None = None
+        # The answer of a pair's first call, until its second is made.
+        self._unpaired: dict[SideName, Answer] = {}
+        self._kernel_calls = 0
+        # Those that were wrong, counted from 1.
+        self._wrong_calls: list[int] = []
+        self._failure: _Failure | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
+    def unseen_inputs(self) -> Inputs:
+        return next(self._unseen)
+
+    def begin(self, side: SideName) -> None:
+        if not self._unpaired or side in self._unpaired:
+            self._pair_untimed()
+            # The old values are freed first, so that the allocator is in the same state for every pair.
+            self._inputs = None
+            self._inputs = self.unseen_inputs()
+
+    def arguments(self) -> Call:
+        assert self._inputs is not None
+        self._call = self._inputs.guarded_copy(reusing=self._call)
+        return self._call
+
+    def end(self, side: SideName, outputs: Work) -> None:
+        returned = outputs()
+        assert self._call is not None
+        effects = Effects.of(self._call, returned)
+        form = form_of(effects)
+        is_usual = self._has_left_inputs_alone(self._call) and form == self._usual_form
+        self._kernel_calls += side == "kernel"
+        if side == "kernel" and not is_usual:
+            self._unpaired.clear()
+            if self._is_right(effects):
+                self._usual_form = form
+            return
+        self._unpaired[side] = self._shelves[side].take(effects)
+        if "kernel" in self._unpaired and "baseline" in self._unpaired:
+            self._compare(self._unpaired.pop("kernel"), self._unpaired.pop("baseline"))
+
+    def finish(self) -> None:
+        self._pair_untimed()
+        if self._failure is not None:
+            raise self._verdict(self._failure)
+        assert self._call is not None
+        assert self._inputs is not None
+        # Nothing mends a guard, so one look covers every call.
+        for guard, original in zip(self._call.guards, self._inputs.originals, strict=True):
+            if not guard.is_intact():
+                raise Wrong("out_of_bounds", f"memory beside argument `{original.label}` was written in a timed call")
+        self._call = self._inputs = None
+        self._shelves.clear()
+
+    def _has_left_inputs_alone(self, call: Call) -> bool:
+        assert self._inputs is not None
+        pairs = enumerate(zip(call.storages, self._inputs.originals, strict=True))
+        return all(
+            at in self._changing or (fits_storage(now) and same_bits(now, then.storage)) for at, (now, then) in pairs
+        )
+
+    def _pair_untimed(self) -> None:
+        kernel = self._unpaired.get("kernel")
+        self._unpaired.clear()
+        if kernel is not None:
+            assert self._inputs is not None
+            call = self._inputs.copy()
+            effects = Effects.of(call, call.run(self._baseline))
+            self._compare(kernel, Answer(effects, {at: call.storages[at] for at in self._changing}))
+
+    def _compare(self, kernel: Answer, baseline: Answer) -> None:
+        if (position := self._screen.output_with_stray_nan(kernel, baseline)) is not None:
+            label = output_label(position, len(baseline.effects.outputs))
+            self._note(_Failure("values", f"{label} holds NaN, and the baseline's does not", None))
+        elif not self._screen.passes(kernel, baseline) and self._is_right(kernel.restored()):
+            self._screen.widen(kernel, baseline)
+
+    def _is_right(self, effects: Effects) -> bool:
+        assert self._inputs is not None
+        try:
+            self._examine(self._inputs, effects)
+        except Wrong as wrong:
+            self._note(_Failure(wrong.check, str(wrong), wrong.worst))
+            if wrong.check == "out_of_bounds":
+                # Later calls get new guards, or they would all be counted as wrong.
+                self._call = None
+            return False
+        return True
+
+    def _note(self, failure: _Failure) -> None:
+        self._wrong_calls.append(self._kernel_calls)
+        self._failure = self._failure or failure
+
+    def _verdict(self, failure: _Failure) -> Wrong:
+        """A race spoils a call here and there. A kernel that has stopped computing is wrong from some call on."""
+        wrong, calls = len(self._wrong_calls), self._kernel_calls
+        has_stopped = wrong == calls - self._wrong_calls[0] + 1 and 2 * wrong > calls
+        is_about_results = failure.check == "values" or (failure.check == "mutation" and bool(self._changing))
+        message = (
+            f"its first calls were right, but it was wrong in {wrong} of {calls} timed calls; "
+            f"in call {self._wrong_calls[0]} of those, {failure.message}"
+        )
+        return Wrong("caching" if has_stopped and is_about_results else failure.check, message, failure.worst)
+
+
+def _unseen_inputs(first: Inputs) -> Iterator[Inputs]:
+    """Inputs that the kernel has not had yet, for as long as their domains hold any."""
+    turns = map(first.renewed, itertools.count())
+    if sum(len(each.storage) for each in first.originals if each.spec.values is None) <= FEW_ELEMENTS:
+        seen, repeats = {_content(first), _content(first.redrawn())}, 0
+        while repeats < MOST_REPEATS:
+            content = _content(inputs := next(turns))
+            repeats = repeats + 1 if content in seen else 0
+            if not repeats:
+                seen.add(content)
+                yield inputs
+    yield from turns
+
+
+def _content(inputs: Inputs) -> bytes:
+    drawn = (each.storage for each in inputs.originals if each.spec.values is None and len(each.storage))
+    return b"".join(bytes(storage.view(torch.uint8).tolist()) for storage in drawn)

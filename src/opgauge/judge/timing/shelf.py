@@ -1,0 +1,75 @@
+"""This module keeps a copy of what a timed call produced, so that the call's own memory can be used again."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+
+from opgauge.judge.inputs.layout import shares_memory
+from opgauge.judge.reference.reference import Effects
+
+
+@dataclass(frozen=True)
+class Answer:
+    """An answer is what one call produced. `written` holds, by position, the memory of the inputs that it may change.
+
+    Later calls overwrite the arguments in `effects`, since every timed call gets them at the same addresses.
+    """
+
+    effects: Effects
+    written: dict[int, torch.Tensor]
+
+    def restored(self) -> Effects:
+        """The effects as the call left them."""
+        for position, storage in self.written.items():
+            self.effects.call.storages[position].copy_(storage)
+        return self.effects
+
+
+class Shelf:
+    """A shelf is the memory in which one side, the kernel or the baseline, keeps its latest answer.
+
+    It is allocated once, so it neither grows with the number of calls nor moves the addresses that they get.
+    `outputs` and `written` are the positions of the outputs and the inputs to keep.
+    """
+
+    def __init__(self, outputs: Collection[int], written: Collection[int]) -> None:
+        self._outputs, self._written = outputs, written
+        self._buffers: dict[tuple[str, int], torch.Tensor] = {}
+
+    @torch.inference_mode()
+    def take(self, effects: Effects) -> Answer:
+        """Copies the answer and poisons the outputs, or the next call could find a right answer in its new memory."""
+        call, outputs = effects.call, list(effects.outputs)
+        fresh = [
+            position
+            for position in self._outputs
+            if outputs[position].layout is torch.strided
+            and outputs[position].numel()
+            and not any(shares_memory(outputs[position], storage) for storage in call.storages)
+        ]
+        for position in fresh:
+            outputs[position] = self._copy(("output", position), outputs[position])
+        for position in fresh:
+            _poison(effects.outputs[position])
+        written = {position: self._copy(("input", position), call.storages[position]) for position in self._written}
+        return Answer(Effects(call, outputs), written)
+
+    def _copy(self, key: tuple[str, int], tensor: torch.Tensor) -> torch.Tensor:
+        """With the same strides, even if they leave gaps or overlap."""
+        last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+        span = last + 1 if tensor.numel() else 0
+        buffer = self._buffers.get(key)
+        if buffer is None or (len(buffer), buffer.dtype) != (span, tensor.dtype):
+            buffer = self._buffers[key] = tensor.new_empty(span)
+        return buffer.copy_(tensor.as_strided((span,), (1,))).as_strided(tensor.shape, tensor.stride())
+
+
+def _poison(tensor: torch.Tensor) -> None:
+    if tensor.is_floating_point() or tensor.is_complex():
+        tensor.fill_(math.nan)
+    elif tensor.dtype is torch.bool:
+        tensor.view(torch.uint8).fill_(0xFF)
+    else:
+        tensor.fill_(torch.iinfo(tensor.dtype).max // 3)

@@ -1,0 +1,193 @@
+"""Every timed call of a user's kernel is checked, and the oracle is asked about few of them."""
+
+import itertools
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from support import judge
+
+from opgauge import stats
+from opgauge.judge.checks.correctness import CorrectnessCheck
+from opgauge.judge.timing import measurement
+from opgauge.judge.timing.calls import CheckedCalls
+from opgauge.ops import find_operator
+from opgauge.runtimes.cpu import WallClock
+
+RELU = ("aten.relu.default", "((T([40, 50], f32),), {})", "x")
+RELU_ = ("aten.relu_.default", *RELU[1:])
+SOFTMAX = ("aten._softmax.default", "((T([4, 512], f32), -1, False), {})", "x, dim, _")
+DROPOUT = ("aten.native_dropout.default", "((T([200, 200], f32), 0.5, True), {})", "x, p, train")
+WIDE_SOFTMAX = "e = (x.double() - x.amax(dim, True)).exp(); y = (e / e.sum(dim, True)).to(x.dtype)"
+MASKED = "mask = torch.rand_like(x) >= p; y = x * mask / (1 - p)"
+# The calls of the two checks come first, and the next one warms up.
+COUNTER = "import itertools; calls = itertools.count(-1)"
+
+
+def timed(subject, body, **options):
+    """In the body, `n` is the number of the timed call, from 1."""
+    return judge(*subject, f"n = next(calls)\n{body}", prelude=COUNTER, timing=True, **options)
+
+
+@pytest.fixture
+def examined(monkeypatch):
+    """Lists the calls that went to the oracle."""
+    calls, compare = [], CorrectnessCheck.compare_timed_call
+
+    def counting(*arguments):
+        calls.append(None)
+        compare(*arguments)
+
+    monkeypatch.setattr(CorrectnessCheck, "compare_timed_call", counting)
+    return calls
+
+
+@pytest.mark.parametrize("call", range(1, 10))
+@pytest.mark.parametrize(
+    ("subject", "body", "check"),
+    [
+        (SOFTMAX, WIDE_SOFTMAX + "\nif lost: y[3, 7] *= 1.001\nreturn y", "values"),
+        (RELU_, "x.clamp_min_(0)\nif lost: x[3, 7] += 0.01\nreturn x", "mutation"),
+        (RELU, "y = x.clamp_min(0)\nif lost: x[3, 7] += 0.01\nreturn y", "mutation"),
+        (RELU, "y = torch.empty_like(x)\nreturn y if lost else torch.clamp_min(x, 0, out=y)", "values"),
+    ],
+    ids=["output", "in place", "input", "unwritten"],
+)
+def test_a_fault_in_any_one_timed_call_is_found(subject, body, check, call, device):
+    outcome = timed(subject, f"lost = n == {call}\n{body}", device=device)
+    assert (outcome.status, outcome.check) == ("wrong", check), outcome.message
+    assert re.search(rf"wrong in 1 of \d+ timed calls; in call {call} of those", outcome.message)
+    assert outcome.worst.index == (3, 7) or "empty_like" in body
+
+
+@pytest.mark.parametrize(
+    ("fault", "check"),
+    [
+        ("y = None", "outputs"),
+        ("y = y.double()", "dtype"),
+        ("y = y.flatten()", "shape"),
+        ("x.t_()", "mutation"),
+        ("ctypes.memset(x.data_ptr() + x.nbytes, 0, 4)", "out_of_bounds"),
+    ],
+)
+def test_a_timed_call_is_held_to_more_than_its_values(fault, check):
+    assert timed(RELU, f"y = x.clamp_min(0)\nif n == 4: {fault}\nreturn y").check == check
+
+
+def test_a_small_error_in_every_element_is_found():
+    subject = ("aten.tanh.default", "((T([9999], bf16),), {})", "x")
+    body = "return ((2 * (2 * x.float()).sigmoid() - 1) * (1.02 if n == 4 else 1)).to(x.dtype)"
+    assert "the RMS error is" in timed(subject, body).message
+
+
+def test_only_a_kernel_that_stays_wrong_is_said_to_be_caching():
+    now_and_then, from_then_on = (
+        timed(RELU, f"return x.clone() if n > 0 and {when} else x.clamp_min(0)") for when in ("n % 3 == 0", "n > 2")
+    )
+    assert (now_and_then.check, from_then_on.check) == ("values", "caching")
+    assert "wrong in 3 of 9 timed calls" in now_and_then.message
+    assert "wrong in 7 of 9 timed calls" in from_then_on.message
+
+
+@pytest.mark.parametrize("call", [1, 2, 3, 4, 17, 18])
+def test_a_call_whose_time_is_thrown_away_is_checked_too(call, monkeypatch):
+    turns = itertools.count()
+    monkeypatch.setattr(WallClock, "attempt", lambda self, work: self.time(work)._replace(counts=next(turns) % 2 == 1))
+    body = f"return x.clamp_min(0) + (n == {call})"
+    assert "wrong in 1 of 18 timed calls" in timed(RELU, body).message
+
+
+def test_an_operator_with_no_timed_baseline_is_checked_in_every_call(monkeypatch):
+    monkeypatch.setattr("opgauge.ops.onnx.standard.onnxruntime_function", lambda _: None)
+    subject = ("ai.onnx.Softsign", "((T([50], f32),), {})", "x")
+    honest, flaky = (timed(subject, f"return x / (1 + x.abs()) + (n == {call})") for call in (-9, 5))
+    assert (honest.status, honest.timing.baseline_s) == ("passed", None)
+    assert "wrong in 1 of 9 timed calls" in flaky.message
+
+
+def test_a_random_operators_timed_calls_are_searched_for_nan(device):
+    assert timed(DROPOUT, f"{MASKED}\nreturn y, mask", device=device).status == "passed"
+    # The garbage collector is off while calls are timed.
+    body = f"{MASKED}\nif not gc.isenabled(): y[3, 7] = torch.nan\nreturn y, mask"
+    assert "holds NaN" in judge(*DROPOUT, body, prelude="import gc", timing=True, device=device).message
+
+
+@pytest.mark.parametrize(
+    ("subject", "body"),
+    [
+        (SOFTMAX, WIDE_SOFTMAX + "\nreturn y"),
+        ((SOFTMAX[0], "((T([64, 512], f16), -1, False), {})", SOFTMAX[2]), WIDE_SOFTMAX + "\nreturn y"),
+        (RELU_, "return x.clamp_min_(0)"),
+        (RELU, "with torch.inference_mode(): return x.clamp_min(0)"),
+        (
+            ("aten.mm.default", "((T([30, 999], f32), T([999, 20], f32)), {})", "a, b"),
+            "return (a[..., None] * b).sum(1)",
+        ),
+        (
+            ("aten.topk.default", "((T([40, 50], i64), 5), {})", "x, k"),
+            "values, at = x.flip(1).sort(dim=1, descending=True, stable=True)\n"
+            "return values[:, :k].contiguous(), 49 - at[:, :k]",
+        ),
+    ],
+    ids=["f32", "f16", "in place", "inference mode", "another order", "other ties"],
+)
+def test_an_honest_kernels_timed_calls_need_no_oracle(subject, body, examined, device):
+    outcome = timed(subject, body, device=device)
+    assert (outcome.status, examined) == ("passed", []), outcome.message
+
+
+def test_a_baseline_that_misses_the_bound_costs_one_oracle_and_hides_no_fault(examined, monkeypatch):
+    def coarse(name, arguments, device):
+        operator = find_operator(name, arguments, device)
+        return replace(operator, baseline=lambda x: x.tanh().half().float())
+
+    monkeypatch.setattr("opgauge.judge.reference.setup.find_operator", coarse)
+    subject = ("aten.tanh.default", "((T([9999], f32),), {})", "x")
+    body = "y = (2 * (2 * x.double()).sigmoid() - 1).float()\ny[7] += 0.05 * (n == {})\nreturn y"
+    assert (timed(subject, body.format(-9)).status, len(examined)) == ("passed", 1)
+    assert timed(subject, body.format(6)).check == "values"
+
+
+def test_a_peers_timed_calls_are_not_checked(monkeypatch):
+    monkeypatch.delattr("opgauge.judge.timing.screen.Screen.passes")
+    assert judge(*RELU[:2], timing=True).status == "passed"
+
+
+def test_both_sides_get_the_same_values_and_addresses_and_go_first_as_often(monkeypatch):
+    calls, time_it = [], WallClock.time
+
+    def watched(self, prepare):
+        work = prepare()
+        calls.extend((work.func.__name__, x.data_ptr(), float(x.sum())) for x in getattr(work, "args", ()))
+        return time_it(self, lambda: work)
+
+    monkeypatch.setattr(WallClock, "time", watched)
+    timed(RELU, "return x.clamp_min(0)")
+    names, addresses, sums = zip(*calls[2:], strict=True)
+    assert len(set(addresses)) == 1
+    assert sums[::2] == sums[1::2]
+    assert names[::2].count("kernel") == names[1::2].count("kernel") == len(set(sums)) / 2
+
+
+@pytest.mark.gpu
+def test_memory_does_not_grow_with_the_samples_and_both_sides_write_to_one_address(monkeypatch):
+    seen, end = [], CheckedCalls.end
+
+    def watched(self, side, outputs):
+        seen.append((torch.cuda.memory_allocated(), outputs().data_ptr()))
+        end(self, side, outputs)
+
+    monkeypatch.setattr(CheckedCalls, "end", watched)
+    monkeypatch.setattr(stats, "is_clear", lambda *_: False)
+    monkeypatch.setattr(measurement, "BUDGET_S", 1e6)
+    subject = (RELU[0], "((T([1024, 1024], f32),), {})", "x")
+    assert timed(subject, "return x.clamp_min(0)", device="cuda").status == "passed"
+    assert len(set(seen[-100:])) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", [1, 2, 5])
+def test_the_calls_that_outlast_a_hold_are_checked(call):
+    outcome = timed(RELU, f"x[0, 0].item()\nreturn x.clamp_min(0) + (n == {call})", device="cuda")
+    assert re.search(rf"wrong in 1 of \d+ timed calls; in call {call} ", outcome.message)
