@@ -8,7 +8,7 @@ import sqlite3
 import pytest
 from conftest import unavailable
 from playwright.sync_api import expect, sync_playwright
-from support import json_rows, opgauge, write_kernel
+from support import json_rows, opgauge, relu_trace, write_kernel
 
 MARKUP = "=</script><img src=x onerror=document.write(1)>'--"
 
@@ -57,6 +57,14 @@ def open_report(browser, tmp_path):
 
     yield opened
     assert trouble == []
+
+
+def test_jobs_that_were_not_judged_count_in_the_first_tile(open_report, tmp_path):
+    body = "if len(x) == 1: raise NotImplementedError\nreturn x.relu() if len(x) == 2 else x.clamp_min(0)"
+    options = ["--kernels", write_kernel(tmp_path, body), "--device", "cpu", "--no-edge", "--no-timing"]
+    opgauge("run", relu_trace(tmp_path, 3), *options, "--out", tmp_path / "run")
+    tile = open_report(tmp_path / "run").locator(".tile").nth(0)
+    expect(tile).to_contain_text("33.3%of the jobs passed: 1 passed, 0 failed, 2 not judged")
 
 
 def test_a_run_shows_scores_failures_and_a_roofline(open_report, run):

@@ -1,15 +1,18 @@
 """Scores and comparisons, from results with chosen times and from real runs."""
 
+import re
 import sqlite3
 
 import pytest
 from msgspec.structs import replace
-from support import DATA, json_rows, make_case, opgauge, relu_trace, write_kernel
+from support import DATA, json_rows, make_case, opgauge, relu_trace, write_kernel, write_trace
 
 from opgauge import stats
 from opgauge.records.result import Result, Timing
+from opgauge.records.summary import Summary
 from opgauge.report.comparison import compare
 from opgauge.report.scores import Scorer, scorers
+from opgauge.report.summary import summary_text
 from opgauge.report.text import percent
 
 
@@ -107,6 +110,58 @@ def test_several_kernels_are_paired_by_name():
     found = compare(before, after, None)
     assert [(each.change, each.case_id) for each in found.changes] == [("gain", B.id)]
     assert (found.shared, found.only_before, found.only_after) == (2, [before[0]], [after[1]])
+
+
+@pytest.mark.parametrize(
+    ("kernels_after", "gone"),
+    [
+        ({A.id: set()}, ["a", "b"]),
+        ({A.id: {"b"}}, ["a"]),
+        ({A.id: {"b", "c"}}, []),
+        ({A.id: {"a", "b"}}, []),
+        # The second run did not ask for the case, or asked for one that no kernel had passed.
+        ({}, []),
+        ({B.id: set()}, []),
+    ],
+)
+def test_a_kernel_that_is_gone_with_none_in_its_place_is_a_regression(kernels_after, gone):
+    passes = [result(A, kernel="a"), result(A, kernel="a", edge="zeros"), result(A, kernel="b")]
+    before = [*passes, result(B, kernel="a", status="wrong")]
+    found = compare(before, [result(C)], None, kernels_after)
+    assert [(each.change, each.kernel_before, each.status_after) for each in found.changes] == [
+        ("regression", name, "no kernel") for name in gone
+    ]
+    assert compare(before, [result(C, device="cpu")], None, kernels_after).changes == []
+
+
+def test_compare_tells_a_deleted_kernel_from_another_selection(tmp_path):
+    sources = [relu_trace(tmp_path, 2), write_trace(tmp_path / "abs.txt", C.op, C.args)]
+    relu = write_kernel(tmp_path / "kernels", "return x.clamp_min(0)")
+    write_kernel(tmp_path / "kernels", "return x.maximum(-x)", folder="abs")
+
+    def run(name, *more):
+        options = ["--kernels", tmp_path / "kernels", "--device", "cpu", "--no-edge", "--no-timing", *more]
+        assert opgauge("run", *sources, *options, "--out", tmp_path / name).returncode == 0
+        return tmp_path / name
+
+    whole, selected = run("whole"), run("selected", "--ops", "abs")
+    relu.unlink()
+    deleted = opgauge("compare", whole, run("deleted"))
+    assert (deleted.returncode, deleted.stdout.count("no kernel")) == (1, 2)
+    assert "2 regressions from a kernel that is gone" in deleted.stderr
+    assert opgauge("compare", whole, selected).returncode == 0
+
+
+def test_jobs_that_were_not_judged_never_read_as_a_full_pass_rate():
+    def text(*results):
+        summary = Summary(results=list(results), cases=[A, B, C], ops_with_kernel=set(), folder="", resumed=0, moot=0)
+        return summary_text(summary)
+
+    mixed = text(result(A), result(B, status="delegated"), result(C, status="declined"))
+    assert "33.3% of the jobs passed, with 2 not judged; a kernel passed 33.3% of the 3 cases." in mixed
+    assert re.search(r"^all +1 +0 +2 +33.3%", mixed, re.MULTILINE)
+    assert "100%" not in mixed
+    assert "Pass rate 50%; a kernel passed 33.3%" in text(result(A), result(B, status="wrong"))
 
 
 def test_the_commands_on_real_runs(tmp_path):

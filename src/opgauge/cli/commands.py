@@ -10,13 +10,13 @@ from opgauge.cli.backendbench import backendbench_command
 from opgauge.cli.cases import cases_command
 from opgauge.cli.ending import EXIT_FAILED
 from opgauge.cli.explore import report_command, sql_command
-from opgauge.cli.options import with_cases, with_worker_options
+from opgauge.cli.options import with_cases, with_policy, with_worker_options
 from opgauge.cli.results import compare_command, results_command, scores_command
 from opgauge.cli.trace import trace_command
-from opgauge.records import policy
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
-from opgauge.report.summary import summary_text
+from opgauge.records.policy import Decision, Policy
+from opgauge.report.summary import summary_text, unmet_demands
 from opgauge.runs.execute import DEFAULT_OUT, Options, execute
 from opgauge.runs.jobs import Scope
 from opgauge.workers.options import WorkerOptions
@@ -52,10 +52,12 @@ def main() -> None:
 @click.option("--huge", is_flag=True, help="Add edge cases that address past 2^31 elements.")
 @click.option("--tolerance", default=1.0, metavar="FACTOR", help="Scale the allowance for floating-point error.")
 @click.option("--rerun", is_flag=True, help="Judge again what the run folder already holds.")
+@with_policy
 @with_cases
 def run_command(
     cases: list[Case],
     worker_options: WorkerOptions,
+    policy: Policy,
     seed: int,
     no_timing: bool,
     no_edge: bool,
@@ -69,10 +71,13 @@ def run_command(
 
     A SOURCE is a case file, a folder of them, or a bundled suite: `starter`, the default,
     `modern`, `opinfo` or `onnx`.
-    Exits with 0 if nothing failed, 1 if a kernel failed, and 2 for bad input or nothing judged.
+    Exits with 0 if nothing failed, 1 if a kernel failed or fell short of --fail-on or --min-coverage,
+    and 2 for bad input or nothing judged.
     """
     if edge and no_edge:
         raise click.UsageError("--edge and --no-edge contradict each other")
+    if edge and policy.least_coverage:
+        raise click.UsageError("--min-coverage counts recorded cases, and --edge judges none of them")
     # rich is slow to import, and listing cases does without it.
     from opgauge.report.progress import progress_bar
 
@@ -87,8 +92,10 @@ def run_command(
     with progress_bar() as progress:
         summary = execute(cases, Options(scope=scope, worker_options=worker_options, **options), progress)
     click.echo(summary_text(summary))
-    decision = policy.COMMAND.decide(summary.results)
-    if decision is policy.Decision.FAILED:
+    decision, unmet = policy.decide(summary.results), list(unmet_demands(summary, policy))
+    for sentence in unmet:
+        click.echo(sentence)
+    if unmet or decision is Decision.FAILED:
         sys.exit(EXIT_FAILED)
-    if decision is policy.Decision.NOT_JUDGED:
+    if decision is Decision.NOT_JUDGED:
         raise OpgaugeError("nothing was judged: every job was delegated, declined or skipped")

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -9,6 +11,8 @@ import click
 
 from opgauge.cases import Filters, read_sources
 from opgauge.records.kernel import DEVICES
+from opgauge.records.policy import COMMAND, OPTIONAL_FAILURES
+from opgauge.records.result import Status
 from opgauge.report.listings import FORMATS
 from opgauge.workers.options import DEFAULT_TIMEOUT_S, WorkerOptions
 
@@ -38,6 +42,47 @@ def non_negative(context: click.Context, option: click.Parameter, value: float |
     if value is not None and not 0 <= value < math.inf:
         raise click.BadParameter("it must be a number, 0 or more")
     return value
+
+
+def _statuses(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> list[Status]:
+    choice = click.Choice(OPTIONAL_FAILURES, case_sensitive=False)
+    words = (word for each in given for word in each.replace(",", " ").split())
+    return [choice.convert(word, option, context) for word in words]
+
+
+def _percentage(context: click.Context, option: click.Parameter, given: str | None) -> float:
+    if given is None:
+        return 0.0
+    with suppress(ValueError):
+        number = float(given.strip().removesuffix("%"))
+        if 0 < number < 1 and "%" not in given:
+            raise click.BadParameter(f"{given} could be a share or a percentage; write {100 * number:g}% or {given}%")
+        if 0 <= number <= 100:
+            return number
+    raise click.BadParameter(f"{given!r} is not a percentage from 0 to 100, such as 90 or 90%")
+
+
+def with_policy(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that make the exit status stricter, and calls the command with `policy` in place of them."""
+
+    @wraps(command)
+    def deciding(fail_on: list[Status], min_coverage: float, **options: Any) -> None:
+        command(policy=replace(COMMAND.also_failing_on(fail_on), least_coverage=min_coverage), **options)
+
+    fail_on = click.option(
+        "--fail-on",
+        multiple=True,
+        callback=_statuses,
+        metavar=",".join(OPTIONAL_FAILURES),
+        help="Exit with 1 for these statuses too. Declined and skipped count on recorded cases only.",
+    )
+    min_coverage = click.option(
+        "--min-coverage",
+        callback=_percentage,
+        metavar="PERCENT",
+        help="Exit with 1 unless a kernel passed this share of the selected cases.",
+    )
+    return _with_options(deciding, [fail_on, min_coverage])
 
 
 def with_cases(command: Callable[..., None]) -> Callable[..., None]:

@@ -13,7 +13,7 @@ from opgauge.report.listings import write_changes, write_results, write_scores
 from opgauge.report.scores import GROUPINGS, scorers
 from opgauge.report.summary import comparison_notes
 from opgauge.report.text import escape_controls
-from opgauge.store import read_cases, read_results
+from opgauge.store import read_cases, read_kernel_names, read_results
 
 
 @click.command("results")
@@ -60,10 +60,11 @@ def scores_command(run: Path, by: str, p: float, format: str) -> None:
 def compare_command(before: Path, after: Path, threshold: float | None, format: str) -> None:
     """List the real regressions and gains from one run to another.
 
+    A kernel that passed a case and is now gone, with none in its place, is a regression too.
     Exits with 1 if there is a regression, and with 2 if the runs have no job in common.
     """
-    comparison = compare(read_results(before), read_results(after), threshold)
-    if not comparison.shared:
+    comparison = compare(read_results(before), read_results(after), threshold, read_kernel_names(after))
+    if not comparison.shared and not comparison.changes:
         raise OpgaugeError(f"{before} and {after} have no job in common")
     write_changes(comparison.changes, format, sys.stdout)
     click.echo(escape_controls("\n".join(comparison_notes(comparison))), err=True)

@@ -1,14 +1,17 @@
-"""The answers to "did it pass?". Each part of the product that asks has a named policy here."""
+"""Policies answer the question "did it pass?". Each part of the product that asks has a named policy here."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from opgauge.records.result import FAILED, Result, Status
 
+# The statuses that say neither right nor wrong, and that a user may choose to count as failures.
+OPTIONAL_FAILURES: tuple[Status, ...] = ("declined", "delegated", "skipped")
+
 
 class Decision(Enum):
-    """What a policy makes of a set of results."""
+    """A decision is what a policy makes of a set of results."""
 
     PASSED = auto()
     FAILED = auto()
@@ -18,13 +21,26 @@ class Decision(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """The statuses that count against a kernel, and the passes that count for it."""
+    """A policy says which statuses count against a kernel, and which passes count for it."""
 
     fails_on: frozenset[Status] = FAILED
     # More statuses that fail it, on recorded cases only.
     recorded_fails_on: frozenset[Status] = frozenset()
     # If so, passing derived cases alone is not enough.
     needs_recorded_pass: bool = True
+    # The percentage of the selected cases that a kernel must pass.
+    least_coverage: float = 0.0
+
+    def also_failing_on(self, statuses: Collection[Status]) -> "Policy":
+        """Only delegation counts on a derived case, since a kernel need not support calls that no model makes."""
+        anywhere = {each for each in statuses if each == "delegated"}
+        return replace(
+            self, fails_on=self.fails_on | anywhere, recorded_fails_on=self.recorded_fails_on | set(statuses)
+        )
+
+    def is_enough(self, coverage: float) -> bool:
+        """`coverage` is a share from 0 to 1. Rounding keeps 29 cases of 100 from falling short of 29%."""
+        return round(100 * coverage, 9) >= self.least_coverage
 
     def failures(self, results: Iterable[Result]) -> list[Result]:
         return [

@@ -1,7 +1,7 @@
 """This module finds what changed between two runs by more than the noise of timing."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,10 +20,10 @@ Slowdowns = dict[Literal["time", "speedup"], stats.Estimate]
 
 
 class Change(Struct, frozen=True, kw_only=True):
-    """A regression or a gain in one job.
+    """A change is a regression or a gain in one job.
 
     `ratio` is how many times longer the kernel takes now. `by` says whether the change shows in the job's status,
-    its time or its speedup.
+    its time or its speedup. If the kernel is gone, `kernel_after` is empty and `status_after` is "no kernel".
     """
 
     change: Literal["regression", "gain"]
@@ -44,10 +44,13 @@ class Change(Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Comparison:
-    """The changes from one run to another, and the jobs that could not be compared. `shared` counts those in both."""
+    """A comparison holds the changes from one run to another, and the jobs that could not be compared."""
 
     changes: list[Change]
+    # The number of jobs that are in both runs.
     shared: int
+    # The number of changes that are there because a kernel is gone.
+    without_kernel: int
     only_before: list[Result]
     only_after: list[Result]
     # Jobs that passed in both runs, but whose times cannot be compared.
@@ -55,10 +58,17 @@ class Comparison:
     differences: list[Difference]
 
 
-def compare(before: Sequence[Result], after: Sequence[Result], threshold: float | None) -> Comparison:
+def compare(
+    before: Sequence[Result],
+    after: Sequence[Result],
+    threshold: float | None,
+    kernels_after: Mapping[str, set[str]] | None = None,
+) -> Comparison:
+    """`kernels_after` has the id of each case that the second run asked for, with the kernels for its operator."""
     pairs = list(_pairs(before, after))
     paired = {id(result) for pair in pairs for result in pair}
-    changes, untimed = [], 0
+    gone = list(_without_kernel(before, after, kernels_after or {}))
+    changes, untimed = [_loss(result) for result in gone], 0
     differences: dict[Difference, None] = {}
     for old, new in pairs:
         differing = _differences(old, new)
@@ -70,6 +80,7 @@ def compare(before: Sequence[Result], after: Sequence[Result], threshold: float 
     return Comparison(
         changes=sorted(changes, key=_most_severe_first),
         shared=len(pairs),
+        without_kernel=len(gone),
         only_before=[result for result in before if id(result) not in paired],
         only_after=[result for result in after if id(result) not in paired],
         untimed=untimed,
@@ -88,6 +99,41 @@ def _pairs(before: Sequence[Result], after: Sequence[Result]) -> Iterator[tuple[
             yield next(iter(old.values())), next(iter(new.values()))
         else:
             yield from ((result, new[name]) for name, result in old.items() if name in new)
+
+
+def _without_kernel(
+    before: Sequence[Result], after: Sequence[Result], kernels_after: Mapping[str, set[str]]
+) -> Iterator[Result]:
+    """The passes of recorded cases whose kernel is gone, with no new kernel for the operator in its place."""
+    kernels_before: dict[str, set[str]] = defaultdict(set)
+    for result in before:
+        kernels_before[result.op].add(result.kernel)
+    # A run on another kind of device leaves out the kernels that it cannot run, though they are still there.
+    devices = {result.device for result in after}
+    for result in before:
+        now = kernels_after.get(result.case_id)
+        was_pass = result.edge is None and result.status == "passed" and result.device in devices
+        if was_pass and now is not None and now <= kernels_before[result.op] - {result.kernel}:
+            yield result
+
+
+def _loss(old: Result) -> Change:
+    return Change(
+        change="regression",
+        case_id=old.case_id,
+        op=old.op,
+        args=old.args,
+        edge=None,
+        kernel_before=old.kernel,
+        kernel_after="",
+        status_before=old.status,
+        status_after="no kernel",
+        kernel_s_before=old.timing.kernel_s if old.timing else None,
+        kernel_s_after=None,
+        ratio=None,
+        by="status",
+        reproduce=old.reproduce,
+    )
 
 
 def _change(old: Result, new: Result, slowdowns: Slowdowns, threshold: float | None) -> Change | None:

@@ -115,7 +115,7 @@ def write_changes(changes: Sequence[Change], format: str, out: TextIO) -> None:
     rows = [
         (
             *(each.change, each.case_id, each.op),
-            " -> ".join(dict.fromkeys([each.kernel_before, each.kernel_after])),
+            " -> ".join(dict.fromkeys([each.kernel_before, each.kernel_after or each.kernel_before])),
             each.edge or "",
             *(
                 (each.status_before, each.status_after)

@@ -13,9 +13,10 @@ GROUPINGS = ("operator", "model")
 
 
 class Score(Struct, frozen=True, kw_only=True):
-    """The figures for one operator, one model or a whole run.
+    """A score holds the figures for one operator, one model or a whole run.
 
     Only a pass has a time, so a failure is in no mean. It lowers `pass_rate`, `coverage` and `perf_at_p`.
+    A job that was delegated, declined or skipped is `not_judged`, and `pass_rate` leaves it out.
     """
 
     name: str

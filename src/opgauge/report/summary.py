@@ -1,11 +1,12 @@
 """The summary is the text that is printed at the end of a run or of a comparison."""
 
 import textwrap
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import get_args
 
+from opgauge.records.policy import Policy
 from opgauge.records.result import Result, Timing, Verdict
 from opgauge.records.summary import Summary
 from opgauge.records.text import shell_command
@@ -31,13 +32,35 @@ def summary_text(summary: Summary) -> str:
     return escape_controls("\n".join(["\n\n".join([*_examples(summary.results), *scored]), *_notes(summary)]))
 
 
+def unmet_demands(summary: Summary, policy: Policy) -> Iterator[str]:
+    """A sentence for each way in which a run falls short of `--fail-on` or `--min-coverage`."""
+    by_status: dict[str, list[Result]] = defaultdict(list)
+    for result in policy.failures(each for each in summary.results if not each.failed):
+        by_status[result.status].append(result)
+    for status, results in by_status.items():
+        first = escape_controls(f"{results[0].kernel} on {results[0].op}")
+        yield f"Failed by --fail-on {status}: {counted(len(results), 'job')} had that status, the first being {first}."
+    scores = [scorer.overall() for scorer in scorers(summary.results, summary.cases)] if policy.least_coverage else []
+    for score in scores:
+        if not policy.is_enough(score.coverage):
+            yield (
+                f"Failed by --min-coverage {policy.least_coverage:g}%: a kernel passed "
+                f"{round(score.coverage * score.cases):,} of the {counted(score.cases, 'case')}, "
+                f"which is {percent(score.coverage)}."
+            )
+
+
 def comparison_notes(comparison: Comparison) -> Iterator[str]:
     for name, before, after in comparison.differences:
         yield f"Warning: the environments differ in {name}: {before}, then {after}."
     regressions = sum(change.change == "regression" for change in comparison.changes)
     gains = len(comparison.changes) - regressions
+    regressions -= comparison.without_kernel
     changes = f"{counted(regressions, 'regression')}, {counted(gains, 'gain')}"
     yield f"{counted(comparison.shared, 'job')} in both runs: {changes}."
+    if comparison.without_kernel:
+        lost = counted(comparison.without_kernel, "regression")
+        yield f"{lost} from a kernel that is gone: the second run asked for the case, and had none in its place."
     if comparison.untimed:
         yield f"No times to compare for {counted(comparison.untimed, 'job')}."
     for results, which in ((comparison.only_before, "first"), (comparison.only_after, "second")):
@@ -72,9 +95,13 @@ def _counts(results: Sequence[Result], overall: Score) -> Iterator[str]:
         + ", ".join(f"{number:,} {status}" for status, number in statuses.most_common())
         + "."
     )
-    if overall.pass_rate is not None:
-        cases = counted(overall.cases, "case")
-        yield f"Pass rate {percent(overall.pass_rate)}; a kernel passed {percent(overall.coverage)} of the {cases}."
+    coverage = f"a kernel passed {percent(overall.coverage)} of the {counted(overall.cases, 'case')}"
+    # The pass rate leaves out the jobs that were not judged, so beside any of those it would mislead.
+    if overall.not_judged:
+        share = percent(overall.passed / len(results))
+        yield f"{share} of the jobs passed, with {overall.not_judged:,} not judged; {coverage}."
+    else:
+        yield f"Pass rate {percent(overall.pass_rate)}; {coverage}."
 
 
 def _times(results: Sequence[Result], overall: Score) -> Iterator[str]:

@@ -1,5 +1,21 @@
 """This package reads and writes run folders, which hold a run's cases and results."""
 
-from opgauge.store.database import RunWriter, is_run, read_cases, read_results, read_results_by_digest, without_samples
+from opgauge.store.database import (
+    RunWriter,
+    is_run,
+    read_cases,
+    read_kernel_names,
+    read_results,
+    read_results_by_digest,
+    without_samples,
+)
 
-__all__ = ["RunWriter", "is_run", "read_cases", "read_results", "read_results_by_digest", "without_samples"]
+__all__ = [
+    "RunWriter",
+    "is_run",
+    "read_cases",
+    "read_kernel_names",
+    "read_results",
+    "read_results_by_digest",
+    "without_samples",
+]

@@ -76,6 +76,17 @@ def read_cases(folder: Path) -> list[Case]:
         return [_decode_case(record) for (record,) in rows]
 
 
+def read_kernel_names(folder: Path) -> dict[str, set[str]]:
+    """For the id of each case that was asked for, the kernels that its operator had, even if no job of theirs ended."""
+    with _rows(folder, "SELECT DISTINCT case_id, kernel FROM jobs") as rows:
+        planned = list(rows)
+    ops = {case.id: case.op for case in read_cases(folder)}
+    by_op: dict[str, set[str]] = {op: set() for op in ops.values()}
+    for case_id, kernel in planned:
+        by_op[ops[case_id]].add(kernel)
+    return {case_id: by_op[op] for case_id, op in ops.items()}
+
+
 def without_samples(result: Result) -> Result:
     """The result without its raw times, which are most of its size."""
     return (

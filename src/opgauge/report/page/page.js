@@ -57,7 +57,11 @@ function runSections(data, everyRow) {
   return [
     make("p", {}, data.environments.join("; ")),
     tiles(
-      [percent(all.pass_rate), `pass rate: ${whole(all.passed)} passed, ${whole(all.failed)} failed, ${whole(all.not_judged)} not judged`],
+      // The pass rate leaves out the jobs that were not judged, so beside any of those it would mislead.
+      [
+        percent(all.passed / (all.passed + all.failed + all.not_judged)),
+        `${all.not_judged ? "of the jobs passed" : "pass rate"}: ${whole(all.passed)} passed, ${whole(all.failed)} failed, ${whole(all.not_judged)} not judged`,
+      ],
       [percent(all.coverage), `coverage of ${whole(all.cases)} cases`],
       [ratio(all.speedup), `speedup over passes, ${interval(all)}`],
       [percent(all.perf_at_p), "perf@1: right, and clearly faster"],
