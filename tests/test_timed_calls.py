@@ -171,11 +171,12 @@ def test_both_sides_get_the_same_values_and_addresses_and_go_first_as_often(monk
 
 
 @pytest.mark.gpu
-def test_memory_does_not_grow_with_the_samples_and_both_sides_write_to_one_address(monkeypatch):
-    seen, end = [], CheckedCalls.end
+def test_memory_does_not_grow_with_the_samples_and_both_sides_write_to_the_same_addresses(monkeypatch):
+    used, addresses, end = [], {"kernel": [], "baseline": []}, CheckedCalls.end
 
     def watched(self, side, outputs):
-        seen.append((torch.cuda.memory_allocated(), outputs().data_ptr()))
+        used.append(torch.cuda.memory_allocated())
+        addresses[side].append(outputs().data_ptr())
         end(self, side, outputs)
 
     monkeypatch.setattr(CheckedCalls, "end", watched)
@@ -183,7 +184,8 @@ def test_memory_does_not_grow_with_the_samples_and_both_sides_write_to_one_addre
     monkeypatch.setattr(measurement, "BUDGET_S", 1e6)
     subject = (RELU[0], "((T([1024, 1024], f32),), {})", "x")
     assert timed(subject, "return x.clamp_min(0)", device="cuda").status == "passed"
-    assert len(set(seen[-100:])) == 1
+    assert max(used[-40:]) <= max(used[:20])
+    assert set(addresses["kernel"][-40:]) == set(addresses["baseline"][-40:])
 
 
 @pytest.mark.gpu

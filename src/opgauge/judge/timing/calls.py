@@ -97,6 +97,7 @@ class CheckedCalls:
         self._shelves = {side: Shelf(kept, reference.changing) for side in ("kernel", "baseline")}
         self._unseen = _unseen_inputs(reference.inputs)
         self._inputs: Inputs | None = None
+        self._upcoming: Inputs | None = None
         self._call: Call | None = None
         # The answer of a pair's first call, until its second is made.
         self._unpaired: dict[SideName, Answer] = {}
@@ -115,12 +116,15 @@ class CheckedCalls:
     def begin(self, side: SideName) -> None:
         if not self._unpaired or side in self._unpaired:
             self._pair_untimed()
-            # The old values are freed first, so that the allocator is in the same state for every pair.
-            self._inputs = None
-            self._inputs = self.unseen_inputs()
+            self._inputs, self._upcoming = self._upcoming or self.unseen_inputs(), None
+        else:
+            # The screen runs between pairs and this within one, so that both calls find the host's caches alike.
+            self._upcoming = self.unseen_inputs()
 
     def arguments(self) -> Call:
         assert self._inputs is not None
+        for shelf in self._shelves.values():
+            shelf.release()
         self._call = self._inputs.guarded_copy(reusing=self._call)
         return self._call
 
@@ -150,7 +154,7 @@ class CheckedCalls:
         for guard, original in zip(self._call.guards, self._inputs.originals, strict=True):
             if not guard.is_intact():
                 raise Wrong("out_of_bounds", f"memory beside argument `{original.label}` was written in a timed call")
-        self._call = self._inputs = None
+        self._call = self._inputs = self._upcoming = None
         self._shelves.clear()
 
     def _has_left_inputs_alone(self, call: Call) -> bool:

@@ -37,10 +37,11 @@ class Shelf:
     def __init__(self, outputs: Collection[int], written: Collection[int]) -> None:
         self._outputs, self._written = outputs, written
         self._buffers: dict[tuple[str, int], torch.Tensor] = {}
+        self._copied: list[torch.Tensor] = []
 
     @torch.inference_mode()
     def take(self, effects: Effects) -> Answer:
-        """Copies the answer and poisons the outputs, or the next call could find a right answer in its new memory."""
+        """Copies the answer, and keeps hold of the outputs' own memory until `release`."""
         call, outputs = effects.call, list(effects.outputs)
         fresh = [
             position
@@ -50,11 +51,19 @@ class Shelf:
             and not any(shares_memory(outputs[position], storage) for storage in call.storages)
         ]
         for position in fresh:
+            self._copied.append(outputs[position])
             outputs[position] = self._copy(("output", position), outputs[position])
-        for position in fresh:
-            _poison(effects.outputs[position])
         written = {position: self._copy(("input", position), call.storages[position]) for position in self._written}
         return Answer(Effects(call, outputs), written)
+
+    @torch.inference_mode()
+    def release(self) -> None:
+        """Poisons the outputs and frees them, or the next call could find a right answer in its new memory.
+
+        Coming just before a call, this also gives every call the same memory, equally warm in the cache.
+        """
+        while self._copied:
+            _poison(self._copied.pop())
 
     def _copy(self, key: tuple[str, int], tensor: torch.Tensor) -> torch.Tensor:
         """With the same strides, even if they leave gaps or overlap."""
