@@ -95,7 +95,7 @@ def test_a_call_whose_time_is_thrown_away_is_checked_too(call, monkeypatch):
     turns = itertools.count()
     monkeypatch.setattr(WallClock, "attempt", lambda self, work: self.time(work)._replace(counts=next(turns) % 2 == 1))
     body = f"return x.clamp_min(0) + (n == {call})"
-    assert "wrong in 1 of 18 timed calls" in timed(RELU, body).message
+    assert re.search(rf"wrong in 1 of \d+ timed calls; in call {call} ", timed(RELU, body).message)
 
 
 def test_an_operator_with_no_timed_baseline_is_checked_in_every_call(monkeypatch):

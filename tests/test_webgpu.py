@@ -32,6 +32,13 @@ def test_a_pass_is_timed_against_the_floor_with_no_speedup():
     assert timing.nbytes == 2 * 4 * 2048
 
 
+def test_every_timed_call_is_checked():
+    # A timed call is planned twice: for its time, and for its outputs. This spoils both plans of the third.
+    before = "calls = globals()['calls'] = globals().get('calls', 0) + 1"
+    outcome = run_shader(RIGHT, before=before, options="workgroups=31 if calls in (7, 8) else 32", timing=True)
+    assert "wrong in 1 of 9 timed calls; in call 3" in outcome.message
+
+
 @pytest.mark.parametrize(
     ("statements", "check"),
     [
