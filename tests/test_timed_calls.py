@@ -149,6 +149,19 @@ def test_a_baseline_that_misses_the_bound_costs_one_oracle_and_hides_no_fault(ex
     assert timed(subject, body.format(6)).check == "values"
 
 
+def test_timed_calls_are_held_to_the_tolerance_that_was_asked_for(examined):
+    subject = ("aten.tanh.default", "((T([9999], f32),), {})", "x")
+    body = "return ((2 * (2 * x.double()).sigmoid() - 1) * (1.01 if n == {} else 1.00001)).float()"
+    assert (timed(subject, body.format(-9), tolerance=1000).status, len(examined)) == ("passed", 1)
+    assert "wrong in 1 of" in timed(subject, body.format(6), tolerance=1000).message
+
+
+def test_an_impossible_draw_in_a_timed_call_is_found():
+    subject = ("aten.bernoulli.default", "((T([200, 200], f32),), {})", "p")
+    body = "y = (torch.rand_like(p) < p).float()\nif not gc.isenabled(): y[p == 0] = 1\nreturn y"
+    assert "timed calls" in judge(*subject, body, prelude="import gc", timing=True).message
+
+
 def test_a_peers_timed_calls_are_not_checked(monkeypatch):
     monkeypatch.delattr("opgauge.judge.timing.screen.Screen.passes")
     assert judge(*RELU[:2], timing=True).status == "passed"

@@ -67,7 +67,9 @@ class Trial:
             return self._passed(check, None)
         # 5. Keep only the inputs, and wait for the device.
         with self._progress.during(Phase.COMPARE):
-            checked = None if self._job.kernel.is_peer else CheckedCalls(reference, first, check.compare_timed_call)
+            checked = None
+            if not self._job.kernel.is_peer:
+                checked = CheckedCalls(reference, first, check.compare_timed_call, self._job.settings.tolerance)
             measurement = Measurement(reference, kernel.sampler(), self._runtime, checked or UncheckedCalls(reference))
         self._waiting = check, measurement, checked
         self.held_bytes = sum(each.storage.nbytes for each in reference.inputs.originals)

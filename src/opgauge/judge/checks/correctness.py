@@ -107,7 +107,7 @@ class CorrectnessCheck:
     def compare_timed_call(self, inputs: Inputs, effects: Effects) -> None:
         """It starts no phase of its own, since that would give up the device in the middle of a measurement."""
         self._progress.heartbeat()
-        checker = Checker(make_reference(self._operator, inputs))
+        checker = Checker(make_reference(self._operator, inputs), tolerance=self._tolerance)
         with torch.no_grad():
             checker.check(effects)
         self.warnings = checker.warnings | self.warnings

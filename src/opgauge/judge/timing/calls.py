@@ -90,8 +90,11 @@ class CheckedCalls:
     go first in half of the pairs. `first` is a call of the kernel that has passed all the checks.
     """
 
-    def __init__(self, reference: Reference, first: Effects, examine: Callable[[Inputs, Effects], None]) -> None:
-        self._baseline, self._examine, self._screen = reference.operator.baseline, examine, Screen(reference)
+    def __init__(
+        self, reference: Reference, first: Effects, examine: Callable[[Inputs, Effects], None], tolerance: float
+    ) -> None:
+        self._baseline, self._examine = reference.operator.baseline, examine
+        self._screen = Screen(reference, tolerance)
         self._changing, self._usual_form = reference.changing, form_of(first)
         kept = list(reference.defined_outputs if reference.is_random else reference.outputs)
         self._shelves = {side: Shelf(kept, reference.changing) for side in ("kernel", "baseline")}

@@ -41,18 +41,20 @@ class Screen:
     """A screen holds how far each of a kernel's results may be from the baseline's before the oracle is asked.
 
     That starts as the case's error bound. Where right answers differ by more, as with a baseline that misses the
-    bound, each call that the oracle clears widens it. A random operator's draws cannot be compared, so they are only
-    searched for NaN, which is what an unwritten output holds.
+    bound, each call that the oracle clears widens it. A random operator has no oracle to spare, so
+    none of its calls passes the screen.
     """
 
-    def __init__(self, reference: Reference) -> None:
+    def __init__(self, reference: Reference, tolerance: float) -> None:
         self._operator = reference.operator
-        self._outputs = {at: _Limit.of(target.bound) for at, target in reference.outputs.items()}
-        self._written = {at: _Limit.of(target.bound) for at, target in reference.written.items()}
+        self._outputs = {at: _Limit.of(target.bound, tolerance) for at, target in reference.outputs.items()}
+        self._written = {at: _Limit.of(target.bound, tolerance) for at, target in reference.written.items()}
         self._drawn = list(reference.defined_outputs) if reference.is_random else []
 
     @torch.inference_mode()
     def passes(self, kernel: Answer, baseline: Answer) -> bool:
+        if self._drawn:
+            return False
         if not all(limit.admits(kernel.written[at], baseline.written[at]) for at, limit in self._written.items()):
             return False
         if self._admits(kernel.effects.outputs, baseline.effects.outputs):
@@ -76,7 +78,7 @@ class Screen:
 
     @torch.inference_mode()
     def output_with_stray_nan(self, kernel: Answer, baseline: Answer) -> int | None:
-        """The position of a random output that holds NaN although the baseline's has none."""
+        """The position of a random output that holds NaN, as unwritten memory does, while the baseline's has none."""
         own, stock = kernel.effects.outputs, baseline.effects.outputs
         return next((at for at in self._drawn if own[at].isnan().any() and not stock[at].isnan().any()), None)
 
@@ -97,11 +99,13 @@ class _Limit:
     rms: float = RMS_LIMIT
 
     @classmethod
-    def of(cls, bound: Bound | None) -> "_Limit":
+    def of(cls, bound: Bound | None, tolerance: float) -> "_Limit":
         if bound is None:
             return cls()
         # What the bound knows of single elements holds for one draw of the inputs only.
         general = replace(bound, magnitude=None, sensitivity=None, row_excess=None)
+        # A larger tolerance is left to widening, so that the screen is only as loose as this kernel needs.
+        general = replace(general, factor=bound.factor * min(tolerance, 1))
         size = bound.typical or 1.0
         at_zero, at_size = general.allowance(torch.tensor([0, size], dtype=torch.float64), (slice(None),)).tolist()
         return cls((at_size - at_zero) / size, at_zero)
