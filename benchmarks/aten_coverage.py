@@ -1,4 +1,4 @@
-"""What a run of `--kernels aten` did not plainly pass, as docs/accuracy.md lists it.
+"""What a run of `--kernels aten` did not plainly pass, as docs/method/measurements.md lists it.
 
 usage: python benchmarks/aten_coverage.py RUN
 """

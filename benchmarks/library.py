@@ -1,4 +1,4 @@
-"""The library beside its peers, as docs/performance.md gives it. Needs a GPU.
+"""The library beside its peers, as docs/method/measurements.md gives it. Needs a GPU.
 
 usage: python benchmarks/library.py TRACES OUT [COMPILED]
 

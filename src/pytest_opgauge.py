@@ -1,4 +1,4 @@
-"""opgauge's pytest plugin. docs/pytest.md is its manual.
+"""opgauge's pytest plugin. docs/reference/python.md is its manual.
 
 pytest loads it into every test run, so it is outside the package, which it imports only for a marked test.
 """

@@ -50,7 +50,7 @@ def test_the_oracle_agrees_with_onnxs_own_tests(monkeypatch):
             verdicts[op].add("not judged")
     rest = {op for op, found in verdicts.items() if "agrees" not in found}
     assert len(verdicts) - len(rest) >= 170
-    listed = (Path(__file__).parents[1] / "docs" / "onnx.md").read_text()
+    listed = (Path(__file__).parents[1] / "docs" / "reference" / "cases.md").read_text()
     assert [op for op in sorted(rest) if not re.search(rf"\b{op}\b", listed)] == []
 
 

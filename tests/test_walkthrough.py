@@ -1,4 +1,4 @@
-"""Runs docs/walkthrough.md as it is written."""
+"""Runs docs/guides/walkthrough.md as it is written."""
 
 import os
 import re
@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-PAGE = Path(__file__).parents[1] / "docs" / "walkthrough.md"
+PAGE = Path(__file__).parents[1] / "docs" / "guides" / "walkthrough.md"
 
 
 def test_the_walkthrough_goes_from_a_model_to_its_own_kernel(tmp_path):

@@ -181,7 +181,7 @@ def test_a_peer_from_another_device_is_refused(tmp_path):
 
 
 def test_the_manuals_example(tmp_path):
-    page = (ROOT / "docs" / "webgpu.md").read_text()
+    page = (ROOT / "docs" / "guides" / "kernels.md").read_text()
     (kernel,) = (ROOT / "docs" / "example").glob("kernels/*/*.py")
     assert kernel.read_text() in page
     (command,) = re.findall(r"^opgauge (run docs/example.*)", page, re.MULTILINE)

@@ -1,6 +1,6 @@
 """Is an operator kernel right, and is it faster, on the shapes that real models use?
 
-The names in `__all__`, here and in `opgauge.wgsl`, are the whole public API. See docs/python.md.
+The names in `__all__`, here and in `opgauge.wgsl`, are the whole public API. See docs/reference/python.md.
 """
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""A judge that stays warm, for programs that judge many candidates. docs/warm.md is its manual."""
+"""A judge that stays warm, for programs that judge many candidates. docs/reference/python.md is its manual."""
 
 import itertools
 import os

@@ -22,7 +22,7 @@ class Element(Struct, frozen=True, kw_only=True):
 
 
 class Timing(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Median times in seconds, and the raw samples behind them. docs/timing.md defines each field."""
+    """Median times in seconds, and the raw samples behind them. docs/reference/results.md defines each field."""
 
     kernel_s: float
     baseline_s: float | None

@@ -1,4 +1,4 @@
-"""This is the API with which a WGSL kernel's Python function describes its work. See docs/webgpu.md.
+"""This is the API with which a WGSL kernel's Python function describes its work. See docs/guides/kernels.md.
 
 The function gets a `Buffer` for each tensor, and returns the buffers that hold its outputs. These calls only record a
 plan. The runtime then compiles it, runs it and times it.
