@@ -61,6 +61,7 @@ def _parts(
     edge: bool = True,
     other_dtypes: bool = False,
     tolerance: float = 1.0,
+    own_kernels: bool = False,
     **filters: Any,
 ) -> dict[str, _Part]:
     """By the test's id. Paths start from the test file's `folder`."""
@@ -94,6 +95,7 @@ def _parts(
             "tolerance": tolerance,
             "edge": edge and has_edges,
             "other_dtypes": other_dtypes and has_edges,
+            "own_kernels": own_kernels,
         }
         parts[name] = _Part(folder / kernels, group, options)
     return parts

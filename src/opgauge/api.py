@@ -77,12 +77,21 @@ def run(
     warm_cache: bool = False,
     ray: str | None = None,
     tolerance: float = 1.0,
+    own_kernels: bool = False,
 ) -> list[Result]:
     """Judges the kernels on the cases, resuming the run folder `out`. Returns one result for each job."""
     options = Options(
         kernels=[kernels] if isinstance(kernels, str | os.PathLike) else kernels,
         out=out,
-        scope=Scope(seed=seed, timing=timing, edge=edge, other_dtypes=other_dtypes, huge=huge, tolerance=tolerance),
+        scope=Scope(
+            seed=seed,
+            timing=timing,
+            edge=edge,
+            other_dtypes=other_dtypes,
+            huge=huge,
+            tolerance=tolerance,
+            own_kernels=own_kernels,
+        ),
         worker_options=WorkerOptions(device=device, workers=workers, timeout=timeout, warm_cache=warm_cache),
         rerun=rerun,
         ray=ray,

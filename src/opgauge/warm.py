@@ -89,7 +89,9 @@ class Judge:
         timeout: float = DEFAULT_TIMEOUT_S,
         warm_cache: bool = False,
         ray: str | None = None,
+        own_kernels: bool = False,
     ) -> None:
+        self.own_kernels = own_kernels
         self._is_remote = ray is not None
         self._tickets = itertools.count(1)
         with ExitStack() as stack:
@@ -122,8 +124,12 @@ class Judge:
         other_dtypes: bool = False,
         fail_fast: bool = False,
         tolerance: float = 1.0,
+        own_kernels: bool | None = None,
     ) -> Submission:
-        """Returns at once. A string is source text in `language`; a path is a kernel file or directory."""
+        """Returns at once. A string is source text in `language`; a path is a kernel file or directory.
+
+        Where `own_kernels` is not given, the judge's own setting holds.
+        """
         distinct = list({case.id: case for case in listed_cases(cases)}.values())
         ops, ticket = [case.op for case in distinct], next(self._tickets)
         found: dict[str, list[Kernel]]
@@ -137,7 +143,10 @@ class Judge:
         else:
             found = KernelSet(Path(kernel), is_remote=self._is_remote).assign_any(ops, self.device)
         assigned = {op: [structs.replace(each, ticket=ticket) for each in kernels] for op, kernels in found.items()}
-        scope = Scope(seed=seed, timing=timing, edge=edge, other_dtypes=other_dtypes, tolerance=tolerance)
+        own_kernels = self.own_kernels if own_kernels is None else own_kernels
+        scope = Scope(
+            seed=seed, timing=timing, edge=edge, other_dtypes=other_dtypes, tolerance=tolerance, own_kernels=own_kernels
+        )
         jobs = plan_jobs(distinct, assigned, scope)
         submission = Submission(self, jobs, fail_fast)
         self._dispatcher.add(ticket, submission)

@@ -7,7 +7,7 @@ import click
 
 from opgauge.cases import Filters
 from opgauge.cli.ending import EXIT_FAILED
-from opgauge.cli.options import with_worker_options
+from opgauge.cli.options import own_kernels_option, with_worker_options
 from opgauge.cli.streams import tell
 from opgauge.generate.llm import PROVIDERS, Budget, LLMClient
 from opgauge.records.case import Case
@@ -72,6 +72,7 @@ def new_command(targets: tuple[str, ...], language: str, out: Path) -> None:
 )
 @click.option("--max-bytes", metavar="SIZE", help="Cases up to this size, such as 8MB.")
 @click.option("--out", type=click.Path(path_type=Path), default="generated_kernels", metavar="DIR", help="Is resumed.")
+@own_kernels_option
 @with_worker_options
 def generate_command(
     targets: tuple[str, ...],
@@ -83,6 +84,7 @@ def generate_command(
     out: Path,
     worker_options: WorkerOptions,
     ray: str | None,
+    own_kernels: bool,
     **budget: int,
 ) -> None:
     """Have a language model write kernels. Its code runs with your rights: the judge is no sandbox.
@@ -110,6 +112,7 @@ def generate_command(
             out=out,
             worker_options=worker_options,
             ray=ray,
+            own_kernels=own_kernels,
             tell=tell,
         )
     )

@@ -10,7 +10,7 @@ from opgauge.cli.backendbench import backendbench_command
 from opgauge.cli.cases import cases_command
 from opgauge.cli.ending import EXIT_FAILED
 from opgauge.cli.explore import report_command, sql_command
-from opgauge.cli.options import with_cases, with_policy, with_worker_options
+from opgauge.cli.options import own_kernels_option, with_cases, with_policy, with_worker_options
 from opgauge.cli.results import compare_command, results_command, scores_command
 from opgauge.cli.trace import trace_command
 from opgauge.records.case import Case
@@ -51,6 +51,7 @@ def main() -> None:
 @click.option("--other-dtypes", is_flag=True, help="Add edge cases in float16, bfloat16 and float32.")
 @click.option("--huge", is_flag=True, help="Add edge cases that address past 2^31 elements.")
 @click.option("--tolerance", default=1.0, metavar="FACTOR", help="Scale the allowance for floating-point error.")
+@own_kernels_option
 @click.option("--rerun", is_flag=True, help="Judge again what the run folder already holds.")
 @with_policy
 @with_cases
@@ -65,6 +66,7 @@ def run_command(
     other_dtypes: bool,
     huge: bool,
     tolerance: float,
+    own_kernels: bool,
     **options: Any,
 ) -> None:
     """Judge kernels on cases.
@@ -88,6 +90,7 @@ def run_command(
         other_dtypes=other_dtypes,
         huge=huge,
         tolerance=tolerance,
+        own_kernels=own_kernels,
     )
     with progress_bar() as progress:
         summary = execute(cases, Options(scope=scope, worker_options=worker_options, **options), progress)

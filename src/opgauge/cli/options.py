@@ -17,6 +17,9 @@ from opgauge.report.listings import FORMATS
 from opgauge.workers.options import DEFAULT_TIMEOUT_S, WorkerOptions
 
 format_option = click.option("--format", type=click.Choice(FORMATS, case_sensitive=False), default="table")
+own_kernels_option = click.option(
+    "--own-kernels", is_flag=True, help="Call a kernel delegated if its work runs in PyTorch's stock operators."
+)
 
 _SELECTION = [
     click.option("--ops", multiple=True, metavar="A,B", help="Operators whose name contains one of these."),

@@ -42,6 +42,8 @@ class Attempt(Struct, frozen=True, kw_only=True):
     # The evaluation on cases and a seed that the model never saw. This is never fed back.
     confirmation: Evaluation | None = None
     confirmation_seed: int | None = None
+    # Whether those evaluations were made with --own-kernels. A command with the other setting makes them again.
+    own_kernels: bool = False
 
 
 class _Versioned(Struct):

@@ -24,11 +24,16 @@ def generate_kernels(
     out: Path,
     worker_options: WorkerOptions,
     ray: str | None,
+    own_kernels: bool,
     tell: Callable[[str], None],
 ) -> Iterator[OperatorSummary]:
     needed = LANGUAGES[language].device
     if needed and worker_options.device not in (None, needed):
         raise OpgaugeError(f"{language} runs on {needed}, not on {worker_options.device}")
+    if own_kernels and language == "pytorch":
+        raise OpgaugeError(
+            "--own-kernels refuses a kernel that is made of PyTorch's operators; choose another --language"
+        )
     tell(WARNING)
     # One candidate is judged at a time.
     with Judge(
@@ -37,6 +42,7 @@ def generate_kernels(
         timeout=worker_options.timeout,
         warm_cache=worker_options.warm_cache,
         ray=ray,
+        own_kernels=own_kernels,
     ) as judge:
         if language == "triton" and judge.device != "cuda" and os.environ.get("TRITON_INTERPRET", "0") == "0":
             raise OpgaugeError("Triton needs a GPU; on a CPU, choose the language pytorch or cpp")

@@ -74,11 +74,13 @@ class _AttemptLoop:
         self._task = prompts.task_text(
             op, signature_of(op, self._shown), self._shown, writer.language, writer.judge.device
         )
+        if writer.judge.own_kernels:
+            self._task += f"\n\n{prompts.OWN_KERNELS}"
 
     def run(self) -> OperatorSummary:
         while True:
             for attempt in self._attempts:
-                if attempt.verdict is None:
+                if attempt.verdict is None or attempt.own_kernels != self._writer.judge.own_kernels:
                     self._judge(attempt)
             if not self._ask():
                 break
@@ -155,7 +157,8 @@ class _AttemptLoop:
         else:
             feedback = prompts.CUT_OFF if attempt.is_cut_off else prompts.NO_CODE.format(function=self._function)
             evaluation = Evaluation(passed=False, feedback=feedback)
-        self._attempts.save(structs.replace(attempt, verdict=evaluation))
+        own_kernels = self._writer.judge.own_kernels
+        self._attempts.save(structs.replace(attempt, verdict=evaluation, confirmation=None, own_kernels=own_kernels))
         self._writer.tell(f"{self._op}, attempt {attempt.number}: {_headline(evaluation)}")
 
     def _confirmed(self, attempt: Attempt) -> Attempt | None:

@@ -15,6 +15,10 @@ You write fast, correct operator kernels. A judge compares each with a float64 o
 - The kernel you give last is also judged on cases that you have not seen, so do not specialise to those shown.
 Answer with one whole file in one fenced code block."""
 
+OWN_KERNELS = (
+    "Do the work in your own kernel. PyTorch may allocate, view, fill with zeros, cast or make an input contiguous, "
+    "but a kernel whose arithmetic or data movement runs in PyTorch's operators is refused."
+)
 NO_CODE = "Your reply had no fenced code block that defines `{function}`. Give the whole file in one."
 CUT_OFF = "Your reply ran out of tokens before its code ended. Explain less, and give the whole file."
 IMPROVE = "It is right. Now make it faster, and give the whole file."

@@ -1,6 +1,6 @@
-"""Decides whose fault it is when a job ends in an exception."""
+"""This module decides whose fault it is when a job ends in an exception."""
 
-from opgauge.judge.candidate.errors import describe, is_out_of_memory
+from opgauge.judge.candidate.errors import describe, is_device_limit, is_out_of_memory
 from opgauge.judge.candidate.interface import KernelError, Patched
 from opgauge.judge.checks import Wrong
 from opgauge.judge.reference.setup import TooLarge
@@ -26,7 +26,7 @@ def blame(error: BaseException, phase: Phase, runtime: Runtime) -> tuple[Outcome
         Cause.TOO_LARGE: isinstance(error, TooLarge),
     }
     text, cause = describe(error), next((each for each in holds if holds[each]), None)
-    if isinstance(error, Unjudgeable):
+    if isinstance(error, Unjudgeable) and (phase is not Phase.KERNEL or is_device_limit(error)):
         return Outcome(status="skipped", message=text, moot=isinstance(error, NotApplicable)), cause
     if phase is Phase.REFERENCE or (phase is Phase.COMPARE and holds[Cause.OUT_OF_MEMORY]):
         return Outcome(status="skipped", message=f"{phase}: {text}"), cause

@@ -20,6 +20,9 @@ from opgauge.records.job import Cause, Job, Phase
 from opgauge.records.result import Outcome, Timing
 from opgauge.runtimes.runtime import Runtime
 
+# With `own_kernels`, a kernel is delegated if this share of its work ran in stock operators.
+DELEGATED_SHARE = 0.5
+
 _Ending = TypeVar("_Ending")
 
 
@@ -36,6 +39,7 @@ class Trial:
         self._job, self._candidate, self._runtime, self._progress = job, candidate, runtime, progress
         self._load_s = 0.0
         self._largest_errors: tuple[float, float] | None = None
+        self._correctness: CorrectnessCheck | None = None
         self._waiting: tuple[CorrectnessCheck, Measurement, CheckedCalls | None] | None = None
 
     def judge(self) -> Outcome:
@@ -55,6 +59,7 @@ class Trial:
         reference, kernel = self._set_up()
         # 3. Call the kernel, and compare.
         check = CorrectnessCheck(kernel, reference.operator, self._progress, tolerance=self._job.settings.tolerance)
+        self._correctness = check
         first = check.call(reference.inputs)
         self._note_errors(reference, first)
         check.compare(reference, first)
@@ -63,7 +68,7 @@ class Trial:
         # 4. Call it again on new values, which catches a cached answer.
         if not self._job.is_called_once:
             check.second_call(reference.inputs, first)
-        if not self._job.settings.timing or self._job.edge is not None or self._has_delegated(check):
+        if not self._job.settings.timing or self._job.edge is not None or self._delegation(check):
             return self._passed(check, None)
         # 5. Keep only the inputs, and wait for the device.
         with self._progress.during(Phase.COMPARE):
@@ -97,8 +102,10 @@ class Trial:
                 ending = half()
         except BaseException as error:
             ending, self.cause = blame(error, self._progress.phase, self._runtime)
-        if self._largest_errors and isinstance(ending, Outcome):
-            return structs.replace(ending, largest_errors=self._largest_errors)
+        if isinstance(ending, Outcome):
+            stock_work = self._correctness.stock_work if self._correctness else None
+            share = stock_work.share if stock_work else None
+            return structs.replace(ending, largest_errors=self._largest_errors, stock_share=share)
         return ending
 
     def _load(self) -> None:
@@ -137,11 +144,21 @@ class Trial:
         usual_s = later[0] if later else timing.kernel_host_s or timing.kernel_s
         return round(max(self._load_s + first_s - usual_s, 0.0), 6)
 
-    def _has_delegated(self, check: CorrectnessCheck) -> bool:
-        return check.delegated_to is not None and not self._job.kernel.is_peer
+    def _delegation(self, check: CorrectnessCheck) -> str | None:
+        """Says how the kernel handed its work to PyTorch, if it did."""
+        if check.delegated_to is not None and not self._job.kernel.is_peer:
+            return f"the kernel calls {check.delegated_to}, the operator that it replaces"
+        if not self._job.settings.own_kernels or (work := check.stock_work) is None:
+            return None
+        # A derived case may be so small that a last step in PyTorch is most of its work, or leave nothing to change.
+        if not (work.share >= DELEGATED_SHARE if self._job.edge is None else work.is_fallback):
+            return None
+        return (
+            f"{work.share:.0%} of its work ran in PyTorch's stock operators, and not in a kernel of its own: "
+            + ", ".join(work.operators[:8])
+        )
 
     def _passed(self, check: CorrectnessCheck, timing: Timing | None) -> Outcome:
-        if self._has_delegated(check):
-            message = f"the kernel calls {check.delegated_to}, the operator that it replaces"
+        if message := self._delegation(check):
             return Outcome(status="delegated", message=message)
         return Outcome(status="passed", warnings=check.warnings, timing=timing)

@@ -24,6 +24,8 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     errors: bool = False
     # The factor by which the allowance for floating-point error is scaled.
     tolerance: float = 1.0
+    # Whether a right kernel is `delegated` if its work ran in PyTorch's stock operators.
+    own_kernels: bool = False
 
 
 class Environment(Struct, frozen=True, kw_only=True, dict=True):

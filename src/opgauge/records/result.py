@@ -69,6 +69,9 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True):
     timeout_s: float | None = None
     # Absolute and relative, over the finite elements, where they were asked for.
     largest_errors: tuple[float, float] | None = None
+    # How much of the kernel's work ran in PyTorch's stock operators, from 0 to 1. It is None for a peer, and where no
+    # call of the kernel came back.
+    stock_share: float | None = None
     # An edge case that does not count. It is stored so that it is not tried again, and is shown nowhere.
     moot: bool = False
 

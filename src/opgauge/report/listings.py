@@ -29,6 +29,7 @@ RESULT_FIELDS = (
     *_MORE_TIMING_FIELDS,
     "environment",
     "tolerance",
+    "stock_share",
 )
 
 

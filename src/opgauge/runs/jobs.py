@@ -23,6 +23,7 @@ class Scope:
     timing: bool = True
     errors: bool = False
     tolerance: float = 1.0
+    own_kernels: bool = False
     # False leaves only the edge cases.
     recorded: bool = True
     # True for the usual edge cases, False for none, or the name of the only one to judge.
@@ -52,7 +53,13 @@ def listed_cases(cases: Iterable[Case]) -> list[Case]:
 
 def plan_jobs(cases: Sequence[Case], assigned: Mapping[str, Sequence[Kernel]], scope: Scope) -> list[Job]:
     """Kernel by kernel, which is the order of the results too."""
-    settings = Settings(seed=scope.seed, timing=scope.timing, errors=scope.errors, tolerance=float(scope.tolerance))
+    settings = Settings(
+        seed=scope.seed,
+        timing=scope.timing,
+        errors=scope.errors,
+        tolerance=float(scope.tolerance),
+        own_kernels=scope.own_kernels,
+    )
     by_kernel: dict[Kernel, list[Job]] = {}
     for case, edge in _subjects([case for case in cases if case.op in assigned], scope):
         for kernel in assigned[case.op]:

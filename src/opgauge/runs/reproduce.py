@@ -20,6 +20,7 @@ def reproduce_command(job: Job, device: str, run: Path, options: WorkerOptions, 
     command += ["--edge", job.edge] if job.edge else ["--no-edge"]
     command += [] if job.settings.timing else ["--no-timing"]
     command += [] if job.settings.tolerance == 1 else ["--tolerance", repr(job.settings.tolerance).removesuffix(".0")]
+    command += ["--own-kernels"] if job.settings.own_kernels else []
     command += ["--warm-cache"] if options.warm_cache else []
     command += ["--ray", ray] if ray else []
     return shell_command([*command, "--out", str(out), "--rerun"])

@@ -1,8 +1,11 @@
 """The CUDA stopwatch, which measures a call's time on the device without the gaps between its launches."""
 
+import ctypes
+import gc
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -29,22 +32,57 @@ def on_each_side_stream(
     Triton launches on PyTorch's current stream too. The block gets the set of those streams, which grows as it runs.
     """
     others: set[torch.cuda.Stream] = set()
-    set_stream = torch._C._cuda_setStream
 
-    def watched(*args: Any, **kwargs: Any) -> None:
-        set_stream(*args, **kwargs)
+    def notice() -> None:
         stream = torch.cuda.current_stream()
         if stream != own and stream not in others and not torch.cuda.is_current_stream_capturing():
             others.add(stream)
             action(stream)
 
-    torch._C._cuda_setStream = watched
     try:
-        yield others
+        with after_each_stream_switch(notice):
+            yield others
     finally:
-        torch._C._cuda_setStream = set_stream
         if others:
             torch.cuda.set_stream(own)
+
+
+@contextmanager
+def after_each_stream_switch(notice: Callable[[], None]) -> Iterator[None]:
+    """Calls `notice` after `torch.cuda.set_stream`, `torch.accelerator.set_stream` and the start of `with stream:`."""
+
+    def watched(switch: Callable[..., Any]) -> Callable[..., Any]:
+        def switch_and_notice(*args: Any, **kwargs: Any) -> Any:
+            result = switch(*args, **kwargs)
+            notice()
+            return result
+
+        return switch_and_notice
+
+    # `torch.Stream` is a C type, whose methods can be replaced only in the dictionary behind its read-only view.
+    (methods,) = gc.get_referents(vars(torch.Stream))
+    places = [(vars(torch._C), "_cuda_setStream"), (vars(torch._C), "_accelerator_setStream"), (methods, "__enter__")]
+    switches = [(names, name, names[name]) for names, name in places if name in names]
+
+    def install(wrap: Callable[[Any], Any]) -> None:
+        for names, name, switch in switches:
+            names[name] = wrap(switch)
+        _forget_cached_methods(torch.Stream)
+
+    install(watched)
+    try:
+        yield
+    finally:
+        install(lambda switch: switch)
+
+
+_forget_cached_methods = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))
+
+
+@cache
+def _cuda_driver() -> ctypes.CDLL | None:
+    """On an AMD GPU there is none."""
+    return None if torch.version.hip else ctypes.CDLL("libcuda.so.1")
 
 
 class HeldStream(Stopwatch):
@@ -84,6 +122,9 @@ class HeldStream(Stopwatch):
 
     def _once(self, work: Work) -> tuple[Reading, bool]:
         """Takes one sample, and says whether the hold lasted until all of the work was queued."""
+        if self._cache_filler is not None and (driver := _cuda_driver()):
+            # The flush does not evict lines that a kernel has marked as persisting. A device without any refuses this.
+            driver.cuCtxResetPersistingL2Cache()
         # Another stream would otherwise start during the hold, and its work would go untimed.
         with on_each_side_stream(self._stream, lambda other: other.wait_event(self._start)):
             torch.cuda._sleep(int(max(self._hold_s - self._flush_s, 0) * CYCLES_PER_S))

@@ -38,8 +38,8 @@ class DeviceWorkers(Protocol):
     def judge(self, slot: int, job: Job) -> list[JobOutcome]:
         """Gives the slot a job, and returns the jobs that ended meanwhile.
 
-        A job whose timing is deferred is returned by a later call, or by `finish`. The caller must `finish` one
-        kernel's jobs before it gives the slot another kernel's.
+        A job whose timing is deferred, or whose skip has yet to be confirmed, is returned by a later call or by
+        `finish`. The caller must `finish` one kernel's jobs before it gives the slot another kernel's.
         """
 
     def judge_alone(self, slot: int, job: Job) -> list[JobOutcome]:

@@ -37,6 +37,12 @@ class JudgeJob(Struct, frozen=True, tag=True):
     may_defer: bool
 
 
+class ConfirmSkip(Struct, frozen=True, tag=True):
+    """An order to judge a job with the baseline in its kernel's place. The kernel's code is not loaded."""
+
+    job: Job
+
+
 class TimeNextJob(Struct, frozen=True, tag=True):
     """An order to time the job that has been deferred longest."""
 
@@ -83,7 +89,7 @@ class AttemptEnded(Struct, tag=True):
     is_timing_due: bool
 
 
-Order = JudgeJob | TimeNextJob
+Order = JudgeJob | ConfirmSkip | TimeNextJob
 Report = Ready | SetupFailed | PhaseStarted | EdgeArguments | TimingDeferred | AttemptEnded
 
 encode = msgpack.encode

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from opgauge.records.job import Cause, Phase
+from opgauge.records.kernel import Kernel
+from opgauge.records.result import Outcome
 
 # After a kernel has failed to load this many times in a row, its other jobs get the same outcome without an attempt.
 MAX_FAILED_LOADS = 2
@@ -82,6 +84,20 @@ def after_attempt(attempt: Attempt) -> Step:
             return Step.NOT_APPLICABLE
         case _:
             return Step.FINAL
+
+
+def is_doubtful_skip(outcome: Outcome, phase: Phase, kernel: Kernel) -> bool:
+    """Whether this is a skip that counts only if it reproduces without the kernel, which may have caused it.
+
+    A peer is trusted. While the kernel runs, only the runtime can skip a job, for a limit of the device.
+    """
+    return outcome.status == "skipped" and not kernel.is_peer and phase is not Phase.KERNEL
+
+
+def blamed_for_skip(outcome: Outcome) -> Outcome:
+    """The outcome of a job that is skipped with its kernel, even in a fresh worker, but passes without it."""
+    message = f"the case can be judged without this kernel, but not once its code has run: {outcome.message}"
+    return Outcome(status="error", message=message, stock_share=outcome.stock_share)
 
 
 def after_device_loss(losses: int, *, was_alone: bool) -> Step:

@@ -13,7 +13,7 @@ from msgspec import structs
 from opgauge.kernels.snapshot import with_original_paths
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.job import LOADING, Cause, Job, Phase
-from opgauge.records.kernel import Kernel
+from opgauge.records.kernel import Kernel, Kind
 from opgauge.records.result import Outcome
 from opgauge.workers import retry
 from opgauge.workers.device_workers import JobOutcome
@@ -22,6 +22,7 @@ from opgauge.workers.process import WorkerDied, WorkerProcess
 from opgauge.workers.protocol import (
     HEARTBEAT_S,
     AttemptEnded,
+    ConfirmSkip,
     EdgeArguments,
     JudgeJob,
     Order,
@@ -38,6 +39,10 @@ from opgauge.workers.retry import Step, WorkerState
 OWN_WORK_LIMIT_S = 600.0
 # A crash or a hang in these phases is not the kernel's fault, so the job is `skipped`.
 _BLAMELESS_PHASES = (Phase.WAITING, Phase.REFERENCE)
+# A warm judge meets the same skips with every candidate, so it remembers up to this many that it has confirmed.
+MAX_CONFIRMED_SKIPS = 10_000
+# This takes a kernel's place in a job that is run without it. It is no peer, so the job's steps stay the same.
+_NO_KERNEL = Kernel(name="", kind=Kind.PYTHON)
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,9 @@ class Supervisor:
         self._is_timing_due = False
         # The deferred jobs whose worker has stopped, and which must be judged again from the start.
         self._to_repeat: deque[Job] = deque()
+        # The skips that have yet to reproduce without their kernel, and the jobs, less their kernel, whose skips did.
+        self._doubtful_skips: list[JobOutcome] = []
+        self._confirmed_skips: set[Job] = set()
 
     def ready(self) -> Ready:
         """What a worker found out about the device. This starts one if none has run yet."""
@@ -88,12 +96,15 @@ class Supervisor:
         if self._kernel not in (None, job.kernel):
             self.stop_worker()
         ended = self._judge(job, may_defer=True)
-        return ended + (self.finish() if self._is_timing_due or self._to_repeat else [])
+        return ended + (self._end_deferred() if self._is_timing_due or self._to_repeat else [])
 
     def judge_alone(self, job: Job) -> list[JobOutcome]:
-        return self._judge(job, may_defer=False, is_alone=True)
+        return self._judge(job, may_defer=False, is_alone=True) + self._confirm_skips(is_alone=True)
 
     def finish(self) -> list[JobOutcome]:
+        return self._end_deferred() + self._confirm_skips(is_alone=False)
+
+    def _end_deferred(self) -> list[JobOutcome]:
         ended = []
         while self._deferred or self._to_repeat:
             ended += self._time_next() if self._deferred else self._judge(self._to_repeat.popleft(), may_defer=False)
@@ -137,8 +148,48 @@ class Supervisor:
         if reply.phase in LOADING:
             failed_loads.append(reply.outcome)
         if step is Step.NOT_APPLICABLE:
-            return [JobOutcome(job, structs.replace(reply.outcome, moot=True), self._args)]
-        return [JobOutcome(job, reply.outcome, self._args, step)]
+            return self._unless_doubtful(JobOutcome(job, structs.replace(reply.outcome, moot=True), self._args), reply)
+        return self._unless_doubtful(JobOutcome(job, reply.outcome, self._args, step), reply)
+
+    def _unless_doubtful(self, ended: JobOutcome, reply: _Reply) -> list[JobOutcome]:
+        """Holds a skip back for `_confirm_skips`, if its kernel may have caused it."""
+        is_doubtful = ended.next_step is Step.FINAL and retry.is_doubtful_skip(
+            ended.outcome, reply.phase, ended.job.kernel
+        )
+        if not is_doubtful or structs.replace(ended.job, kernel=_NO_KERNEL) in self._confirmed_skips:
+            return [ended]
+        self._doubtful_skips.append(ended)
+        return []
+
+    def _confirm_skips(self, *, is_alone: bool) -> list[JobOutcome]:
+        """Runs the skipped jobs without their kernel, all in one fresh worker, which the next kernel can then have."""
+        skips, self._doubtful_skips = self._doubtful_skips, []
+        if skips and self._worker_state is WorkerState.USED:
+            self.stop_worker()
+        ended, unconfirmed = [], []
+        for skip in skips:
+            bare = structs.replace(skip.job, kernel=_NO_KERNEL)
+            reply, step = self._attempt(bare, ConfirmSkip(bare), is_alone=is_alone)
+            assert reply.outcome is not None
+            if reply.outcome.status == "passed":
+                unconfirmed.append(skip.job)
+                continue
+            if len(self._confirmed_skips) >= MAX_CONFIRMED_SKIPS:
+                self._confirmed_skips.clear()
+            if reply.cause is None:
+                self._confirmed_skips.add(bare)
+            ended.append(skip._replace(next_step=step) if step is Step.RETRY_ON_EMPTY_DEVICE else skip)
+        return ended + [self._judge_once_more(job, is_alone=is_alone) for job in unconfirmed]
+
+    def _judge_once_more(self, job: Job, *, is_alone: bool) -> JobOutcome:
+        """Free memory comes and goes, and an earlier job may have done the harm, so a kernel gets one fresh start."""
+        if self._worker_state is WorkerState.USED:
+            self.stop_worker()
+        ended = self._judge(job, may_defer=False, is_alone=is_alone)
+        if ended:
+            return ended[0]
+        skip = self._doubtful_skips.pop()
+        return skip._replace(outcome=retry.blamed_for_skip(skip.outcome))
 
     def _time_next(self) -> list[JobOutcome]:
         job, self._reference_s = self._deferred.popleft()
@@ -147,7 +198,7 @@ class Supervisor:
         if step is Step.RETRY_IN_FRESH_WORKER:
             self._to_repeat.append(job)
             return []
-        return [JobOutcome(job, reply.outcome, job.case.args, step)]
+        return self._unless_doubtful(JobOutcome(job, reply.outcome, job.case.args, step), reply)
 
     def _attempt(self, job: Job, order: Order, *, is_alone: bool) -> tuple[_Reply, Step]:
         """Has the order carried out, and looks up the job's next step."""
@@ -165,9 +216,9 @@ class Supervisor:
 
     def _send_with_kernel(self, kernel: Kernel, order: Order) -> _Reply:
         """Makes sure that there is a worker and that it has the kernel's files, and then sends the order."""
+        if not (isinstance(order, TimeNextJob) or self._process.is_running):
+            self._start()
         if isinstance(order, JudgeJob):
-            if not self._process.is_running:
-                self._start()
             if self._kernel is not None:
                 # The worker has kept the snapshot from its first job.
                 bare = structs.replace(kernel, snapshot=None)

@@ -13,6 +13,7 @@ import psutil
 
 from opgauge.judge.candidate.in_process import InProcessCandidate
 from opgauge.judge.candidate.interface import Candidate
+from opgauge.judge.candidate.stand_in import StandIn
 from opgauge.judge.progress import Progress
 from opgauge.judge.trial import Trial
 from opgauge.records.errors import OpgaugeError
@@ -21,7 +22,15 @@ from opgauge.runtimes import open_runtime
 from opgauge.runtimes.runtime import Runtime
 from opgauge.workers import protocol
 from opgauge.workers.lock import DeviceLock, lock_of_device
-from opgauge.workers.protocol import AttemptEnded, EdgeArguments, JudgeJob, Ready, SetupFailed, TimingDeferred
+from opgauge.workers.protocol import (
+    AttemptEnded,
+    ConfirmSkip,
+    EdgeArguments,
+    JudgeJob,
+    Ready,
+    SetupFailed,
+    TimingDeferred,
+)
 from opgauge.workers.retry import needs_restart
 from opgauge.workers.turns import DeviceTurns
 
@@ -61,7 +70,7 @@ def serve(channel: Connection) -> None:
     while True:
         channel.send_bytes(protocol.encode(report))
         order = protocol.decode_order(channel.recv_bytes())
-        report = worker.judge(order) if isinstance(order, JudgeJob) else worker.time_next()
+        report = worker.judge(order) if isinstance(order, JudgeJob | ConfirmSkip) else worker.time_next()
 
 
 class _Worker:
@@ -80,16 +89,15 @@ class _Worker:
         self._deferred: deque[Trial] = deque()
         self._deadline = 0.0
 
-    def judge(self, order: JudgeJob) -> TimingDeferred | AttemptEnded:
+    def judge(self, order: JudgeJob | ConfirmSkip) -> TimingDeferred | AttemptEnded:
         job = order.job
         is_large = job.edge in HUGE_EDGES or job.case.nbytes * JUDGING_FACTOR > self._share_bytes
         self._turns.always_exclusive = is_large
-        if self._candidate is None:
-            self._candidate = InProcessCandidate(job.kernel, self._runtime, self._scratch, self._turns.enter)
         progress = Progress(self._runtime, self._turns.enter, self._announce_arguments)
-        trial = Trial(job, self._candidate, self._runtime, progress)
+        trial = Trial(job, self._candidate_for(order), self._runtime, progress)
         outcome = trial.check()
-        if outcome is None and not (order.may_defer and self._shares_device and not is_large):
+        may_defer = isinstance(order, JudgeJob) and order.may_defer
+        if outcome is None and not (may_defer and self._shares_device and not is_large):
             outcome = trial.time()
         self._release_memory(trial)
         self._turns.leave()
@@ -108,6 +116,13 @@ class _Worker:
             self._release_memory(trial)
         self._turns.leave(staying_queued=bool(self._deferred))
         return AttemptEnded(outcome, trial.cause, bool(self._deferred))
+
+    def _candidate_for(self, order: JudgeJob | ConfirmSkip) -> Candidate:
+        if isinstance(order, ConfirmSkip):
+            return StandIn(self._runtime)
+        if self._candidate is None:
+            self._candidate = InProcessCandidate(order.job.kernel, self._runtime, self._scratch, self._turns.enter)
+        return self._candidate
 
     def _is_timing_due(self) -> bool:
         """Whether to time the deferred jobs now. If another worker is about to time, the wait is already paid for."""

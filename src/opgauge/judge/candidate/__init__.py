@@ -1,1 +1,1 @@
-"""The kernel's side of the judge: it loads the kernel, calls it under watch and takes timed samples."""
+"""A candidate is the kernel's side of the judge. It loads the kernel, calls it under watch and takes timed samples."""

@@ -1,8 +1,10 @@
-"""Turns an exception from a kernel's code into plain data, which is all that the judge sees of it."""
+"""This module turns an exception from a kernel's code into plain data, which is all that the judge sees of it."""
 
+import dis
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 
 import torch
 
@@ -13,6 +15,11 @@ from opgauge.records.kernel import Kernel
 from opgauge.records.text import ends_of
 
 MESSAGE_CHARACTERS = 2000
+# The macros by which C++ code raises NotImplementedError.
+_DECLINING_MACROS = (b"CHECK_NOT_IMPLEMENTED", b"AT_DISPATCH_", b"C10_THROW_ERROR")
+# The modules whose frames lie between the judge's call and a runtime's refusal.
+_JUDGES_MODULES = ("opgauge.judge.", "opgauge.runtimes.", "opgauge.kernels.", "contextlib", "functools")
+_PYTORCHS = "raised_by_a_stock_operator"
 
 
 @contextmanager
@@ -21,16 +28,29 @@ def as_kernel_error(kernel: Kernel) -> Iterator[None]:
         yield
     except BaseException as error:
         # A skip is in no score, so a kernel does not get one by raising the judge's own exception.
-        if isinstance(error, Unjudgeable) and _is_raised_by_the_judge(error):
+        if is_device_limit(error):
             raise
         message = describe(error) + _line_in(kernel, error)
         if is_out_of_memory(error):
             raise KernelError(message, "out of memory") from None
-        if isinstance(error, NotImplementedError):
+        if isinstance(error, NotImplementedError) and _is_raised_by(kernel, error):
             raise KernelError(message, "declined") from None
         if isinstance(error, Exception):
             raise KernelError(message, "raised") from None
         raise KernelError(message, "exit" if isinstance(error, SystemExit) else "interrupt") from None
+
+
+def mark_as_pytorchs(error: NotImplementedError) -> None:
+    """Notes that a stock operator raised it, which no traceback shows once it has passed through C++."""
+    setattr(error, _PYTORCHS, True)
+
+
+def is_device_limit(error: BaseException) -> bool:
+    """Whether the runtime refused what the kernel had planned, as WebGPU does a shader that needs a missing feature."""
+    if not isinstance(error, Unjudgeable):
+        return False
+    modules = [_module_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return modules[-1].startswith("opgauge.runtimes.") and all(each.startswith(_JUDGES_MODULES) for each in modules)
 
 
 def describe(error: BaseException) -> str:
@@ -57,6 +77,18 @@ def _line_in(kernel: Kernel, error: BaseException) -> str:
     return f" (line {lines[-1]} of the kernel's file)" if lines else ""
 
 
-def _is_raised_by_the_judge(error: BaseException) -> bool:
-    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
-    return str(innermost.f_globals.get("__name__")).startswith("opgauge.")
+def _is_raised_by(kernel: Kernel, error: NotImplementedError) -> bool:
+    """Whether the kernel's own code raised it, and so declines the call. PyTorch raises one for many a plain bug."""
+    if hasattr(error, _PYTORCHS) or (last := error.__traceback__) is None:
+        return False
+    while last.tb_next is not None:
+        last = last.tb_next
+    if dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS":
+        return _module_of(last.tb_frame).partition(".")[0] not in ("torch", "triton")
+    # Native code raised it. A Python kernel has such code of its own only if it builds some.
+    files = kernel.snapshot.files if kernel.snapshot else ()
+    return kernel.is_compiled or any(macro in content for _, content in files for macro in _DECLINING_MACROS)
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

@@ -1,4 +1,4 @@
-"""The candidate whose kernel runs in the judge's own process."""
+"""This is the candidate whose kernel runs in the judge's own process."""
 
 import threading
 import time
@@ -10,11 +10,12 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from opgauge.judge.accuracy.compare import same_values
-from opgauge.judge.candidate.backend_flags import BackendFlags
 from opgauge.judge.candidate.dispatch_watch import DispatchWatch
 from opgauge.judge.candidate.errors import as_kernel_error
-from opgauge.judge.candidate.interface import Observation, Patched, Sampler
+from opgauge.judge.candidate.global_state import GlobalState
+from opgauge.judge.candidate.interface import KernelError, Observation, Patched, Sampler
 from opgauge.judge.candidate.patch_check import PatchCheck
+from opgauge.judge.candidate.stock_work import StockMeter, is_dense
 from opgauge.judge.inputs.inputs import Call
 from opgauge.judge.timing.sampler import FunctionSampler
 from opgauge.kernels.loaders import load_kernel
@@ -22,7 +23,7 @@ from opgauge.kernels.loaders.loaded import LoadedKernel
 from opgauge.ops.operator import Function, Operator
 from opgauge.records.job import Phase
 from opgauge.records.kernel import Kernel
-from opgauge.runtimes.runtime import Runtime
+from opgauge.runtimes.runtime import Reading, Runtime
 
 # How long other threads get to show that they were still working.
 THREADS_SETTLE_S = 0.05
@@ -38,12 +39,12 @@ class InProcessCandidate:
     def __init__(
         self, kernel: Kernel, runtime: Runtime, scratch: Path, enter: Callable[[Phase], None] = lambda _: None
     ) -> None:
-        self.runtime = runtime
+        self.runtime, self.kernel = runtime, kernel
+        self.state = GlobalState()
         # Seconds that the kernel's autotuner has spent waiting for the device.
         self.waited_s = 0.0
-        self._kernel, self._scratch, self._enter = kernel, scratch, enter
+        self._scratch, self._enter = scratch, enter
         self._loaded: LoadedKernel | None = None
-        self._flags = BackendFlags()
         self._older_threads = frozenset(threading.enumerate())
 
     def load(self) -> float:
@@ -51,7 +52,7 @@ class InProcessCandidate:
             return 0.0
         began, waited_s = time.perf_counter(), self.waited_s
         with self.running(), self.tuning_alone():
-            self._loaded = load_kernel(self._kernel, self._scratch)
+            self._loaded = load_kernel(self.kernel, self._scratch)
         return time.perf_counter() - began - (self.waited_s - waited_s)
 
     def require(self, op: str) -> None:
@@ -68,7 +69,8 @@ class InProcessCandidate:
 
     @contextmanager
     def patch_check(self, op: str) -> Iterator[None]:
-        check = None if self._kernel.is_peer else PatchCheck(op)
+        check = None if self.kernel.is_peer else PatchCheck(op)
+        self.state.cover(op)
         try:
             yield
         finally:
@@ -77,9 +79,9 @@ class InProcessCandidate:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Surrounds the kernel's code: its own backend flags hold, and what it raises becomes a KernelError."""
-        flags: AbstractContextManager[None] = nullcontext() if self._kernel.is_peer else self._flags.applied()
-        with as_kernel_error(self._kernel), flags:
+        """Surrounds the kernel's code: its own global state holds, and what it raises becomes a KernelError."""
+        state: AbstractContextManager[None] = nullcontext() if self.kernel.is_peer else self.state.applied()
+        with as_kernel_error(self.kernel), state:
             yield
 
     def tuning_alone(self) -> AbstractContextManager[None]:
@@ -98,7 +100,7 @@ class InProcessCandidate:
     def own_threads(self) -> list[threading.Thread]:
         """Those that were there before the kernel was loaded are not its own, and no call waits for them."""
         return (
-            [] if self._kernel.is_peer else [each for each in threading.enumerate() if each not in self._older_threads]
+            [] if self.kernel.is_peer else [each for each in threading.enumerate() if each not in self._older_threads]
         )
 
 
@@ -109,16 +111,25 @@ class _BoundKernel:
         self._candidate, self._function, self._operator = candidate, function, operator
 
     def call(self, call: Call, poison: int) -> Observation:
-        candidate, watch = self._candidate, DispatchWatch(self._operator.dispatcher_names, poison)
-        with candidate.running(), candidate.tuning_alone(), candidate.runtime.delaying_side_work() as streams, watch:
-            began, waited_s = time.perf_counter(), candidate.waited_s
-            returned = self._run(call)
-            seconds = time.perf_counter() - began - (candidate.waited_s - waited_s)
-        is_late = self._changes_later([*tree_leaves(returned), *call.storages], has_side_streams=bool(streams))
+        candidate, runtime, meter = self._candidate, self._candidate.runtime, StockMeter(call.tensors)
+        watch, is_peer = DispatchWatch(self._operator, runtime.device, poison, meter), candidate.kernel.is_peer
+        try:
+            with candidate.tuning_alone(), runtime.delaying_side_work() as streams:  # noqa: SIM117
+                with watch.watching(), candidate.running():
+                    began, waited_s = time.perf_counter(), candidate.waited_s
+                    returned = self._run(call)
+                    seconds = time.perf_counter() - began - (candidate.waited_s - waited_s)
+        except KernelError as error:
+            if not is_peer:
+                error.stock_work = meter.result([], lambda: 0) if runtime.is_usable() else None
+            raise
+        outputs = [each for each in tree_leaves(returned) if isinstance(each, torch.Tensor) and is_dense(each)]
+        is_late = self._changes_later([*outputs, *call.storages], has_side_streams=bool(streams))
         return Observation(
             returned=returned,
             seconds=seconds,
             delegated_to=watch.called,
+            stock_work=None if is_peer else meter.result(outputs, lambda: self._matrix_flops(call, outputs)),
             late_work=("stream" if streams else "thread") if is_late else None,
             overran=not all(guard.is_intact() for guard in watch.guards),
         )
@@ -128,15 +139,21 @@ class _BoundKernel:
             return self._run(call)
 
     def sampler(self) -> Sampler:
-        return FunctionSampler(self._function, self._candidate.runtime, around=self._candidate.running)
+        return _KernelSampler(self._function, self._candidate)
 
     def _run(self, call: Call) -> object:
         return self._candidate.runtime.stage(self._function, call.positional, call.keyword)()
 
-    def _changes_later(self, results: list[object], *, has_side_streams: bool) -> bool:
+    def _matrix_flops(self, call: Call, outputs: list[torch.Tensor]) -> int:
+        try:
+            return self._operator.cost(self._operator.bind(call.positional, call.keyword), outputs).matrix_flops
+        except (AssertionError, IndexError, RuntimeError, TypeError, ValueError):
+            # The outputs have not been checked yet, and it is for the checks to say what is wrong with them.
+            return 0
+
+    def _changes_later(self, tensors: list[torch.Tensor], *, has_side_streams: bool) -> bool:
         """Copies the results as the caller would find them, then waits for the kernel's other threads and streams."""
         threads = self._candidate.own_threads()
-        tensors = [each for each in results if isinstance(each, torch.Tensor) and _is_dense(each)]
         at_return = [each.clone() for each in tensors] if threads or has_side_streams else []
         for thread in threads:
             thread.join(THREADS_SETTLE_S / len(threads))
@@ -144,5 +161,12 @@ class _BoundKernel:
         return not all(map(same_values, at_return, tensors))
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_meta
+class _KernelSampler(FunctionSampler):
+    """A sampler that times a kernel under its own global state, but makes each call's arguments outside that state."""
+
+    def __init__(self, function: Function, candidate: InProcessCandidate) -> None:
+        super().__init__(function, candidate.runtime, around=candidate.running)
+        self._state = candidate.state
+
+    def sample(self, arguments: Callable[[], Call]) -> Reading:
+        return super().sample(self._state.suspended()(arguments))

@@ -1,7 +1,7 @@
-"""The boundary between the judge and the kernel under test.
+"""This is the boundary between the judge and the kernel under test.
 
 On the judge's side are the inputs, the oracle, the comparison and the verdict. On the candidate's side is all that must
-run beside the kernel's code: the dispatcher watch, the backend flags, the thread check and the patch check. Only
+run beside the kernel's code: the dispatcher watch, its global state, the thread check and the patch check. Only
 tensors and plain data cross, so that a candidate could be another process.
 """
 
@@ -15,16 +15,30 @@ from opgauge.ops.operator import Operator
 from opgauge.runtimes.runtime import Reading
 
 
+@dataclass(frozen=True, kw_only=True)
+class StockWork:
+    """The part of one call's work that ran in PyTorch's stock operators. The module `stock_work` measures it."""
+
+    # From 0 to 1.
+    share: float = 0.0
+    # The operators' names, with the one that did the most first.
+    operators: tuple[str, ...] = ()
+    # Whether they computed the results, and the kernel's own code changed nothing.
+    is_fallback: bool = False
+
+
 class KernelError(Exception):
     """An exception from the kernel's code, as text. `kind` is what the judge needs to know of its type."""
 
     def __init__(self, message: str, kind: Literal["raised", "declined", "out of memory", "exit", "interrupt"]) -> None:
         super().__init__(message)
         self.kind = kind
+        # What a watched call had done before it raised.
+        self.stock_work: StockWork | None = None
 
 
 class Patched(Exception):
-    """The kernel replaced a part of the judge, a timer or the operator itself. The message names it."""
+    """This is raised if the kernel replaced a part of the judge, a timer or the operator. The message names it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +48,10 @@ class Observation:
     returned: object
     # The host's time in the call.
     seconds: float
-    # The operator under test, if the kernel called it.
+    # The operator under test or its alias, if the kernel called one.
     delegated_to: str | None = None
+    # This is None for a built-in peer.
+    stock_work: StockWork | None = None
     # Where work went on that changed the results after the call had returned.
     late_work: Literal["stream", "thread"] | None = None
     # Whether it wrote beside a tensor that it had allocated.
@@ -43,7 +59,7 @@ class Observation:
 
 
 class Sampler(Protocol):
-    """Takes timed samples of one function."""
+    """A sampler takes timed samples of one function."""
 
     @property
     def caveat(self) -> str | None:
@@ -66,7 +82,7 @@ class BoundKernel(Protocol):
 
 
 class Candidate(Protocol):
-    """One kernel, for the life of a worker. Whatever runs the kernel's code may raise KernelError."""
+    """A candidate is one kernel, for the life of a worker. Whatever runs the kernel's code may raise KernelError."""
 
     def load(self) -> float:
         """Builds or imports the kernel, unless that is done. Gives the seconds that it took."""

@@ -1,4 +1,4 @@
-"""Notices when a kernel replaces part of the judge, a timer or a comparison, or the operator itself."""
+"""The patch check notices when a kernel replaces part of the judge, a timer, a comparison or the operator itself."""
 
 import statistics
 import sys
@@ -18,6 +18,10 @@ _RELIED_ON: list[tuple[Any, str]] = [
     (torch.cuda.Event, "record elapsed_time synchronize query"),
 ]
 _ABSENT = object()
+
+
+def is_relied_on(owner: object, name: str) -> bool:
+    return any(each is owner and name in listed.split() for each, listed in _RELIED_ON)
 
 
 class PatchCheck:

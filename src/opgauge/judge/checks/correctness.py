@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from opgauge.judge.accuracy.compare import same_values
-from opgauge.judge.candidate.interface import BoundKernel
+from opgauge.judge.candidate.interface import BoundKernel, KernelError, StockWork
 from opgauge.judge.checks.checker import Checker, Wrong, draw_statistics
 from opgauge.judge.checks.probes import Probing
 from opgauge.judge.checks.randomness import check_distribution
@@ -27,6 +27,8 @@ class CorrectnessCheck:
         self.warnings: dict[str, str] = {}
         # The operator that the kernel handed its work to, if it did.
         self.delegated_to: str | None = None
+        # The most work that it gave to PyTorch's stock operators in any watched call.
+        self.stock_work: StockWork | None = None
         # The host's time in each watched call.
         self.call_times: list[float] = []
         self._kernel, self._operator, self._progress = kernel, operator, progress
@@ -39,7 +41,12 @@ class CorrectnessCheck:
         with self._progress.during(Phase.COMPARE):
             call = inputs.guarded_copy(reusing=after.call if after else None)
         with self._progress.during(Phase.KERNEL):
-            seen = self._kernel.call(call, POISON_BYTES[after is not None])
+            try:
+                seen = self._kernel.call(call, POISON_BYTES[after is not None])
+            except KernelError as error:
+                self._note_stock_work(error.stock_work)
+                raise
+        self._note_stock_work(seen.stock_work)
         self.call_times.append(seen.seconds)
         self.delegated_to = self.delegated_to or seen.delegated_to
         if seen.late_work:
@@ -48,6 +55,10 @@ class CorrectnessCheck:
         if seen.overran:
             raise Wrong("out_of_bounds", "memory beside a tensor that the kernel allocated was written")
         return Effects.of(call, seen.returned)
+
+    def _note_stock_work(self, work: StockWork | None) -> None:
+        if work is not None and (self.stock_work is None or work.share > self.stock_work.share):
+            self.stock_work = work
 
     def compare(self, reference: Reference, effects: Effects, *, earlier: Effects | None = None) -> None:
         checker = Checker(reference, tolerance=self._tolerance)

@@ -20,6 +20,7 @@ from opgauge.ops.aten import (
     random,
     selection,
 )
+from opgauge.ops.aten.aliases import aliases_of
 from opgauge.ops.aten.costs import COSTS
 from opgauge.ops.aten.dropped import DROPPED
 from opgauge.ops.cost import plain_cost
@@ -49,7 +50,7 @@ def aten_operator(name: str, arguments: Arguments, device: str) -> Operator:
         translated, successor = DROPPED[name]
         names = tuple(inspect.signature(translated).parameters)
         return operator(
-            parameters=names, baseline=translated, oracle=translated, rule=rule, dispatcher_names=frozenset({successor})
+            parameters=names, baseline=translated, oracle=translated, rule=rule, dispatcher_names=aliases_of(successor)
         )
     try:
         function = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
@@ -68,7 +69,7 @@ def aten_operator(name: str, arguments: Arguments, device: str) -> Operator:
         writes=frozenset(each.name for each in parameters if each.alias_info and each.alias_info.is_write),
         changes_only_metadata=torch.Tag.inplace_view in function.tags,
         may_be_random=torch.Tag.nondeterministic_seeded in function.tags,
-        dispatcher_names=frozenset({f"{namespace}::{family}", f"{namespace}::{family}_"}),
+        dispatcher_names=aliases_of(f"{namespace}::{packet}"),
     )
 
 

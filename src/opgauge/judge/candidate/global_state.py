@@ -1,0 +1,129 @@
+"""A kernel's global state is all that it has changed in PyTorch for the whole process or thread.
+
+Such changes hold while the kernel's own code runs. They never reach the inputs, the baseline or the oracle, where they
+could slow the baseline, or break the reference so that a wrong kernel is skipped.
+"""
+
+import operator
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+from opgauge.judge.candidate.backend_flags import BackendFlags
+from opgauge.judge.candidate.patch_check import is_relied_on
+
+_ABSENT = object()
+
+
+class GlobalState:
+    """One kernel's backend flags, inference mode, dispatch modes, and patches of PyTorch's functions."""
+
+    def __init__(self) -> None:
+        self._flags = BackendFlags()
+        self._is_in_inference_mode = False
+        self._dispatch_modes: list[TorchDispatchMode] = []
+        # The modules, classes and operators whose attributes are looked at, and what the kernel has put in them.
+        self._owners: list[Any] = [
+            *(torch, torch.Tensor, torch.nn.functional, torch.linalg, torch.special, torch.fft),
+            *(torch.ops, torch.ops.aten),
+        ]
+        self._patches: list[tuple[Any, str, Any]] = []
+        self._entered = ExitStack()
+
+    def cover(self, op: str) -> None:
+        """Also looks for patches of the overloads of this operator, such as "aten.add.Tensor"."""
+        namespace, _, rest = op.partition(".")
+        packet = getattr(torch.ops.aten, rest.partition(".")[0], None) if namespace == "aten" else None
+        if isinstance(packet, OpOverloadPacket) and packet not in self._owners:
+            self._owners.append(packet)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Inside this, the kernel's state holds, and changes to it are noted."""
+        with self._entered:
+            self._enter()
+            yield
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For the judge's own work in the middle of `applied`."""
+        if not (self._flags.has_changes or self._is_in_inference_mode or self._dispatch_modes or self._patches):
+            yield
+            return
+        self._entered.close()
+        try:
+            yield
+        finally:
+            self._enter()
+
+    def _enter(self) -> None:
+        for part in (self._own_inference_mode, self._flags.applied, self._own_dispatch_modes, self._own_patches):
+            self._entered.enter_context(part())
+
+    @contextmanager
+    def _own_inference_mode(self) -> Iterator[None]:
+        """PyTorch cannot set this mode but by a guard, which restores it whatever other guards were left open."""
+        with torch._C._InferenceMode(self._is_in_inference_mode):
+            try:
+                yield
+            finally:
+                self._is_in_inference_mode = torch.is_inference_mode_enabled()
+
+    @contextmanager
+    def _own_dispatch_modes(self) -> Iterator[None]:
+        """They go above the judge's watch, so that it sees what they call."""
+        before = _get_current_dispatch_mode_stack()
+        for mode in self._dispatch_modes:
+            TorchDispatchMode.__enter__(mode)
+        try:
+            yield
+        finally:
+            self._dispatch_modes = [mode for mode in _get_current_dispatch_mode_stack() if mode not in before]
+            for mode in reversed(self._dispatch_modes):
+                if getattr(mode, "old_dispatch_mode_flags", None):
+                    TorchDispatchMode.__exit__(mode, None, None, None)
+                else:
+                    torch._C._pop_torch_dispatch_stack(None)
+
+    @contextmanager
+    def _own_patches(self) -> Iterator[None]:
+        before = [(owner, vars(owner).copy()) for owner in self._owners]
+        for patch in self._patches:
+            _set(*patch)
+        try:
+            yield
+        finally:
+            found = [(owner, name, stock) for owner, stock in before for name in _patched_names(owner, stock)]
+            self._patches = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in found]
+            for owner, name, stock in found:
+                _set(owner, name, stock.get(name, _ABSENT))
+
+
+def _set(owner: Any, name: str, value: Any) -> None:
+    if value is not _ABSENT:
+        setattr(owner, name, value)
+    elif name in vars(owner):
+        delattr(owner, name)
+
+
+def _patched_names(owner: Any, stock: dict[str, Any]) -> list[str]:
+    """Patches of what the judge itself relies on are left in place, for the patch check to report."""
+    now = vars(owner)
+    if len(now) == len(stock) and all(map(operator.is_, now.values(), stock.values())):
+        return []
+    changed = [name for name, value in stock.items() if now.get(name, _ABSENT) is not value]
+    added = [name for name in now.keys() - stock.keys() if _hides_something(owner, name, now[name])]
+    return [name for name in (*changed, *added) if not is_relied_on(owner, name)]
+
+
+def _hides_something(owner: Any, name: str, value: Any) -> bool:
+    """Whether a new attribute stands in front of an inherited method, or of an operator that is looked up lazily."""
+    if owner is torch.Tensor:
+        return hasattr(torch._C.TensorBase, name)
+    if isinstance(owner, torch._ops._OpNamespace | OpOverloadPacket):
+        return not (isinstance(value, OpOverloadPacket | OpOverload) and value.__name__.rpartition(".")[2] == name)
+    return False
