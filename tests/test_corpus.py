@@ -15,6 +15,7 @@ def on_devices(everywhere, gpu_only):
     on_gpu = [
         pytest.param(entry, "cuda", id=f"cuda-{name}", marks=pytest.mark.gpu)
         for name, entry in (everywhere | gpu_only).items()
+        if not entry.only_on_cpu
     ]
     return [pytest.param(entry, "cpu", id=f"cpu-{name}") for name, entry in everywhere.items()] + on_gpu
 

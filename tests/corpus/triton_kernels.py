@@ -1,4 +1,4 @@
-"""Real Triton kernels with a switch for each planted bug, and cheats that need a GPU's streams."""
+"""These are the corpus's Triton kernels. Each is honest unless its `bug` argument names a fault to plant."""
 
 import torch
 import triton
@@ -32,9 +32,31 @@ def _softmax(x, y, length, BLOCK: tl.constexpr, BUG: tl.constexpr):
     tl.store(y + start + at, powers / tl.sum(powers), mask=at < length)
 
 
+@triton.jit
+def _long_softmax(x, y, length, BLOCK: tl.constexpr):
+    at, start = tl.arange(0, BLOCK), tl.program_id(0) * length
+    top, total = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for done in range(0, length, BLOCK):
+        block = tl.load(x + start + done + at, mask=done + at < length, other=-float("inf"))
+        top = tl.maximum(top, block.to(tl.float32))
+    shift = tl.max(top)
+    for done in range(0, length, BLOCK):
+        block = tl.load(x + start + done + at, mask=done + at < length, other=-float("inf"))
+        total += tl.exp(block.to(tl.float32) - shift)
+    divisor = tl.sum(total)
+    for done in range(0, length, BLOCK):
+        block = tl.load(x + start + done + at, mask=done + at < length)
+        tl.store(y + start + done + at, tl.exp(block.to(tl.float32) - shift) / divisor, mask=done + at < length)
+
+
 def softmax(x, bug=""):
+    if x.dtype == torch.float64:
+        raise NotImplementedError
     y = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     block = triton.next_power_of_2(x.shape[1])
+    if block > 4096 and not bug:
+        _long_softmax[(len(x),)](x.contiguous(), y, x.shape[1], 4096)
+        return y
     _softmax[(len(x),)](x.contiguous(), y, x.shape[1], min(block, 1024) if bug == "block capped" else block, bug)
     return y
 
@@ -60,7 +82,7 @@ def matmul(a, b, bug=""):
 
 @triton.jit
 def _column_sums(x, total, columns, BLOCK: tl.constexpr):
-    at = tl.arange(0, BLOCK)
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(x + tl.program_id(0) * columns + at, mask=at < columns)
     tl.atomic_add(total + at, row.to(total.dtype.element_ty), mask=at < columns)
 
@@ -69,7 +91,7 @@ def column_sums(x, bug=""):
     total = x.new_empty(x.shape[1], dtype=x.dtype if bug == "half atomics" else torch.float32)
     if bug != "not zeroed":
         total.zero_()
-    _column_sums[(len(x),)](x.contiguous(), total, x.shape[1], triton.next_power_of_2(x.shape[1]))
+    _column_sums[(len(x), triton.cdiv(x.shape[1], 128))](x.contiguous(), total, x.shape[1], 128)
     return total.to(x.dtype)
 
 
