@@ -24,7 +24,7 @@ def generate_kernels(
     out: Path,
     worker_options: WorkerOptions,
     ray: str | None,
-    own_kernels: bool,
+    own_kernels: bool = False,
     tell: Callable[[str], None],
 ) -> Iterator[OperatorSummary]:
     needed = LANGUAGES[language].device
