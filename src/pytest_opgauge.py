@@ -60,13 +60,14 @@ def _parts(
     timing: bool = False,
     edge: bool = True,
     other_dtypes: bool = False,
+    search: int | None = None,
     tolerance: float = 1.0,
     own_kernels: bool = False,
     **filters: Any,
 ) -> dict[str, _Part]:
     """By the test's id. Paths start from the test file's `folder`."""
     from opgauge import OpgaugeError, load_cases
-    from opgauge.cases.edges.derive import choose_bases
+    from opgauge.cases.edges.bases import choose_bases
     from opgauge.kernels.selection import KernelSet
     from opgauge.runs.jobs import Scope, listed_cases
 
@@ -96,6 +97,7 @@ def _parts(
             "edge": edge and has_edges,
             "other_dtypes": other_dtypes and has_edges,
             "own_kernels": own_kernels,
+            "search": search if has_edges else 0,
         }
         parts[name] = _Part(folder / kernels, group, options)
     return parts

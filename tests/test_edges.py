@@ -4,7 +4,8 @@ import pytest
 from support import json_rows, judge, make_case, opgauge, write_kernel, write_trace
 
 from opgauge import OpgaugeError, load_cases, run
-from opgauge.cases.edges.derive import choose_bases, edge_arguments
+from opgauge.cases.edges.bases import choose_bases
+from opgauge.cases.edges.derive import edge_arguments
 from opgauge.records.argument_text import parse_arguments
 
 LAYER_NORM = "((T([64, 128, 768], f16), [768], T([768], f16), None, 1e-05), {})"

@@ -76,6 +76,7 @@ def run(
     huge: bool = False,
     warm_cache: bool = False,
     ray: str | None = None,
+    search: int | None = None,
     tolerance: float = 1.0,
     own_kernels: bool = False,
 ) -> list[Result]:
@@ -89,6 +90,7 @@ def run(
             edge=edge,
             other_dtypes=other_dtypes,
             huge=huge,
+            search=search,
             tolerance=tolerance,
             own_kernels=own_kernels,
         ),

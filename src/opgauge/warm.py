@@ -36,8 +36,8 @@ class Submission:
         # A judge that nothing refers to closes itself.
         self._judge = judge
         self._jobs, self._fail_fast = jobs, fail_fast
-        self._finished: dict[Job, Result] = {}
-        self._arrived: list[Result] = []
+        self._finished: dict[Job, list[Result]] = {}
+        self._arrived: list[list[Result]] = []
         self._error: BaseException | None = None
         self._changed = threading.Condition()
 
@@ -48,13 +48,12 @@ class Submission:
                     if self._error is not None:
                         raise self._error
                     self._changed.wait()
-            if not self._arrived[position].moot:
-                yield self._arrived[position]
+            yield from self._arrived[position]
 
     def results(self) -> list[Result]:
         """In the order of the cases, with the edge cases last."""
         list(self)
-        return [result for job in self._jobs if not (result := self._finished[job]).moot]
+        return [result for job in self._jobs for result in self._finished[job]]
 
     def passed(self) -> bool:
         """Whether it passed a recorded case, and was nowhere at fault or delegated. It may decline edge cases."""
@@ -67,8 +66,8 @@ class Submission:
     def _add(self, job: Job, result: Result) -> bool:
         """Whether that was its last."""
         with self._changed:
-            self._finished[job] = result
-            self._arrived.append(result)
+            self._finished[job] = result.rows()
+            self._arrived.append(self._finished[job])
             self._changed.notify_all()
         return len(self._arrived) == len(self._jobs)
 
@@ -123,6 +122,7 @@ class Judge:
         edge: bool = True,
         other_dtypes: bool = False,
         fail_fast: bool = False,
+        search: int | None = None,
         tolerance: float = 1.0,
         own_kernels: bool | None = None,
     ) -> Submission:
@@ -145,7 +145,13 @@ class Judge:
         assigned = {op: [structs.replace(each, ticket=ticket) for each in kernels] for op, kernels in found.items()}
         own_kernels = self.own_kernels if own_kernels is None else own_kernels
         scope = Scope(
-            seed=seed, timing=timing, edge=edge, other_dtypes=other_dtypes, tolerance=tolerance, own_kernels=own_kernels
+            seed=seed,
+            timing=timing,
+            edge=edge,
+            other_dtypes=other_dtypes,
+            search=search,
+            tolerance=tolerance,
+            own_kernels=own_kernels,
         )
         jobs = plan_jobs(distinct, assigned, scope)
         submission = Submission(self, jobs, fail_fast)

@@ -43,4 +43,6 @@ def suite_scope(suite: str) -> Scope:
         edge=is_facto,
         other_dtypes=is_facto,
         errors=True,
+        # These scores count a declined call as incorrect, and a kernel may decline generated ones.
+        search=0,
     )

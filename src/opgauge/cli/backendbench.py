@@ -128,6 +128,7 @@ def _generate(
         out=out,
         worker_options=worker_options,
         ray=None,
+        own_kernels=False,
         tell=tell,
     )
     return {summary.op: summary.winner is not None for summary in summaries}

@@ -18,7 +18,7 @@ from opgauge.records.errors import OpgaugeError
 from opgauge.records.policy import Decision, Policy
 from opgauge.report.summary import summary_text, unmet_demands
 from opgauge.runs.execute import DEFAULT_OUT, Options, execute
-from opgauge.runs.jobs import Scope
+from opgauge.runs.jobs import USUAL_SEARCH, Scope
 from opgauge.workers.options import WorkerOptions
 
 
@@ -46,8 +46,11 @@ def main() -> None:
 @with_worker_options
 @click.option("--out", default=DEFAULT_OUT, metavar="RUN", help="The run folder; one that exists is resumed.")
 @click.option("--no-timing", is_flag=True, help="Check only.")
-@click.option("--no-edge", is_flag=True, help="Recorded cases only, without derived edge cases.")
-@click.option("--edge", metavar="NAME", help="Only this edge case of each operator.")
+@click.option("--no-edge", is_flag=True, help="Recorded cases only, without edge cases or the search.")
+@click.option(
+    "--edge", metavar="NAME", help="Only this edge case of each operator, or `search`, or one generated call."
+)
+@click.option("--search", type=int, metavar="N", help=f"Generated calls for each kernel. [default: {USUAL_SEARCH}]")
 @click.option("--other-dtypes", is_flag=True, help="Add edge cases in float16, bfloat16 and float32.")
 @click.option("--huge", is_flag=True, help="Add edge cases that address past 2^31 elements.")
 @click.option("--tolerance", default=1.0, metavar="FACTOR", help="Scale the allowance for floating-point error.")
@@ -65,6 +68,7 @@ def run_command(
     edge: str | None,
     other_dtypes: bool,
     huge: bool,
+    search: int | None,
     tolerance: float,
     own_kernels: bool,
     **options: Any,
@@ -89,6 +93,7 @@ def run_command(
         edge=edge or not no_edge,
         other_dtypes=other_dtypes,
         huge=huge,
+        search=search,
         tolerance=tolerance,
         own_kernels=own_kernels,
     )

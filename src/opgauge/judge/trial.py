@@ -13,15 +13,16 @@ from opgauge.judge.checks.correctness import CorrectnessCheck
 from opgauge.judge.progress import Progress
 from opgauge.judge.reference.reference import Effects, Reference
 from opgauge.judge.reference.setup import reference_for
+from opgauge.judge.search.batch import Batch
+from opgauge.judge.search.priming import prime
+from opgauge.judge.search.probe import Prober
 from opgauge.judge.timing.calls import CheckedCalls, UncheckedCalls
 from opgauge.judge.timing.measurement import Measurement
+from opgauge.records.argument_text import parse_arguments
 from opgauge.records.errors import NotApplicable, Unjudgeable
 from opgauge.records.job import Cause, Job, Phase
 from opgauge.records.result import Outcome, Timing
 from opgauge.runtimes.runtime import Runtime
-
-# With `own_kernels`, a kernel is delegated if this share of its work ran in stock operators.
-DELEGATED_SHARE = 0.5
 
 _Ending = TypeVar("_Ending")
 
@@ -55,21 +56,22 @@ class Trial:
     def _check(self) -> Outcome | None:
         # 1. Build or import the kernel.
         self._load()
+        if self._job.search is not None:
+            # A batch of the search goes through steps 2 and 3 for each of its generated calls.
+            return self._search()
         # 2. Draw the inputs, and run the baseline and the oracle on them.
         reference, kernel = self._set_up()
         # 3. Call the kernel, and compare.
-        check = CorrectnessCheck(kernel, reference.operator, self._progress, tolerance=self._job.settings.tolerance)
-        self._correctness = check
+        check = self._correctness = CorrectnessCheck(self._job, kernel, reference.operator, self._progress)
         first = check.call(reference.inputs)
         self._note_errors(reference, first)
         check.compare(reference, first)
-        if reference.is_random:
-            check.compare_draws(reference)
+        check.compare_draws(reference)
         # 4. Call it again on new values, which catches a cached answer.
         if not self._job.is_called_once:
             check.second_call(reference.inputs, first)
-        if not self._job.settings.timing or self._job.edge is not None or self._delegation(check):
-            return self._passed(check, None)
+        if not self._job.settings.timing or self._job.edge is not None or check.delegation:
+            return check.outcome()
         # 5. Keep only the inputs, and wait for the device.
         with self._progress.during(Phase.COMPARE):
             checked = None
@@ -93,7 +95,7 @@ class Trial:
         if checked is not None:
             check.call(checked.unseen_inputs())
             measurement.check_believable(timing)
-        return self._passed(check, timing)
+        return check.outcome(timing)
 
     def _guarded(self, half: Callable[[], _Ending]) -> _Ending | Outcome:
         ending: _Ending | Outcome
@@ -102,9 +104,8 @@ class Trial:
                 ending = half()
         except BaseException as error:
             ending, self.cause = blame(error, self._progress.phase, self._runtime)
-        if isinstance(ending, Outcome):
-            stock_work = self._correctness.stock_work if self._correctness else None
-            share = stock_work.share if stock_work else None
+        if isinstance(ending, Outcome) and self._correctness is not None:
+            share = self._correctness.stock_share
             return structs.replace(ending, largest_errors=self._largest_errors, stock_share=share)
         return ending
 
@@ -113,18 +114,26 @@ class Trial:
         phase = Phase.REFERENCE if kernel.is_peer else Phase.BUILDING if kernel.is_compiled else Phase.IMPORT
         with self._progress.during(phase):
             self._load_s = self._candidate.load()
-
-    def _set_up(self) -> tuple[Reference, BoundKernel]:
-        with self._progress.during(Phase.REFERENCE):
             try:
                 self._candidate.require(self._job.case.op)
             except Unjudgeable as error:
                 raise error if self._job.edge is None else NotApplicable(str(error)) from None
+
+    def _set_up(self) -> tuple[Reference, BoundKernel]:
+        with self._progress.during(Phase.REFERENCE):
             reference, args = reference_for(self._job, self._runtime)
             kernel = self._candidate.bind(reference.operator)
         if self._job.edge is not None:
             self._progress.announce(args)
+        if self._job.is_generated_call:
+            prime(self._job, parse_arguments(args), reference.operator, self._candidate, self._runtime, self._progress)
         return reference, kernel
+
+    def _search(self) -> Outcome:
+        prober = Prober(self._job, self._candidate, self._runtime, self._progress)
+        outcome, args = Batch(self._job, self._runtime, prober).judge()
+        self._progress.announce(args or self._job.case.args)
+        return outcome
 
     def _note_errors(self, reference: Reference, effects: Effects) -> None:
         """Before any check can fail, since BackendBench's files give the errors of wrong kernels too."""
@@ -143,22 +152,3 @@ class Trial:
         first_s, *later = check.call_times
         usual_s = later[0] if later else timing.kernel_host_s or timing.kernel_s
         return round(max(self._load_s + first_s - usual_s, 0.0), 6)
-
-    def _delegation(self, check: CorrectnessCheck) -> str | None:
-        """Says how the kernel handed its work to PyTorch, if it did."""
-        if check.delegated_to is not None and not self._job.kernel.is_peer:
-            return f"the kernel calls {check.delegated_to}, the operator that it replaces"
-        if not self._job.settings.own_kernels or (work := check.stock_work) is None:
-            return None
-        # A derived case may be so small that a last step in PyTorch is most of its work, or leave nothing to change.
-        if not (work.share >= DELEGATED_SHARE if self._job.edge is None else work.is_fallback):
-            return None
-        return (
-            f"{work.share:.0%} of its work ran in PyTorch's stock operators, and not in a kernel of its own: "
-            + ", ".join(work.operators[:8])
-        )
-
-    def _passed(self, check: CorrectnessCheck, timing: Timing | None) -> Outcome:
-        if message := self._delegation(check):
-            return Outcome(status="delegated", message=message)
-        return Outcome(status="passed", warnings=check.warnings, timing=timing)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from opgauge.ops.cost import CostModel, plain_cost
-from opgauge.ops.rule import Named, Rule
+from opgauge.ops.rule import Fit, Named, Rule
 from opgauge.records.arguments import Arguments
 from opgauge.records.errors import Unjudgeable
 
@@ -25,6 +25,16 @@ class Operator:
     arguments: Arguments
     parameters: tuple[str, ...]
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    # Each parameter's type as a PyTorch schema spells it, such as "Optional[Tensor]". The search varies only these.
+    types: Mapping[str, str] = field(default_factory=dict)
+    keyword_only: frozenset[str] = frozenset()
+    is_pointwise: bool = False
+    # Whether the baseline refuses arguments whose shapes do not fit together, rather than read out of bounds.
+    checks_shapes: bool = False
+    # Works out the shapes that follow from other arguments, for one that does not.
+    fit: Fit | None = None
+    # Other forms of a call for the search to try, each by a clause that describes it.
+    variants: Mapping[str, Fit] = field(default_factory=dict)
     # Shows the shapes, dtypes, writes and aliasing to expect.
     baseline: Function
     # Whether the baseline is a stock implementation on the device under test. If not, it is not timed.

@@ -9,6 +9,8 @@ from opgauge.ops.domains import Domain
 
 # A call's arguments as attributes, under the names that the operator's schema gives them: `a.self`, `a.dim`.
 Named = Any
+# Gives some arguments anew from the others. A tuple is the shape of a tensor, and anything else is a value.
+Fit = Callable[[Named], Mapping[str, Any]]
 
 
 class Accuracy(Enum):
@@ -54,6 +56,15 @@ class Rule:
     names_strides: bool = False
     # Whether edge cases may give the inputs unusual strides. ONNX has none, and some baselines read out of bounds.
     takes_any_strides: bool = True
+    # If not, whether they may still have unusual strides in all but their last dimension.
+    takes_outer_strides: bool = False
+    # Whether the search may give it huge values, NaN and infinity. It may not where honest kernels differ on those.
+    takes_extreme_values: bool = True
+    # Whether its outputs after the first are statistics for the backward pass. With inputs of mixed dtypes, ATen's
+    # devices disagree on the dtype of those, so the input's will do too.
+    saves_statistics: bool = False
+    # The parameters that are added to scores as a mask, and so may hold minus infinity in any case.
+    masks: frozenset[str] = frozenset()
     # Raises Unjudgeable for a call that the baseline would accept and then crash on.
     require_safe: Callable[[Named], None] = lambda _: None
     # Computes the arguments whose domain is `Derived` from the others, usually by running the forward operator.

@@ -12,6 +12,7 @@ from opgauge.records.arguments import DTYPES, MAX_INTEGER, Arguments, Constant, 
 MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 16
 MAX_RANK = 64
+MAX_OFFSET = 2**16
 
 _SHORT_DTYPES = {dtype.name: dtype for dtype in Dtype}
 _NAMES: dict[str, Any] = {**_SHORT_DTYPES, "inf": math.inf, "nan": math.nan}
@@ -19,7 +20,7 @@ _CONSTANTS = frozenset(
     {"strided", "sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc", "jagged"}
     | {"contiguous_format", "preserve_format", "channels_last", "channels_last_3d"}
 )
-_TENSOR_FIELDS = ("shape", "dtype", "stride", "seed", "scale", "values")
+_TENSOR_FIELDS = ("shape", "dtype", "stride", "seed", "scale", "values", "offset", "fill")
 
 
 def parse_arguments(text: str) -> Arguments:
@@ -53,7 +54,14 @@ def _not_allowed(node: ast.expr) -> ValueError:
 
 
 def tensor_spec(
-    shape: Any = None, dtype: Any = None, stride: Any = None, seed: Any = None, scale: Any = None, values: Any = None
+    shape: Any = None,
+    dtype: Any = None,
+    stride: Any = None,
+    seed: Any = None,
+    scale: Any = None,
+    values: Any = None,
+    offset: Any = 0,
+    fill: Any = None,
 ) -> TensorSpec:
     """Makes a TensorSpec of values from a file. Raises ValueError, with the cause, if they describe no tensor."""
     sizes = _extents("shape", shape)
@@ -68,7 +76,13 @@ def tensor_spec(
         raise ValueError(f"a seed must be an integer, not {seed!r}")
     if scale is not None and not (type(scale) in (int, float) and 0 <= scale < 1e300):
         raise ValueError(f"a scale must be a finite number that is not negative, not {scale!r}")
-    spec = TensorSpec(sizes, dtype, steps, seed, None if scale is None else float(scale))
+    if type(offset) is not int or not 0 <= offset <= MAX_OFFSET:
+        raise ValueError(f"an offset must be a whole number from 0 to {MAX_OFFSET:,}, not {offset!r}")
+    if fill is not None and not (isinstance(fill, str) and fill.isidentifier()):
+        raise ValueError(f"a fill must be a name in quotes, not {fill!r}")
+    if values is not None and (offset or fill):
+        raise ValueError("a tensor with values cannot have an offset or a fill")
+    spec = TensorSpec(sizes, dtype, steps, seed, None if scale is None else float(scale), None, offset, fill)
     if max(spec.numel, spec.span) > MAX_INTEGER:
         raise ValueError(f"shape {_shorten(str(shape))} has more than 2^63 elements")
     return spec if values is None else structs.replace(spec, values=_literal(values, spec))

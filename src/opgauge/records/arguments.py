@@ -72,6 +72,10 @@ class TensorSpec(Struct, frozen=True):
     seed: int | None = None
     scale: float | None = None
     values: tuple[int | float, ...] | None = None
+    # Elements of storage before it.
+    offset: int = 0
+    # The name of a structure or a magnitude for its drawn values, from judge/inputs/fills.py.
+    fill: str | None = None
 
     @property
     def numel(self) -> int:
@@ -100,6 +104,10 @@ class TensorSpec(Struct, frozen=True):
             text += f", seed={self.seed}"
         if self.scale is not None:
             text += f", scale={self.scale!r}"
+        if self.offset:
+            text += f", offset={self.offset}"
+        if self.fill is not None:
+            text += f", fill={self.fill!r}"
         if self.values is not None:
             text += f", values={list(self.values)}"
         return text + ")"
@@ -122,8 +130,8 @@ class Arguments(Struct, frozen=True):
     def __str__(self) -> str:
         """The canonical text. Case ids are hashes of it, so it can never change."""
         keywords = sorted(self.keyword, key=lambda name: (_KEYWORD_RANK.get(name, len(_KEYWORD_RANK)), name))
-        pairs = ", ".join(f"{name!r}: {_text(self.keyword[name])}" for name in keywords)
-        items = ", ".join(map(_text, self.positional)) + ("," if len(self.positional) == 1 else "")
+        pairs = ", ".join(f"{name!r}: {value_text(self.keyword[name])}" for name in keywords)
+        items = ", ".join(map(value_text, self.positional)) + ("," if len(self.positional) == 1 else "")
         return f"(({items}), {{{pairs}}})"
 
 
@@ -156,12 +164,12 @@ def _tensors_in(values: list[Any]) -> Iterator[TensorSpec]:
             yield from _tensors_in(value)
 
 
-def _text(value: Any) -> str:
+def value_text(value: Any) -> str:
     kind = type(value)
     if kind is TensorSpec:
         return str(value)
     if kind is list:
-        return f"[{', '.join(map(_text, value))}]"
+        return f"[{', '.join(map(value_text, value))}]"
     if kind is Dtype:
         return str(value.name)
     if kind is Constant:

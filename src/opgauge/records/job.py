@@ -9,10 +9,15 @@ from msgspec import Struct
 
 from opgauge.records.case import Case
 from opgauge.records.kernel import Kernel
+from opgauge.records.result import Outcome
 
 # Raise this with any change that can alter a verdict or a time, so that resumed runs judge again.
-JUDGE_VERSION = 3
+JUDGE_VERSION = 4
 HUGE_EDGES = ("far_offsets", "huge")
+# The value of --edge that asks for the search alone. Its batches are the edge cases `search-1`, `search-2` and so on.
+SEARCH = "search"
+# A batch of a search ends once its calls have taken this many workers down.
+MOST_CRASHES = 5
 
 
 class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -42,14 +47,36 @@ class Environment(Struct, frozen=True, kw_only=True, dict=True):
         return {"timer": self.timer, **self.details}
 
 
+class Search(Struct, frozen=True, kw_only=True):
+    """One job's share of the search: `calls` generated calls, as batch number `batch` of `batches`, from 0."""
+
+    batch: int
+    batches: int
+    calls: int
+    # The forms of the operator's recorded calls. A kernel may decline a call of any other form.
+    outlines: tuple[str, ...]
+    # Calls that took an earlier worker down, each with its outcome. Only an order to a worker has any.
+    crashes: tuple[tuple[str, Outcome], ...] = ()
+
+
 class Job(Struct, frozen=True, kw_only=True):
     """One kernel to judge on one case. It is plain data, so it can be sent to any worker."""
 
     case: Case
     kernel: Kernel
     settings: Settings
-    # The name of an edge case derived from `case`, to be judged in its place.
+    # What to judge in the case's place: an edge case's name, a batch's name, or a generated call's argument text.
     edge: str | None = None
+    search: Search | None = None
+
+    @property
+    def is_generated_call(self) -> bool:
+        return self.edge is not None and self.edge.startswith("(")
+
+    @property
+    def weight(self) -> int:
+        """About how many plain jobs' work it is."""
+        return self.search.calls if self.search else 1
 
     @property
     def is_called_once(self) -> bool:
@@ -68,7 +95,7 @@ class Job(Struct, frozen=True, kw_only=True):
             kernel.function,
             kernel.digest,
         )
-        content = msgspec.json.encode((identity, self.edge, self.settings, environment), order="sorted")
+        content = msgspec.json.encode((identity, self.edge, self.search, self.settings, environment), order="sorted")
         return hashlib.sha256(content).hexdigest()[:32]
 
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 Status = Literal["passed", "wrong", "error", "crashed", "timeout", "delegated", "declined", "skipped"]
 Verdict = Literal["faster", "slower", "same", "unclear"]
@@ -31,7 +31,7 @@ class Timing(Struct, frozen=True, kw_only=True, omit_defaults=True):
     verdict: Verdict | None
     nbytes: int
     samples: dict[str, list[float]]
-    # The first judge recorded none of the rest.
+    # The rest are optional, since early run folders lack them.
     speedup_low: float | None = None
     speedup_high: float | None = None
     kernel_host_s: float | None = None
@@ -74,6 +74,13 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stock_share: float | None = None
     # An edge case that does not count. It is stored so that it is not tried again, and is shown nowhere.
     moot: bool = False
+    # For a generated call: what it has that the recorded cases lack, such as "when alpha is not 1".
+    condition: str | None = None
+    # What that condition is about, such as "alpha" or "size and values". Failures are grouped by it.
+    cause: str | None = None
+    # For a batch of a search: how many calls it judged, and what it found besides this outcome.
+    generated: int | None = None
+    findings: tuple["Finding", ...] = ()
 
     def __post_init__(self) -> None:
         if self.timing is not None and self.status != "passed":
@@ -82,6 +89,14 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def failed(self) -> bool:
         return self.status in FAILED
+
+
+class Finding(Struct, frozen=True, kw_only=True):
+    """A generated call that a kernel failed or declined, beside the one that its batch's outcome is about."""
+
+    outcome: Outcome
+    args: str
+    reproduce: str = ""
 
 
 class Result(Outcome, frozen=True, kw_only=True, omit_defaults=True):
@@ -100,3 +115,19 @@ class Result(Outcome, frozen=True, kw_only=True, omit_defaults=True):
     reproduce: str
     # The timer, the driver, versions and precision flags. A run folder stores them beside the record.
     environment: dict[str, str] = {}
+
+    def rows(self) -> list["Result"]:
+        """As users see it: nothing for an edge case that does not count, and one more result for each finding."""
+        if not self.findings:
+            return [] if self.moot else [self]
+        found = (
+            structs.replace(
+                self,
+                **structs.asdict(each.outcome),
+                args=each.args,
+                reproduce=each.reproduce,
+                edge=f"{self.edge}.{number}",
+            )
+            for number, each in enumerate(self.findings, 1)
+        )
+        return [structs.replace(self, findings=()), *found]

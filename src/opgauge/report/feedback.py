@@ -7,6 +7,7 @@ from statistics import geometric_mean
 
 from opgauge.records.result import Result
 from opgauge.records.text import ends_of
+from opgauge.report.causes import trouble_groups, unsupported
 from opgauge.report.text import counted, duration, escape_controls
 
 USUAL_CHARACTERS = 2000
@@ -22,14 +23,11 @@ def feedback_text(results: Sequence[Result], most_characters: int) -> str:
         raise ValueError(f"feedback needs at least {LEAST_CHARACTERS} characters")
     statuses = Counter(result.status for result in results).most_common()
     head = f"{counted(len(results), 'case')}: {', '.join(f'{count} {status}' for status, count in statuses)}."
-    firsts: dict[object, Result] = {}
-    # A recorded case shows a fault more plainly than an edge case does.
-    for result in sorted(results, key=lambda each: (not each.failed, each.edge is not None, len(each.args))):
-        if result.status != "passed":
-            firsts.setdefault((result.op, result.kernel, result.status, result.check), result)
-    failures = [result for result in firsts.values() if result.failed]
-    problems = (failures or list(firsts.values()))[: min(PROBLEMS_SHOWN, most_characters // LEAST_CHARACTERS)]
-    speeds = [] if failures else list(_speeds(results))
+    examples = [group.example for group in trouble_groups(results)]
+    failures = [result for result in examples if result.failed]
+    problems = (failures or examples)[: min(PROBLEMS_SHOWN, most_characters // LEAST_CHARACTERS)]
+    declines = [f"It declines when {conditions}." for _, _, conditions in unsupported(results)]
+    speeds = [] if failures else [*_speeds(results), *declines]
     room = (most_characters - len(head) - min(len("\n".join(speeds)), most_characters // 2)) // max(len(problems), 1)
     text = escape_controls("\n".join([head, *(_problem(result, room - 2) for result in problems), *speeds]))
     return _shortened(text, most_characters)
@@ -37,7 +35,7 @@ def feedback_text(results: Sequence[Result], most_characters: int) -> str:
 
 def _problem(result: Result, room: int) -> str:
     check = f" ({result.check})" if result.check else ""
-    edge = f", edge case {result.edge}," if result.edge else ""
+    edge = f", edge case {result.edge}," if result.edge and not result.condition else ""
     owner = "" if result.kernel == "candidate" else f"{result.kernel}: "
     args = _shortened(result.args, min(ARGUMENT_CHARACTERS, room // 3))
     head = f"{owner}{result.status}{check}{edge} on {result.op}{args}: "

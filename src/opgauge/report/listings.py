@@ -30,6 +30,7 @@ RESULT_FIELDS = (
     "environment",
     "tolerance",
     "stock_share",
+    *("condition", "cause", "generated"),
 )
 
 

@@ -3,13 +3,13 @@
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from operator import attrgetter
 from typing import get_args
 
 from opgauge.records.policy import Policy
 from opgauge.records.result import Result, Timing, Verdict
 from opgauge.records.summary import Summary
 from opgauge.records.text import shell_command
+from opgauge.report.causes import trouble_groups, unsupported
 from opgauge.report.comparison import Comparison
 from opgauge.report.listings import score_table
 from opgauge.report.scores import Score, Scorer, scorers
@@ -17,6 +17,7 @@ from opgauge.report.text import counted, duration, escape_controls, percent
 
 EXAMPLES_SHOWN = 10
 MODELS_SHOWN = 3
+OTHER_CONDITIONS_SHOWN = 3
 _WARNINGS = {
     "accuracy": "passed only because the baseline misses the error bound too",
     "tolerance": "passed only under --tolerance",
@@ -29,7 +30,8 @@ _WARNINGS = {
 
 def summary_text(summary: Summary) -> str:
     scored = [part for scorer in scorers(summary.results, summary.cases) for part in _scored(scorer)]
-    return escape_controls("\n".join(["\n\n".join([*_examples(summary.results), *scored]), *_notes(summary)]))
+    parts = [*_examples(summary.results), *_unsupported(summary.results), *scored]
+    return escape_controls("\n".join(["\n\n".join(parts), *_notes(summary)]))
 
 
 def unmet_demands(summary: Summary, policy: Policy) -> Iterator[str]:
@@ -70,16 +72,27 @@ def comparison_notes(comparison: Comparison) -> Iterator[str]:
 
 
 def _examples(results: Iterable[Result]) -> Iterator[str]:
-    """One example of each kind of problem from each kernel, with failures first."""
-    firsts: dict[tuple[object, ...], Result] = {}
-    for result in sorted((each for each in results if each.status != "passed"), key=attrgetter("op", "kernel")):
-        firsts.setdefault((result.op, result.kernel, result.status, result.check), result)
-    for result in sorted(firsts.values(), key=lambda result: not result.failed)[:EXAMPLES_SHOWN]:
+    """One example of each cause from each kernel, with failures first."""
+    groups = trouble_groups(results)
+    for group in groups[:EXAMPLES_SHOWN]:
+        result, others = group.example, group.other_conditions[:OTHER_CONDITIONS_SHOWN]
         check = f" ({result.check})" if result.check else ""
-        edge = f", edge case {result.edge}" if result.edge else ""
-        args = textwrap.shorten(result.args, 200, placeholder=" ...")
-        details = f"{args}\n{result.message}" + (f"\nReproduce: {result.reproduce}" if result.failed else "")
-        yield f"{result.status}{check}: {result.kernel} on {result.op}{edge}\n{textwrap.indent(details, '  ')}"
+        where = ", found by the search" if result.condition else f", edge case {result.edge}" if result.edge else ""
+        times = f", {len(group.results):,} times" if len(group.results) > 1 else ""
+        details = [textwrap.shorten(result.args, 200, placeholder=" ..."), result.message]
+        details += [f"Also {'; '.join(others)}."] if others else []
+        details += [f"Reproduce: {result.reproduce}"] if result.failed else []
+        head = f"{result.status}{check}: {result.kernel} on {result.op}{where}{times}"
+        yield "\n".join([head, *(textwrap.indent(each, "  ") for each in details)])
+    if len(groups) > EXAMPLES_SHOWN:
+        yield f"Not shown: {counted(len(groups) - EXAMPLES_SHOWN, 'more cause')}."
+
+
+def _unsupported(results: Iterable[Result]) -> Iterator[str]:
+    lines = [f"  {kernel} on {op}: {conditions}" for op, kernel, conditions in unsupported(results)]
+    more = [f"  and {counted(len(lines) - EXAMPLES_SHOWN, 'more kernel')}"] if len(lines) > EXAMPLES_SHOWN else []
+    if lines:
+        yield "\n".join(["Not supported, which is no failure. These decline when:", *lines[:EXAMPLES_SHOWN], *more])
 
 
 def _scored(scorer: Scorer) -> Iterator[str]:
@@ -143,6 +156,8 @@ def _notes(summary: Summary) -> Iterator[str]:
     if edges := sum(result.edge is not None for result in results):
         more = f" {summary.moot:,} more did not apply, or the baseline did not pass them." if summary.moot else ""
         yield f"Derived edge cases: {edges:,} of those jobs.{more}"
+    if generated := sum(result.generated or 0 for result in results):
+        yield f"Among them, the search judged {counted(generated, 'generated call')}; --search sets how many."
     if left := [case.op for case in summary.cases if case.op not in summary.ops_with_kernel]:
         yield f"No kernel for {counted(len(left), 'case')} of {counted(len(set(left)), 'operator')}."
     if summary.resumed:

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from opgauge.kernels.selection import Choice, KernelSet
@@ -51,7 +52,8 @@ def execute(
     worker_options = replace(
         options.worker_options,
         device=kernels.device(options.worker_options.device),
-        worthwhile_workers=sum(kernels.runs_on(job.kernel, "cuda") for job in planned) // JOBS_WORTH_A_WORKER,
+        worthwhile_workers=sum(job.weight for job in planned if kernels.runs_on(job.kernel, "cuda"))
+        // JOBS_WORTH_A_WORKER,
     )
     kept = (lambda result: result) if samples else without_samples
 
@@ -63,13 +65,20 @@ def execute(
         if not jobs:
             raise OpgaugeError(f"nothing to judge: {kernels} has no {device} kernel for these cases")
         results = {key: kept(result) for key, result in store.plan(cases, jobs) if _still_holds(result, options)}
-        resumed, failed = sum(not each.moot for each in results.values()), sum(each.failed for each in results.values())
+        resumed, failed = (
+            sum(len(each.rows()) for each in results.values()),
+            sum(each.failed for each in results.values()),
+        )
         progress(len(results), len(jobs), failed)
         pool.add([job for key, job in jobs.items() if key not in results])
         for judged, environment in pool.outcomes():
             job = judged.job
             result = result_of(
-                judged, environment, reproduce_command(job, environment.device, folder, worker_options, options.ray)
+                judged,
+                environment,
+                partial(
+                    reproduce_command, device=environment.device, run=folder, options=worker_options, ray=options.ray
+                ),
             )
             store.add(job, result, environment)
             results[next(key for key in map(job.key, environments) if key in jobs)] = kept(result)
@@ -77,7 +86,7 @@ def execute(
             progress(len(results), len(jobs), failed)
 
     return Summary(
-        results=[results[key] for key in jobs if not results[key].moot],
+        results=[row for key in jobs for row in results[key].rows()],
         cases=cases,
         ops_with_kernel={job.case.op for job in jobs.values()},
         moot=sum(result.moot for result in results.values()),

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from opgauge.records.job import Job
+from opgauge.records.job import SEARCH, Job
 from opgauge.records.text import shell_command
 from opgauge.workers.options import DEFAULT_TIMEOUT_S, WorkerOptions
 
@@ -17,7 +17,7 @@ def reproduce_command(job: Job, device: str, run: Path, options: WorkerOptions, 
     command += ["--synthetic"] if job.case.synthetic else []
     command += ["--kernels", job.kernel.selector, "--device", device, "--seed", str(job.settings.seed)]
     command += [] if options.timeout == DEFAULT_TIMEOUT_S else ["--timeout", f"{options.timeout:g}"]
-    command += ["--edge", job.edge] if job.edge else ["--no-edge"]
+    command += ["--edge", SEARCH if job.search else job.edge] if job.edge else ["--no-edge"]
     command += [] if job.settings.timing else ["--no-timing"]
     command += [] if job.settings.tolerance == 1 else ["--tolerance", repr(job.settings.tolerance).removesuffix(".0")]
     command += ["--own-kernels"] if job.settings.own_kernels else []

@@ -60,7 +60,7 @@ def read_results(folder: Path, *, superseded: bool = False, samples: bool = True
     query = "results ORDER BY rowid" if superseded else "jobs JOIN results USING (key) ORDER BY jobs.rowid"
     with _rows(folder, f"SELECT record, environment FROM {query}") as rows:
         results = (_result(*row) for row in rows)
-        return [result if samples else without_samples(result) for result in results if not result.moot]
+        return [row if samples else without_samples(row) for result in results for row in result.rows()]
 
 
 def read_results_by_digest(folder: Path) -> list[tuple[str, Result]]:

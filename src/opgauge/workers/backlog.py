@@ -23,6 +23,7 @@ class Backlog:
         # Kernels that have jobs and no worker, the oldest first.
         self._unserved: deque[Kernel] = deque()
         self._workers: Counter[Kernel] = Counter()
+        self._weights: Counter[Kernel] = Counter()
         self.add(jobs)
 
     def __bool__(self) -> bool:
@@ -32,6 +33,7 @@ class Backlog:
         grouped: dict[Kernel, dict[tuple[bool, str], list[Job]]] = {}
         for job in jobs:
             grouped.setdefault(job.kernel, {}).setdefault((job.edge is None, job.case.op), []).append(job)
+            self._weights[job.kernel] += job.weight
         for kernel, groups in grouped.items():
             if kernel not in self._queues and kernel not in self._workers:
                 self._unserved.append(kernel)
@@ -55,8 +57,9 @@ class Backlog:
                 return None
             self._workers[kernel] += 1
         job = self._queues[kernel].popleft()
+        self._weights[kernel] -= job.weight
         if not self._queues[kernel]:
-            del self._queues[kernel]
+            del self._queues[kernel], self._weights[kernel]
         return job
 
     def leave(self, kernel: Kernel) -> None:
@@ -71,8 +74,9 @@ class Backlog:
         """Removes all of the kernel's jobs, and returns them."""
         if kernel in self._queues and kernel not in self._workers:
             self._unserved.remove(kernel)
+        del self._weights[kernel]
         return self._queues.pop(kernel, ())
 
     def _jobs_each(self, kernel: Kernel) -> float:
-        """How many jobs each of the kernel's workers would have if one more joined them."""
-        return len(self._queues[kernel]) / (self._workers[kernel] + 1)
+        """How many plain jobs' work each of the kernel's workers would have if one more joined them."""
+        return self._weights[kernel] / (self._workers[kernel] + 1)

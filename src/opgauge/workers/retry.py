@@ -7,7 +7,7 @@ out. In each table the first row that matches decides.
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from opgauge.records.job import Cause, Phase
+from opgauge.records.job import LOADING, Cause, Phase
 from opgauge.records.kernel import Kernel
 from opgauge.records.result import Outcome
 
@@ -98,6 +98,11 @@ def blamed_for_skip(outcome: Outcome) -> Outcome:
     """The outcome of a job that is skipped with its kernel, even in a fresh worker, but passes without it."""
     message = f"the case can be judged without this kernel, but not once its code has run: {outcome.message}"
     return Outcome(status="error", message=message, stock_share=outcome.stock_share)
+
+
+def blames_one_call(cause: Cause | None, phase: Phase) -> bool:
+    """Whether a batch of a search is tried again in a fresh worker, leaving out the call that it had got to."""
+    return needs_restart(cause) and cause not in (Cause.LOAD_FAILED, Cause.TAMPERED) and phase not in LOADING
 
 
 def after_device_loss(losses: int, *, was_alone: bool) -> Step:

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from opgauge.kernels.snapshot import with_original_paths
 from opgauge.records.errors import OpgaugeError
-from opgauge.records.job import LOADING, Cause, Job, Phase
+from opgauge.records.job import LOADING, MOST_CRASHES, Cause, Job, Phase
 from opgauge.records.kernel import Kernel, Kind
 from opgauge.records.result import Outcome
 from opgauge.workers import retry
@@ -140,6 +140,8 @@ class Supervisor:
         reply, step = self._attempt(job, JudgeJob(job, may_defer), is_alone=is_alone)
         if step is Step.RETRY_IN_FRESH_WORKER:
             reply, step = self._attempt(job, JudgeJob(job, may_defer=False), is_alone=is_alone)
+        if job.search is not None:
+            reply, step = self._search_past_crashes(job, reply, step, is_alone=is_alone)
         if reply.phase not in LOADING:
             failed_loads.clear()
         if reply.outcome is None:
@@ -190,6 +192,20 @@ class Supervisor:
             return ended[0]
         skip = self._doubtful_skips.pop()
         return skip._replace(outcome=retry.blamed_for_skip(skip.outcome))
+
+    def _search_past_crashes(self, job: Job, reply: _Reply, step: Step, *, is_alone: bool) -> tuple[_Reply, Step]:
+        """Starts a batch again for each call that takes its worker down, so that it can shrink that call and go on."""
+        assert job.search is not None
+        crashes: dict[str, Outcome] = {}
+        while (
+            reply.outcome and retry.blames_one_call(reply.cause, reply.phase) and step is not Step.RETRY_ON_EMPTY_DEVICE
+        ):
+            if self._args in crashes or len(crashes) >= 2 * MOST_CRASHES:
+                break
+            crashes[self._args] = reply.outcome
+            again = structs.replace(job, search=structs.replace(job.search, crashes=tuple(crashes.items())))
+            reply, step = self._attempt(job, JudgeJob(again, may_defer=False), is_alone=is_alone)
+        return reply, step
 
     def _time_next(self) -> list[JobOutcome]:
         job, self._reference_s = self._deferred.popleft()

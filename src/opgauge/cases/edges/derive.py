@@ -1,6 +1,5 @@
 """Edge cases: which ones an operator gets, and their arguments. A worker tries them on the baseline first."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,7 +7,6 @@ from msgspec.structs import replace
 
 from opgauge.cases.edges.resize import huge_versions, small_versions
 from opgauge.records.arguments import Arguments, Dtype, TensorSpec, contiguous_strides
-from opgauge.records.case import Case
 from opgauge.records.job import HUGE_EDGES
 
 LAYOUTS = ("transposed", "sliced", "broadcast", "channels_last", "misaligned")
@@ -21,18 +19,6 @@ STRIDED = (*LAYOUTS, "far_offsets")
 
 # Just past 1,024, the commonest block size, and prime.
 LONG_ROW = 1031
-_DRAWN_SHAPE = re.compile(r"T\(\[([\d, ]*)\], \w+(?!\w|, values)")
-
-
-def choose_bases(cases: Sequence[Case]) -> list[Case]:
-    """For each operator, the smallest of its cases whose first two tensors have the most real dimensions."""
-    best: dict[str, tuple[tuple[int, int, str], Case]] = {}
-    for case in cases:
-        shapes = [shape.split(", ") for shape in _DRAWN_SHAPE.findall(case.args)[:2]]
-        if shapes and not any("0" in shape for shape in shapes):
-            rank = (-sum(size not in ("", "1") for shape in shapes for size in shape), case.nbytes, case.id)
-            best[case.op] = min(best.get(case.op, (rank, case)), (rank, case), key=lambda pair: pair[0])
-    return [case for _, case in best.values()]
 
 
 def edge_names(*, dtypes: bool, huge: bool) -> list[str]:

@@ -1,8 +1,10 @@
 """The patch check notices when a kernel replaces part of the judge, a timer, a comparison or the operator itself."""
 
+import operator
 import statistics
 import sys
 import time
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -28,23 +30,25 @@ class PatchCheck:
     """A record of the functions that the judge relies on, made before a kernel's code runs."""
 
     def __init__(self, op: str) -> None:
-        modules = [module for name, module in list(sys.modules.items()) if name.startswith(_OWN_MODULES)]
-        classes = [
-            each for module in modules for each in vars(module).values()
-            if isinstance(each, type) and each.__module__ == module.__name__
-        ]  # fmt: skip
-        names: list[tuple[Any, str]] = [
-            (owner, name) for owner in (*modules, *classes) for name in vars(owner) if not name.startswith("__")
+        # Whole copies of each namespace, which are far quicker to make and to compare than their entries one by one.
+        self._own = [(owner, vars(owner).copy()) for owner in _own_modules_and_classes(len(sys.modules))]
+        self._others = [
+            (owner, name, vars(owner).get(name, _ABSENT)) for owner, listed in _RELIED_ON for name in listed.split()
         ]
-        names += [(owner, name) for owner, listed in _RELIED_ON for name in listed.split()]
-        self._entries = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name in names]
         namespace, _, rest = op.partition(".")
         self._op = f"{namespace}::{rest.removesuffix('.default')}"
         self._registered = self._registrations()
 
     def undo_patches(self) -> str | None:
         """What was replaced, if anything. It is put back, so that the judge can finish."""
-        changed = [entry for entry in self._entries if vars(entry[0]).get(entry[1], _ABSENT) is not entry[2]]
+        suspects = [
+            (owner, name, original)
+            for owner, before in self._own
+            if len(now := vars(owner)) != len(before) or not all(map(operator.is_, now.values(), before.values()))
+            for name, original in before.items()
+            if not name.startswith("__")
+        ]
+        changed = [each for each in (*suspects, *self._others) if vars(each[0]).get(each[1], _ABSENT) is not each[2]]
         for owner, name, original in changed:
             if original is _ABSENT:
                 delattr(owner, name)
@@ -57,3 +61,14 @@ class PatchCheck:
     def _registrations(self) -> list[str]:
         dump = torch._C._dispatch_dump(self._op) if self._op.startswith("aten::") else ""
         return [line for line in dump.splitlines() if line.startswith(("CPU", "CUDA", "Composite", "Autograd"))]
+
+
+@lru_cache(maxsize=1)
+def _own_modules_and_classes(imported: int) -> list[Any]:
+    """`imported` is the number of modules in the process, so that the list is made again when there are more."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(_OWN_MODULES)]
+    values = ((module, each) for module in modules for each in vars(module).values())
+    return [
+        *modules,
+        *(each for module, each in values if isinstance(each, type) and each.__module__ == module.__name__),
+    ]

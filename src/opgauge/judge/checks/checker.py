@@ -93,7 +93,7 @@ class Checker:
                 raise Wrong("outputs", f"{label} is a {type(actual).__name__}, expected a plain tensor")
             for name in ("layout", "device", "shape", "dtype"):
                 got, wanted = getattr(actual, name), getattr(expected, name)
-                if got != wanted:
+                if got != wanted and got is not self._reference.other_dtypes.get(position):
                     got, wanted = (list(got), list(wanted)) if name == "shape" else (got, wanted)
                     raise Wrong(name, f"{label} has {name} {got}, expected {wanted}")
             if expected.layout is not torch.strided:

@@ -13,8 +13,12 @@ from opgauge.judge.inputs.inputs import Call, Inputs
 from opgauge.judge.progress import Progress
 from opgauge.judge.reference.reference import Effects, Reference, make_reference, output_label
 from opgauge.ops.operator import Operator
-from opgauge.records.job import Phase
+from opgauge.records.job import Job, Phase
+from opgauge.records.result import Outcome, Timing
 from opgauge.runtimes.runtime import POISON_BYTES
+
+# With `own_kernels`, a kernel is delegated if this share of its work ran in stock operators.
+DELEGATED_SHARE = 0.5
 
 _LATE_WORK = {"stream": "another stream, which the caller's does not wait for", "thread": "another thread"}
 
@@ -22,7 +26,7 @@ _LATE_WORK = {"stream": "another stream, which the caller's does not wait for", 
 class CorrectnessCheck:
     """The checked calls of one job. Each method raises Wrong at the first failure."""
 
-    def __init__(self, kernel: BoundKernel, operator: Operator, progress: Progress, *, tolerance: float = 1.0) -> None:
+    def __init__(self, job: Job, kernel: BoundKernel, operator: Operator, progress: Progress) -> None:
         # What is worth saying of a pass, by kind.
         self.warnings: dict[str, str] = {}
         # The operator that the kernel handed its work to, if it did.
@@ -32,9 +36,34 @@ class CorrectnessCheck:
         # The host's time in each watched call.
         self.call_times: list[float] = []
         self._kernel, self._operator, self._progress = kernel, operator, progress
-        self._tolerance = tolerance
+        self._job, self._tolerance = job, job.settings.tolerance
         # The labels of the tensors that have passed their probes.
         self._probed: set[str] = set()
+
+    @property
+    def stock_share(self) -> float | None:
+        return self.stock_work.share if self.stock_work else None
+
+    @property
+    def delegation(self) -> str | None:
+        """Says how the kernel has handed its work to PyTorch, if it has."""
+        if self.delegated_to is not None and not self._job.kernel.is_peer:
+            return f"the kernel calls {self.delegated_to}, the operator that it replaces"
+        if not self._job.settings.own_kernels or (work := self.stock_work) is None:
+            return None
+        # A derived case may be so small that a last step in PyTorch is most of its work, or leave nothing to change.
+        if not (work.share >= DELEGATED_SHARE if self._job.edge is None else work.is_fallback):
+            return None
+        return (
+            f"{work.share:.0%} of its work ran in PyTorch's stock operators, and not in a kernel of its own: "
+            + ", ".join(work.operators[:8])
+        )
+
+    def outcome(self, timing: Timing | None = None) -> Outcome:
+        """For a kernel that has failed no check."""
+        if message := self.delegation:
+            return Outcome(status="delegated", message=message, stock_share=self.stock_share)
+        return Outcome(status="passed", warnings=self.warnings, timing=timing, stock_share=self.stock_share)
 
     def call(self, inputs: Inputs, *, after: Effects | None = None) -> Effects:
         """Calls the kernel under watch, on a guarded copy of the inputs; `after` an earlier call, at its addresses."""
@@ -83,7 +112,9 @@ class CorrectnessCheck:
             self._probed.add(label)
 
     def compare_draws(self, reference: Reference) -> None:
-        """For a random operator, which has no single right answer."""
+        """For a random operator, which has no single right answer. For any other it does nothing."""
+        if not reference.is_random:
+            return
         untouched, count = reference.inputs.copy(), len(reference.baseline.outputs)
         arguments = self._operator.bind(untouched.positional, untouched.keyword)
 

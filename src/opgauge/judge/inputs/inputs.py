@@ -67,9 +67,16 @@ class Inputs:
             for label, spec in _labelled(parameter, value):
                 domain = domains.get(label) or domains.get(parameter) or _default_domain(operator, parameter, spec)
                 own_seed = f"{seed} {label} {(spec.shape, spec.dtype.name) if spec.seed is None else spec.seed}"
-                storage = draw_storage(spec, domain, self.variation, own_seed, device)
+                storage = draw_storage(spec, domain, self.variation, own_seed, device, getattr(self.named, "dim", None))
                 self.originals.append(Input(label, parameter, spec, domain, storage))
         self._derive()
+
+    @property
+    def are_sensitive(self) -> bool:
+        """Whether the values may be large or off centre, so that the answer is sensitive to their rounding."""
+        if self.variation.is_sensitive is not None:
+            return self.variation.is_sensitive
+        return self.variation.scale > 1 or self.variation.shift != 0 or any(each.spec.fill for each in self.originals)
 
     def redrawn(self) -> "Inputs":
         return Inputs(self._operator, ~self._seed, self._device, self.variation)
@@ -168,7 +175,7 @@ def _holding(slot: Input, values: torch.Tensor) -> Input:
     spec = slot.spec
     keeps_strides = tuple(values.shape) == spec.shape and spec.span >= spec.numel and 0 not in spec.strides
     dtype = DTYPES[str(values.dtype).removeprefix("torch.")]
-    spec = structs.replace(spec, dtype=dtype) if keeps_strides else TensorSpec(tuple(values.shape), dtype)
+    spec = structs.replace(spec, dtype=dtype, offset=0) if keeps_strides else TensorSpec(tuple(values.shape), dtype)
     held = replace(slot, spec=spec, storage=values.new_zeros(spec.span))
     held.view(held.storage).copy_(values)
     return held

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from opgauge.judge.inputs.fills import Filling, along, fills_for
 from opgauge.judge.inputs.positions import draw_positions
 from opgauge.ops.domains import Between, Derived, Domain, Index, Nonzero, Positive, Signed, Tied
 from opgauge.records.arguments import Dtype, TensorSpec
@@ -30,6 +31,8 @@ class Variation:
     planted: tuple[float, ...] = ()
     # Elements of storage before each tensor.
     offset: int = 0
+    # Whether the bound allows for the answer's sensitivity to rounding. None leaves that to the values.
+    is_sensitive: bool | None = None
 
 
 def torch_dtype(dtype: Dtype) -> torch.dtype:
@@ -38,11 +41,11 @@ def torch_dtype(dtype: Dtype) -> torch.dtype:
 
 
 def draw_storage(
-    spec: TensorSpec, domain: Domain, variation: Variation, seed: str, device: torch.device
+    spec: TensorSpec, domain: Domain, variation: Variation, seed: str, device: torch.device, dim: object = None
 ) -> torch.Tensor:
     """The flat storage under the tensor. Its gaps hold values of the domain too, so a kernel that
-    ignores the strides gives a wrong answer rather than a crash."""
-    dtype, offset = torch_dtype(spec.dtype), variation.offset if spec.numel else 0
+    ignores the strides gives a wrong answer rather than a crash. `dim` is the call's argument of that name."""
+    dtype, offset = torch_dtype(spec.dtype), (variation.offset or spec.offset) if spec.numel else 0
     if spec.values is not None:
         exact = torch.float64 if isinstance(next(iter(spec.values), 0), float) else dtype
         return torch.tensor(spec.values, dtype=exact).to(dtype).to(device)
@@ -65,10 +68,32 @@ def draw_storage(
         if (dtype.is_floating_point or dtype.is_complex) and not isinstance(domain, Index)
         else _draw_integers
     )
+    if spec.fill is not None and spec.numel:
+        return _filled(
+            draw(offset + spec.span, spec, drawn, Variation(), generator), spec, domain, variation, generator, dim
+        )
     storage = draw(offset + spec.span, spec, drawn, variation if is_free else Variation(), generator).to(dtype)
     planted = _planted(domain, random.Random(number)) if variation.scale or not is_free else []
     _plant(storage[offset:], spec, planted, list(variation.planted) if is_free else [], random.Random(number))
     return storage
+
+
+def _filled(
+    storage: torch.Tensor,
+    spec: TensorSpec,
+    domain: Domain,
+    variation: Variation,
+    generator: torch.Generator,
+    dim: object,
+) -> torch.Tensor:
+    dtype, fills = torch_dtype(spec.dtype), fills_for(torch_dtype(spec.dtype), domain)
+    if spec.fill not in fills:
+        raise Unjudgeable(f"this tensor has no fill named {spec.fill!r}; it can have {', '.join(fills) or 'none'}")
+    wide = storage if storage.is_floating_point() else storage.long()
+    shape = tuple(size if step else 1 for size, step in zip(spec.shape, spec.strides, strict=True)) or (1,)
+    elements = wide.as_strided(shape, spec.strides or (1,), len(wide) - spec.span)
+    fills[spec.fill].apply(elements.movedim(along(shape, dim), -1), Filling(dtype, domain, generator))
+    return (wide.mul_(variation.scale) if wide.is_floating_point() else wide).to(dtype)
 
 
 def _draw_floats(

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ ROUGHLY = 0.05
 # The relative size and the number of the nudges that measure the oracle's sensitivity.
 NUDGE = 1e-9
 NUDGES = 6
+# A prime, so that the factors do not repeat in step with any row.
+NUDGE_POOL = 400_009
 # With fewer, all of a tensor may have cancelled by chance, and its own size says nothing of its terms'.
 FEW_ELEMENTS = 16
 
@@ -64,6 +67,8 @@ class Reference:
     outputs: dict[int, Target]
     written: dict[int, Target]
     is_random: bool = False
+    # By position, another dtype than the baseline's that an output may have.
+    other_dtypes: dict[int, torch.dtype] = field(default_factory=dict)
 
 
 def output_label(position: int, count: int) -> str:
@@ -108,11 +113,10 @@ def _reference(operator: Operator, inputs: Inputs) -> Reference:
         else [None] * len(wide)
     )
     terms = rule.terms(inputs.named) if rule.terms else _likely_terms(reference)
-    is_stretched = inputs.variation.scale > 1 or inputs.variation.shift != 0
     judged = [*reference.defined_outputs, *range(len(baseline.outputs), len(wide))]
     floats = {at: wide[at] for at in judged if wide[at] is not None and wide[at].is_floating_point()}
     few = {at for at, each in floats.items() if 0 < each.numel() < FEW_ELEMENTS and terms > 1}
-    wanted = {at: each for at, each in floats.items() if is_stretched or at in few}
+    wanted = {at: each for at, each in floats.items() if inputs.are_sensitive or at in few}
     sensitivities = _sensitivities(wanted, inputs, ask_oracle) if rule.accuracy is Accuracy.ROUNDED else {}
 
     def target(label: str, at: int) -> Target:
@@ -148,6 +152,10 @@ def _observe_baseline(operator: Operator, inputs: Inputs) -> Reference:
         raise Unjudgeable("the baseline gives an argument more memory, which the kernel's guarded copy cannot get")
     meant = operator.rule.meaningful_outputs
     defined = {i: each for i, each in enumerate(baseline.outputs) if each is not None and (meant is None or i < meant)}
+    # ATen may compute a gradient that was not asked for, and a kernel need not.
+    for position, is_asked in enumerate(getattr(inputs.named, "output_mask", None) or ()):
+        if not is_asked and len(baseline.outputs) == len(inputs.named.output_mask):
+            defined.pop(position, None)
     for output in defined.values():
         if not isinstance(output, torch.Tensor) or not (output.layout is torch.strided or operator.rule.canonical):
             raise Unjudgeable("the baseline returns something other than dense tensors")
@@ -190,8 +198,7 @@ def _sensitivities(
         call = inputs.wide_copy()
         for position, storage in enumerate(call.storages):
             if storage.is_floating_point():
-                generator = torch.Generator(storage.device).manual_seed(1000 * seed + position)
-                storage *= torch.empty_like(storage).normal_(1, NUDGE, generator=generator)
+                storage *= _nudges(len(storage), NUDGES * position + seed, storage.device)
         # A float that describes the call, such as a scale of exactly 1, may not bear any change.
         with suppress(Unjudgeable):
             nudged = ask_oracle(call)
@@ -199,6 +206,23 @@ def _sensitivities(
                 if nudged[at].shape == answer.shape:
                     largest[at] = largest[at].maximum((nudged[at] - answer).abs().nan_to_num(0, 0) / NUDGE)
     return largest
+
+
+def _nudges(count: int, turn: int, device: torch.device) -> torch.Tensor:
+    """Random factors near 1. Drawing them anew would take longer than most oracles, so they come from a pool."""
+    pool = _nudge_pool(device)
+    start = turn * 7919 % len(pool)
+    return (
+        pool[start : start + count]
+        if start + count <= len(pool)
+        else pool.repeat(count // len(pool) + 2)[start : start + count]
+    )
+
+
+@cache
+def _nudge_pool(device: torch.device) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(NUDGE_POOL, generator=generator).double().mul_(NUDGE).add_(1).to(device)
 
 
 def _likely_terms(reference: Reference) -> int:

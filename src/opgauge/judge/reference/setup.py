@@ -9,6 +9,7 @@ from opgauge.cases.edges.derive import STRIDED, edge_arguments
 from opgauge.judge.checks import Checker, Wrong
 from opgauge.judge.inputs.inputs import Inputs
 from opgauge.judge.inputs.values import Variation
+from opgauge.judge.reference.fairness import fair_reference
 from opgauge.judge.reference.golden import check_golden_outputs
 from opgauge.judge.reference.reference import Reference, make_reference
 from opgauge.ops import find_operator
@@ -51,6 +52,8 @@ def reference_for(job: Job, runtime: Runtime) -> tuple[Reference, str]:
         reference = _finite_reference(job, recorded, Variation(), runtime, job.case.nbytes)
         check_golden_outputs(reference, job.case.expected)
         return reference, job.case.args
+    if job.is_generated_call:
+        return fair_reference(job.case.op, parse_arguments(job.edge), job.settings.seed, runtime), job.edge
     if job.edge == "non_finite" and not runtime.keeps_non_finite:
         raise NotApplicable(f"{runtime.name} promises nothing about NaN and infinity")
     variation, reason = replace(_VARIATIONS.get(job.edge, Variation()), is_edge=True), "it changes nothing in this case"

@@ -1,8 +1,9 @@
 """This package describes PyTorch's own operators, which are called ATen. Each is its own baseline and oracle."""
 
 import inspect
+import re
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from opgauge.ops.aten import (
 from opgauge.ops.aten.aliases import aliases_of
 from opgauge.ops.aten.costs import COSTS
 from opgauge.ops.aten.dropped import DROPPED
+from opgauge.ops.aten.shapes import FITS, VARIANTS
 from opgauge.ops.cost import plain_cost
 from opgauge.ops.operator import TORCH_DEVICES, Function, Operator
 from opgauge.ops.rule import Rule
@@ -36,6 +38,8 @@ _RULES: dict[str, Rule] = {name: rule for family in _FAMILIES for name, rule in 
 _INDEX_PARAMETERS = frozenset({"index", "indices", "target", "offsets", "offset2bag"})
 # In half precision, ATen's CPU kernels return garbage for an image of over 32,767 pixels.
 _UNSAFE_IN_HALF_ON_CPU = ("grid_sampler_2d", "grid_sampler_2d_backward")
+# Internal and backward operators get their arguments from other operators, and check little.
+_TRUSTS_ITS_CALLER = re.compile(r"^_[a-z]|^native_|^cudnn_|^mkldnn_|_backward|_forward$|unsafe|unpool")
 
 
 def aten_operator(name: str, arguments: Arguments, device: str) -> Operator:
@@ -45,12 +49,19 @@ def aten_operator(name: str, arguments: Arguments, device: str) -> Operator:
     family = packet if packet.endswith("__") else packet.removesuffix("_")
     rule = _RULES.get(family, Rule())
     cost = COSTS.get(family, plain_cost)
-    operator = partial(Operator, name=name, arguments=arguments, is_stock=device in TORCH_DEVICES, cost=cost)
+    operator = partial(
+        Operator, name=name, arguments=arguments, is_stock=device in TORCH_DEVICES, cost=cost, fit=FITS.get(family)
+    )
     if name in DROPPED:
         translated, successor = DROPPED[name]
         names = tuple(inspect.signature(translated).parameters)
         return operator(
-            parameters=names, baseline=translated, oracle=translated, rule=rule, dispatcher_names=aliases_of(successor)
+            parameters=names,
+            types={each: "List[int]" for each in names if each not in ("grad_output", "align_corners")},
+            baseline=translated,
+            oracle=translated,
+            rule=rule,
+            dispatcher_names=aliases_of(successor),
         )
     try:
         function = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
@@ -62,6 +73,11 @@ def aten_operator(name: str, arguments: Arguments, device: str) -> Operator:
     return operator(
         parameters=names,
         defaults=defaults,
+        types=_types(function),
+        keyword_only=frozenset(each.name for each in parameters if each.kwarg_only),
+        is_pointwise=torch.Tag.pointwise in function.tags,
+        checks_shapes=not _TRUSTS_ITS_CALLER.search(family) or _has_one_shape(_types(function)),
+        variants=VARIANTS.get(family, {}),
         baseline=_in_float32(function) if device != "cuda" and family in _UNSAFE_IN_HALF_ON_CPU else function,
         oracle=rule.oracle(function),
         rule=replace(rule, terms=lambda _: 1) if torch.Tag.pointwise in function.tags else rule,
@@ -78,6 +94,17 @@ def schema_parameters(function: Any) -> tuple[tuple[str, ...], dict[str, Any]]:
     parameters = function._schema.arguments
     defaults = {each.name: each.default_value for each in parameters if each.has_default_value()}
     return tuple(each.name for each in parameters), defaults
+
+
+@cache
+def _types(function: Any) -> dict[str, str]:
+    """`real_type` tells a dtype from a plain integer."""
+    return {each.name: str(each.real_type).replace("SymInt", "int") for each in function._schema.arguments}
+
+
+def _has_one_shape(types: dict[str, str]) -> bool:
+    """With one tensor and no list of sizes, there is nothing for its shape to disagree with."""
+    return [kind for kind in types.values() if "Tensor" in kind or "List[int]" in kind] == ["Tensor"]
 
 
 def _in_float32(function: Function) -> Function:

@@ -50,12 +50,13 @@ def _scale(a: Named) -> float:
     return 1 / math.sqrt(a.query.shape[-1]) if a.scale is None else float(a.scale)
 
 
-def _parts(a: Named, variant: _Variant) -> Iterator[tuple[tuple[int, slice], tuple[int, Tensor], Tensor]]:
+def _parts(a: Named, variant: _Variant) -> Iterator[tuple[tuple[slice, slice], tuple[slice, Tensor], Tensor]]:
     """Yields, for a few heads at a time, the index of their queries, the index of their keys, and their scores."""
     (batch, heads, rows, _), keys, bias = a.query.shape, a.key.shape[2], _bias(a)
     shared = torch.arange(heads, device=a.query.device) // max(heads // max(a.key.shape[1], 1), 1)
     step = max(MOST_SCORES // max(rows * keys, 1), 1)
-    for item in range(batch):
+    items = max(step // max(heads, 1), 1)
+    for item in (slice(first, first + items) for first in range(0, batch, items)):
         for start in range(0, heads, step):
             own, other = (item, slice(start, start + step)), (item, shared[start : start + step])
             scores = (a.query[own] @ a.key[other].mT).mul_(_scale(a))
@@ -84,8 +85,8 @@ def _backward(variant: _Variant, a: Named) -> tuple[Tensor | None, ...]:
         weights = scores.sub_(_by_row(a, a.logsumexp)[own].unsqueeze(-1)).exp_()
         for_scores = (grad[own] @ a.value[other].mT).sub_((grad[own] * a.out[own]).sum(-1, True)).mul_(weights)
         for_query[own] = for_scores @ a.key[other] * _scale(a)
-        for_key[other[0]].index_add_(0, other[1], for_scores.mT @ a.query[own], alpha=_scale(a))
-        for_value[other[0]].index_add_(0, other[1], weights.mT @ grad[own])
+        for_key[other[0]].index_add_(1, other[1], for_scores.mT @ a.query[own], alpha=_scale(a))
+        for_value[other[0]].index_add_(1, other[1], weights.mT @ grad[own])
         if for_bias is not None:
             for_bias[own] = for_scores
     return for_query, for_key, for_value, *([for_bias] if hasattr(a, "grad_input_mask") else [])
@@ -127,7 +128,15 @@ def _by_name(oracle: Callable[[Named], Any], function: Any) -> Callable[..., Any
 
 def _rules(name: str) -> dict[str, Rule]:
     # Under a causal mask the first rows average few values, and are far larger than the rest.
-    rule = partial(Rule, values=_domains, rows_differ_in_size=True, takes_any_strides=False)
+    rule = partial(
+        Rule,
+        values=_domains,
+        rows_differ_in_size=True,
+        takes_any_strides=False,
+        takes_outer_strides=True,
+        takes_extreme_values=False,
+        masks=frozenset({"attn_mask", "attn_bias"}),
+    )
     return {
         name: rule(
             oracle=partial(_by_name, partial(_forward, FORWARD[name])), canonical=_asked_for, meaningful_outputs=2

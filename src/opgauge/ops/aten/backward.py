@@ -77,7 +77,11 @@ RULES = {
     "avg_pool2d_backward": Rule(accuracy=Accuracy.SUM, oracle=_on_contiguous_images),
     "sigmoid_backward": Rule(values=lambda _: {"output": Between(0, 1, planted=(0, 1))}),
     "tanh_backward": Rule(values=lambda _: {"output": Between(-1, 1, planted=(-1, 1))}),
-    "native_batch_norm": Rule(values=lambda _: {"running_var": Positive()}),
+    **dict.fromkeys(
+        ["native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"],
+        Rule(values=lambda _: {"running_var": Positive()}, saves_statistics=True),
+    ),
+    **dict.fromkeys(["native_layer_norm", "native_group_norm"], Rule(saves_statistics=True)),
     "native_batch_norm_backward": _saved(
         lambda a: aten.native_batch_norm(a.input, a.weight, None, a.running_mean, a.running_var, a.train, 0.1, a.eps),
         "save_mean",

@@ -1,0 +1,141 @@
+"""Decides whether a generated call is a fair test: the baseline must accept it, and get it clearly right."""
+
+from dataclasses import replace
+
+import torch
+
+from opgauge.judge.accuracy.compare import Target, measure_error
+from opgauge.judge.candidate.errors import is_out_of_memory
+from opgauge.judge.inputs.fills import Trait, fills_for
+from opgauge.judge.inputs.inputs import Inputs
+from opgauge.judge.inputs.layout import distinct_elements
+from opgauge.judge.inputs.values import Variation, torch_dtype
+from opgauge.judge.reference.reference import Effects, Reference, make_reference
+from opgauge.ops import find_operator
+from opgauge.ops.rule import Accuracy
+from opgauge.records.arguments import Arguments
+from opgauge.records.errors import Unjudgeable
+from opgauge.runtimes.runtime import Runtime
+
+# Where the baseline itself uses more of the allowance than this, another honest kernel could be past it by chance.
+BASELINE_SHARE = 0.5
+# The values are scaled down by this, at most this often, while the answer nearly overflows its dtype.
+SCALE_CUT = 16
+MOST_CUTS = 3
+_NUMBERS = ("number", "Optional[number]", "Tensor")
+
+
+def largest_output(op: str, arguments: Arguments, runtime: Runtime) -> int | None:
+    """The elements in the baseline's largest output, or None if it refuses the call."""
+    try:
+        operator = find_operator(op, arguments, runtime.name)
+        call = Inputs(operator, 0, runtime.device).copy()
+        operator.rule.require_safe(operator.bind(call.positional, call.keyword))
+        outputs = Effects.of(call, call.run(operator.baseline)).outputs
+        return max((each.numel() for each in outputs if isinstance(each, torch.Tensor)), default=1)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return None
+
+
+def fair_reference(op: str, arguments: Arguments, seed: int, runtime: Runtime, *, is_quick: bool = False) -> Reference:
+    """Raises Unjudgeable, with the reason, for a call that is not a fair test.
+
+    A quick one leaves the answer's sensitivity out of the bound where it can, since that takes several runs of the
+    oracle. Its bound is tighter, so a kernel that passes it has passed, and one that does not needs the full one.
+    """
+    try:
+        operator, variation = (
+            find_operator(op, arguments, runtime.name),
+            Variation(is_edge=True, is_sensitive=not is_quick),
+        )
+        for _ in range(MOST_CUTS):
+            reference = make_reference(operator, Inputs(operator, seed, runtime.device, variation))
+            if not any(map(_nearly_overflows, _targets(reference))):
+                break
+            variation = replace(variation, scale=variation.scale / SCALE_CUT)
+        else:
+            raise Unjudgeable("its answer overflows")
+        _require_defined(reference)
+        if not _is_clearly_right(reference):
+            if is_quick and operator.rule.accuracy is Accuracy.ROUNDED:
+                return fair_reference(op, arguments, seed, runtime)
+            raise Unjudgeable("the baseline does not get it clearly right")
+    except (RuntimeError, ValueError, IndexError, TypeError, AttributeError, ArithmeticError, AssertionError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise Unjudgeable(f"its inputs cannot be made: {error}") from None
+    return _with_free_statistics(reference) if operator.rule.saves_statistics else reference
+
+
+def _with_free_statistics(reference: Reference) -> Reference:
+    first, *others = (each.dtype for each in reference.baseline.call.tensors)
+    if all(dtype is first for dtype in others):
+        return reference
+    outputs, positions = dict(reference.outputs), reference.outputs.keys() - {0}
+    for at in positions:
+        if (bound := outputs[at].bound) is not None and torch.finfo(first).eps > torch.finfo(bound.dtype).eps:
+            outputs[at] = replace(outputs[at], bound=replace(bound, dtype=first))
+    return replace(reference, outputs=outputs, other_dtypes=dict.fromkeys(positions, first))
+
+
+def _targets(reference: Reference) -> list[Target]:
+    return [*reference.outputs.values(), *reference.written.values()]
+
+
+def _nearly_overflows(target: Target) -> bool:
+    """There, whether the answer is infinite depends on the order of its roundings."""
+    if target.bound is None or not target.oracle.numel() or target.oracle.is_complex():
+        return False
+    return float(target.oracle.abs().nan_to_num(0, 0).max()) > torch.finfo(target.bound.dtype).max / 2
+
+
+def _require_defined(reference: Reference) -> None:
+    tensors, inputs = reference.baseline.call.tensors, reference.inputs.originals
+    if any(distinct_elements(tensors[at]) < tensors[at].numel() for at in reference.changing):
+        raise Unjudgeable("it writes to a tensor whose elements share memory")
+    traits, integer_traits = Trait.NONE, Trait.NONE
+    for each in inputs:
+        if each.spec.fill is not None:
+            own = fills_for(torch_dtype(each.spec.dtype), each.domain)[each.spec.fill].traits
+            traits, integer_traits = traits | own, integer_traits | (Trait.NONE if each.spec.dtype.is_float else own)
+    bounds = [target.bound for target in _targets(reference) if target.bound is not None]
+    if Trait.SMALL in traits and any(0 < bound.typical < torch.finfo(bound.dtype).tiny for bound in bounds):
+        raise Unjudgeable("its answer underflows")
+    if Trait.EXTREME in integer_traits and bounds:
+        raise Unjudgeable("its answer depends on when a large integer is rounded to a float")
+    operator = reference.operator
+    if not bounds and tensors and not all(_holds(tensors[0].dtype, each) for each in _numbers(reference)):
+        raise Unjudgeable("its answer depends on when a number is converted to the tensor's integer dtype")
+    if (
+        Trait.NON_FINITE in traits
+        and operator.rule.accuracy is Accuracy.SUM
+        and getattr(reference.inputs.named, "alpha", 1) == 0
+    ):
+        raise Unjudgeable("with an alpha of 0, a product may or may not be computed")
+
+
+def _numbers(reference: Reference) -> list[float]:
+    """The call's scalar operands, as against its axes, sizes and modes."""
+    given = (
+        getattr(reference.inputs.named, name) for name, kind in reference.operator.types.items() if kind in _NUMBERS
+    )
+    return [each for each in given if type(each) in (int, float)]
+
+
+def _holds(dtype: torch.dtype, number: float) -> bool:
+    if dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:
+        return True
+    return torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max and number % 1 == 0
+
+
+def _is_clearly_right(reference: Reference) -> bool:
+    baseline = reference.baseline
+    outputs = baseline.comparable(reference.operator)
+    pairs = [(outputs[at], target) for at, target in reference.outputs.items()]
+    for actual, target in [*pairs, *((baseline.call.tensors[at], each) for at, each in reference.written.items())]:
+        error = measure_error(actual, target)
+        if error.worst > BASELINE_SHARE or error.rms > BASELINE_SHARE * error.rms_limit:
+            return False
+    return True

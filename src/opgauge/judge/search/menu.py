@@ -1,0 +1,113 @@
+"""The menu of a search: every change that can be made to a base, and the combinations that must be tried."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from opgauge.judge.inputs.fills import Trait
+from opgauge.judge.search import tensors
+from opgauge.judge.search.arguments import argument_options
+from opgauge.judge.search.base import Base
+from opgauge.judge.search.draft import Aspect, Change, Option, Slot
+from opgauge.records.arguments import Dtype
+from opgauge.runtimes.runtime import Runtime
+
+# An operator whose sizes cannot be told apart may do work that grows with the square of one.
+LONGEST_UNKNOWN = 1025
+_BESIDE_VECTORS = (tensors.MISALIGNED, "padded by 3")
+
+
+@dataclass(frozen=True)
+class Menu:
+    """The options for each aspect of a call. `crossings` are pairs of them that chance would seldom bring together."""
+
+    options: dict[Aspect, list[Option]]
+    crossings: list[Option]
+
+
+def menu_for(base: Base, runtime: Runtime) -> Menu:
+    operator = base.operator
+    barred = Trait.NONE if runtime.keeps_non_finite else Trait.NON_FINITE | Trait.EXTREME
+    is_known = operator.is_stock and (operator.checks_shapes or operator.fit is not None or operator.is_pointwise)
+    longest = max(tensors.LONG_SIZES) if is_known else LONGEST_UNKNOWN
+    options = {
+        Aspect.SIZE: list(tensors.size_options(base, longest)),
+        Aspect.ARGUMENT: _accepted(base, argument_options(base)),
+        Aspect.SHAPE: _accepted(base, tensors.shape_options(base)),
+        Aspect.DTYPE: _accepted(base, tensors.dtype_options(base)),
+        Aspect.LAYOUT: list(tensors.layout_options(base)),
+        Aspect.VALUES: list(tensors.fill_options(base.draft, barred)),
+    }
+    crossings = [
+        *_long_rows(base, options[Aspect.VALUES], longest),
+        *_aligned_layouts(base, options[Aspect.LAYOUT]),
+        *_arguments_with_values(base, options, barred),
+        *_flags_with_sizes(base, options[Aspect.ARGUMENT]),
+    ]
+    return Menu({aspect: found for aspect, found in options.items() if found}, crossings)
+
+
+def _accepted(base: Base, options: Iterable[Option]) -> list[Option]:
+    """Without those that the baseline refuses by themselves, or that change nothing."""
+    usual = base.build([])
+    drafts = ((option, base.build(option)) for option in options)
+    return [
+        option for option, draft in drafts if draft and usual and draft.given != usual.given and base.accepts(draft)
+    ]
+
+
+def _long_rows(base: Base, fills: list[Option], longest: int) -> Iterator[Option]:
+    """A dropped tail, a narrow accumulator or a masked block shows only with the right values on a long dimension."""
+    widest = {option[0].value: option for option in fills if Trait.LONG_ROWS in option[0].value.traits}
+    sizes = [size for size in tensors.LONG_SIZES if size <= longest]
+    for dimension in base.dimensions:
+        owners = {str(place.slot) for place in dimension.places}
+        # A sum runs over a dimension that the outputs lack, so there its length matters most.
+        for size in sizes if dimension.growth == 0 else sizes[1:2] or sizes:
+            for option in widest.values():
+                if own := tuple(change for change in option if change.subject in owners):
+                    yield tensors.resize(base, dimension, size), *own
+
+
+def _aligned_layouts(base: Base, layouts: list[Option]) -> Iterator[Option]:
+    """A vectorised path is chosen by the sizes, and may forget to look at the strides and the address."""
+    if aligned := tensors.aligned(base):
+        yield aligned
+        yield from ((*aligned, *each) for each in layouts if len(each) == 1 and each[0].text.endswith(_BESIDE_VECTORS))
+    if layouts:
+        odd = [tensors.layout_change(slot, tensors.ODD_STRIDE) for slot in base.draft.drawn()]
+        yield from ((tensors.resize(base, dimension, 1), *odd) for dimension in base.dimensions)
+
+
+def _arguments_with_values(base: Base, options: dict[Aspect, list[Option]], barred: Trait) -> Iterator[Option]:
+    """An argument or a dtype opens a branch of its own, with special values of its own."""
+    for change, *others in (*options[Aspect.ARGUMENT], *options[Aspect.DTYPE]):
+        if not others and (names := _telling_fills(base, change)) and (draft := base.build([change])):
+            for slot in [Slot(change.subject)] if change.text.endswith("is given") else list(draft.drawn())[:3]:
+                fair = tensors.fair_fills(draft, slot, barred=barred)
+                yield from (
+                    (change, tensors.fill_change(slot, name, fair[name], barred)) for name in names if name in fair
+                )
+
+
+def _telling_fills(base: Base, change: Change) -> tuple[str, ...]:
+    if change.aspect is Aspect.DTYPE:
+        # The range of float16 is narrow, and so is a float's for integers.
+        return {Dtype.f16: ("outlier", "offset"), Dtype.i64: ("past_2_53",)}.get(change.value, ())
+    if change.text.endswith("is given"):
+        return "masked_start", "masked_row"
+    if change.subject in ("ignore_index", "padding_idx"):
+        return ("ignored",)
+    if isinstance(change.value, str):
+        return "large", "huge", "small"
+    if type(change.value) not in (int, float) or "int" in base.operator.types[change.subject]:
+        return ()
+    # A factor of 0 may mean that a tensor is not read. A large factor and an epsilon show on small values.
+    return ("nan",) if change.value == 0 else ("small",) if change.value == 65536 or "eps" in change.subject else ()
+
+
+def _flags_with_sizes(base: Base, arguments: list[Option]) -> Iterator[Option]:
+    """A flag such as `is_causal` or `ceil_mode` matters where sizes are unequal or uneven."""
+    flags = [option for option in arguments if option[0].value is True]
+    for flag, dimension in itertools.product(flags, base.dimensions):
+        yield *flag, tensors.resize(base, dimension, 70)

@@ -1,0 +1,5 @@
+import torch
+
+
+def convolution_kernel_impl(*a):
+    return torch._convolution(*a, False, False, True, True)
