@@ -14,7 +14,7 @@ import torch
 
 from opgauge.ops.aten.aliases import STOCK_OVERLOADS
 
-COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # This alias of the fused attention operators is made of matrix products, so none of its parts gives it away.
 _UNFUSED_ATTENTION = "aten::_scaled_dot_product_attention_math"
 
@@ -28,7 +28,7 @@ def is_composite(overload: str, backend: str) -> bool:
     """Whether an overload such as "aten::max.other" is a composite on a backend such as "CPU"."""
     has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, overload)
     own_kernels = (backend, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-    return overload in STOCK_OVERLOADS and has_kernel(COMPOSITE) and not any(map(has_kernel, own_kernels))
+    return overload in STOCK_OVERLOADS and has_kernel(_COMPOSITE) and not any(map(has_kernel, own_kernels))
 
 
 @cache
@@ -51,7 +51,7 @@ def reporting_calls(overloads: frozenset[str], backend: str, report: Callable[..
 
     def reported(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         report(function)
-        return function._op_dk(COMPOSITE, *args, **kwargs)
+        return function._op_dk(_COMPOSITE, *args, **kwargs)
 
     with torch.library._scoped_library("aten", "IMPL") as library:
         for overload in overloads:

@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from opgauge.judge.candidate.composites import COMPOSITE, composite_aliases, is_composite, reporting_calls
+from opgauge.judge.candidate.composites import composite_aliases, is_composite, reporting_calls
 from opgauge.judge.candidate.errors import mark_as_pytorchs
 from opgauge.judge.candidate.stock_work import StockMeter
 from opgauge.judge.inputs.guards import Guarded
@@ -77,17 +77,15 @@ class DispatchWatch(TorchDispatchMode):
         if isinstance(func, HigherOrderOperator):
             return self._run_higher_order(func, args, kwargs)
         name, overload = func._schema.name, func.name()
-        if types and not _is_stock(overload):
-            # A tensor subclass must have its turn, and looking inside would pass over it.
-            return func(*args, **kwargs)
-        if not _is_stock(overload):
+        # Looking inside an operator would pass over a tensor subclass, which `types` names if there is one.
+        if not (types or _is_stock(overload)):
             with self:
                 return _call_below_modes(func, args, kwargs)
         if is_composite(overload, self._backend) and not types:
             if overload in self._composites:
                 self._note_composite(func)
             with self, _as_pytorchs():
-                return func._op_dk(COMPOSITE, *args, **kwargs)
+                return _call_below_modes(func, args, kwargs)
         if name in _ALLOCATORS:
             return self._poisoned(_call_stock(func, args, kwargs), may_move=not kwargs.get("pin_memory"))
         if name == "aten::copy_" and _is_called_by_tritons_interpreter():
@@ -149,7 +147,7 @@ def _is_called_by_tritons_interpreter() -> bool:
 
 
 def _call_below_modes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Runs a custom operator's implementation. A plain call would come back to the watch."""
+    """Runs an operator's implementation. A plain call would come back to the watch."""
     keys = torch._C.DispatchKeySet(_Key.Undefined)
     for each in tree_leaves((args, kwargs)):
         if isinstance(each, torch.Tensor):
@@ -170,10 +168,8 @@ def _as_pytorchs() -> Iterator[None]:
 
 def _call_stock(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     try:
-        return func(*args, **kwargs)
-    except NotImplementedError as error:
-        mark_as_pytorchs(error)
-        raise
+        with _as_pytorchs():
+            return func(*args, **kwargs)
     except RuntimeError as error:
         if "not resizable" not in str(error):
             raise
