@@ -63,7 +63,7 @@ def _of_function(sharing: list[tuple[Original, str, ast.FunctionDef]]) -> Iterat
             ((_digest(each.name, function.name, change, repeats[change]), each, path) for each, path, _ in sharing),
             key=lambda candidate: candidate[0],
         )
-        yield Mutant(name[-8:], own, path, function.name, mutation)
+        yield Mutant(name[-10:], own, path, function.name, mutation)
 
 
 def _recorded(original: Original, function: ast.FunctionDef) -> dict[str, ast.expr]:
