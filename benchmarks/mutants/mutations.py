@@ -87,7 +87,10 @@ def argument_mutations(source: str, function: ast.FunctionDef, recorded: Mapping
         lines = {f"{name} = {text(value)}": "argument" for value in values if _is_literal(value)}
         if any(isinstance(value, ast.Call) for value in values):
             contiguous = f"{name}.as_strided({name}.shape, {_contiguous_strides(name)})"
-            lines[f"{name} = {contiguous} if hasattr({name}, 'stride') else {name}"] = "stride"
+            # Past the end of its memory `as_strided` would raise, which is an easier kill than a real kernel gives.
+            room = f"{name}.untyped_storage().nbytes() - {name}.storage_offset() * {name}.itemsize"
+            fits = f"hasattr({name}, 'stride') and {name}.nbytes <= {room}"
+            lines[f"{name} = {contiguous} if {fits} else {name}"] = "stride"
         for line, kind in lines.items():
             shown = line if kind == "argument" else f"{name} is read as if it were contiguous"
             yield Mutation(kind, start, start, f"{line}\n{' ' * first.col_offset}", first.lineno, "", shown)
