@@ -89,13 +89,13 @@ class BackendFlags:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Inside this, the kernel's settings hold, and new ones are noted. After it, the caller's hold again."""
-        stock = list(map(_read, _FLAGS))
+        stock = _read()
         for position, value in self._changed.items():
             _FLAGS[position].write(value)
         try:
             yield
         finally:
-            now = list(map(_read, _FLAGS))
+            now = _read()
             self._changed = {
                 at: value
                 for at, value in enumerate(now)
@@ -103,11 +103,15 @@ class BackendFlags:
             }
             if now != stock:
                 for flag, value in zip(_FLAGS, stock, strict=True):
-                    if value is not _UNREADABLE and _read(flag) != value:
+                    if value is not _UNREADABLE and _value_of(flag) != value:
                         flag.write(value)
 
 
-def _read(flag: _Flag) -> Any:
+def _read() -> list[Any]:
+    return [_value_of(flag) for flag in _FLAGS]
+
+
+def _value_of(flag: _Flag) -> Any:
     try:
         return flag.read()
     except RuntimeError:
