@@ -112,6 +112,16 @@ def _float_limits(x: Tensor, target: Filling) -> None:
     _planted(limits.max, limits.min, least, -least)(x, target)
 
 
+def _masked_by_lowest(x: Tensor, target: Filling) -> None:
+    """As transformers masks its scores, and for all but one element, so that a selection must take masked ones too."""
+    x[..., :-1] = torch.finfo(target.dtype).min
+
+
+def _counting(x: Tensor, _: Filling) -> None:
+    """The same in every tensor, so that two operands are equal, and divide each other."""
+    x.copy_(torch.arange(x.shape[-1], device=x.device) % 127 + 1)
+
+
 def _large_integers(bits: int) -> Callable[[Tensor, Filling], object]:
     """Odd and near 2^bits, or as near as the dtype allows, so that a float of fewer bits cannot hold them."""
 
@@ -154,6 +164,14 @@ _FLOATS = {
     "whole": Fill("holds a few whole numbers", lambda x, _: x.round_(), Trait.LONG_ROWS),
     "halves": Fill("holds multiples of 0.5", lambda x, _: x.mul_(6).round_().mul_(0.5), Trait.POINTWISE),
     "ones": Fill("is 1 throughout", lambda x, _: x.fill_(1), Trait.SCALES),
+    "high": Fill("is 128 throughout", lambda x, _: x.fill_(128)),
+    "low": Fill("is -128 throughout", lambda x, _: x.fill_(-128)),
+    "counting": Fill("counts from 1 to 127", _counting, Trait.POINTWISE),
+    "close": Fill(
+        "has values that differ only in their last bits",
+        lambda x, t: x.mul_(torch.finfo(t.dtype).eps ** 0.75).add_(1),
+        Trait.EXACT | Trait.LONG_ROWS,
+    ),
     "zero_row": Fill("has a row of zeros", lambda x, t: _one_row(x, t).zero_()),
     "masked_start": Fill(
         "has rows that start with a block of -inf",
@@ -165,6 +183,9 @@ _FLOATS = {
     ),
     "masked_row": Fill(
         "has a row of -inf", lambda x, t: _one_row(x, t).fill_(-math.inf), Trait.NON_FINITE | Trait.MASK
+    ),
+    "masked_finite": Fill(
+        "is its dtype's lowest value in all but each row's last element", _masked_by_lowest, Trait.EXTREME | Trait.MASK
     ),
     "nan": Fill("holds a NaN", _planted(math.nan), Trait.NON_FINITE),
     "infinite": Fill("holds infinities", _planted(math.inf, -math.inf), Trait.NON_FINITE),

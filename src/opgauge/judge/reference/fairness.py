@@ -7,11 +7,12 @@ import torch
 from opgauge.judge.accuracy.compare import Target, measure_error
 from opgauge.judge.candidate.errors import is_out_of_memory
 from opgauge.judge.inputs.fills import Trait, fills_for
-from opgauge.judge.inputs.inputs import Inputs
+from opgauge.judge.inputs.inputs import Call, Inputs
 from opgauge.judge.inputs.layout import distinct_elements
 from opgauge.judge.inputs.values import Variation, torch_dtype
 from opgauge.judge.reference.reference import Effects, Reference, make_reference
 from opgauge.ops import find_operator
+from opgauge.ops.operator import Operator
 from opgauge.ops.rule import Accuracy
 from opgauge.records.arguments import Arguments
 from opgauge.records.errors import Unjudgeable
@@ -22,6 +23,8 @@ BASELINE_SHARE = 0.5
 # The values are scaled down by this, at most this often, while the answer nearly overflows its dtype.
 SCALE_CUT = 16
 MOST_CUTS = 3
+# Each output is compared by itself, and `split` can give one for each element.
+MOST_OUTPUTS = 70
 _NUMBERS = ("number", "Optional[number]", "Tensor")
 
 
@@ -29,9 +32,10 @@ def largest_output(op: str, arguments: Arguments, runtime: Runtime) -> int | Non
     """The elements in the baseline's largest output, or None if it refuses the call."""
     try:
         operator = find_operator(op, arguments, runtime.name)
-        call = Inputs(operator, 0, runtime.device).copy()
+        call = (inputs := Inputs(operator, 0, runtime.device)).copy()
         operator.rule.require_safe(operator.bind(call.positional, call.keyword))
         outputs = Effects.of(call, call.run(operator.baseline)).outputs
+        _require_same_shapes(operator, inputs, call)
         return max((each.numel() for each in outputs if isinstance(each, torch.Tensor)), default=1)
     except Exception as error:
         if is_out_of_memory(error):
@@ -51,7 +55,8 @@ def fair_reference(op: str, arguments: Arguments, seed: int, runtime: Runtime, *
             Variation(is_edge=True, is_sensitive=not is_quick),
         )
         for _ in range(MOST_CUTS):
-            reference = make_reference(operator, Inputs(operator, seed, runtime.device, variation))
+            inputs = Inputs(operator, seed, runtime.device, variation)
+            reference = make_reference(operator, inputs, most_outputs=MOST_OUTPUTS)
             if not any(map(_nearly_overflows, _targets(reference))):
                 break
             variation = replace(variation, scale=variation.scale / SCALE_CUT)
@@ -95,6 +100,7 @@ def _require_defined(reference: Reference) -> None:
     tensors, inputs = reference.baseline.call.tensors, reference.inputs.originals
     if any(distinct_elements(tensors[at]) < tensors[at].numel() for at in reference.changing):
         raise Unjudgeable("it writes to a tensor whose elements share memory")
+    _require_same_shapes(reference.operator, reference.inputs, reference.baseline.call)
     traits, integer_traits = Trait.NONE, Trait.NONE
     for each in inputs:
         if each.spec.fill is not None:
@@ -114,6 +120,12 @@ def _require_defined(reference: Reference) -> None:
         and getattr(reference.inputs.named, "alpha", 1) == 0
     ):
         raise Unjudgeable("with an alpha of 0, a product may or may not be computed")
+
+
+def _require_same_shapes(operator: Operator, inputs: Inputs, call: Call) -> None:
+    pairs = zip(inputs.originals, call.tensors, strict=True)
+    if not operator.changes_only_metadata and any(each.spec.shape != tensor.shape for each, tensor in pairs):
+        raise Unjudgeable("the baseline resizes an `out=` argument, which PyTorch has deprecated")
 
 
 def _numbers(reference: Reference) -> list[float]:

@@ -1,5 +1,6 @@
 """What a right kernel does on a case: the baseline's behaviour, and the oracle's values."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -75,15 +76,15 @@ def output_label(position: int, count: int) -> str:
     return "the output" if count == 1 else f"output {position}"
 
 
-def make_reference(operator: Operator, inputs: Inputs) -> Reference:
+def make_reference(operator: Operator, inputs: Inputs, *, most_outputs: float = math.inf) -> Reference:
     if operator.fallback is None:
-        return _reference(operator, inputs)
+        return _reference(operator, inputs, most_outputs)
     with suppress(Unjudgeable):
-        reference = _reference(operator, inputs)
+        reference = _reference(operator, inputs, most_outputs)
         outputs = reference.baseline.comparable(operator)
         if all(_is_roughly(outputs[i], target) for i, target in reference.outputs.items()):
             return reference
-    return _reference(operator.fallback, inputs)
+    return _reference(operator.fallback, inputs, most_outputs)
 
 
 def _is_roughly(baseline: torch.Tensor, target: Target) -> bool:
@@ -93,9 +94,11 @@ def _is_roughly(baseline: torch.Tensor, target: Target) -> bool:
     return bool(close.all())
 
 
-def _reference(operator: Operator, inputs: Inputs) -> Reference:
+def _reference(operator: Operator, inputs: Inputs, most_outputs: float) -> Reference:
     reference = _observe_baseline(operator, inputs)
     rule, baseline = operator.rule, reference.baseline
+    if len(baseline.outputs) > most_outputs:
+        raise Unjudgeable(f"it has more than {most_outputs} outputs")
     if rule.accuracy is Accuracy.METADATA or reference.is_random:
         return reference
 
@@ -106,6 +109,9 @@ def _reference(operator: Operator, inputs: Inputs) -> Reference:
         return answer(_effects("the float64 oracle", instead or operator.oracle, call))
 
     judged_inputs = {i for i in reference.changing if inputs.originals[i].parameter not in rule.scratch}
+    if rule.canonical is not None:
+        # An `out=` argument is judged as the output that it is, in the form that all right answers share.
+        judged_inputs -= {i for i in judged_inputs if any(baseline.call.tensors[i] is out for out in baseline.outputs)}
     stock, wide = answer(baseline), ask_oracle(inputs.wide_copy())
     magnitudes: list[Any] = (
         ask_oracle(_absolute(inputs.wide_copy()), rule.magnitude)
@@ -117,7 +123,11 @@ def _reference(operator: Operator, inputs: Inputs) -> Reference:
     floats = {at: wide[at] for at in judged if wide[at] is not None and wide[at].is_floating_point()}
     few = {at for at, each in floats.items() if 0 < each.numel() < FEW_ELEMENTS and terms > 1}
     wanted = {at: each for at, each in floats.items() if inputs.are_sensitive or at in few}
-    sensitivities = _sensitivities(wanted, inputs, ask_oracle) if rule.accuracy is Accuracy.ROUNDED else {}
+    sensitivities = (
+        _sensitivities(wanted, inputs, ask_oracle, both_ways=operator.is_pointwise)
+        if rule.accuracy is Accuracy.ROUNDED
+        else {}
+    )
 
     def target(label: str, at: int) -> Target:
         like, oracle = stock[at], wide[at].to(widen(wide[at].dtype))
@@ -190,21 +200,32 @@ def _absolute(call: Call) -> Call:
 
 
 def _sensitivities(
-    answers: dict[int, torch.Tensor], inputs: Inputs, ask_oracle: Callable[[Call], list[Any]]
+    answers: dict[int, torch.Tensor], inputs: Inputs, ask_oracle: Callable[[Call], list[Any]], *, both_ways: bool
 ) -> dict[int, torch.Tensor]:
-    """How far each element moves, at most, for each unit of a random relative change in the inputs."""
-    largest = {at: torch.zeros_like(answer) for at, answer in answers.items()}
-    for seed in range(NUDGES if answers else 0):
+    """How far each element moves, at most, for each unit of a random relative change in the inputs.
+
+    `both_ways` takes the lesser move of a change and its opposite. An input that lies exactly on a jump, as 2.5 does
+    for `round`, then earns no allowance.
+    """
+
+    def moves(seed: int, *, is_opposite: bool) -> dict[int, torch.Tensor]:
         call = inputs.wide_copy()
         for position, storage in enumerate(call.storages):
             if storage.is_floating_point():
-                storage *= _nudges(len(storage), NUDGES * position + seed, storage.device)
+                factors = _nudges(len(storage), NUDGES * position + seed, storage.device)
+                storage *= 2 - factors if is_opposite else factors
+        nudged = ask_oracle(call)
+        same = (at for at, answer in answers.items() if nudged[at].shape == answer.shape)
+        return {at: (nudged[at] - answers[at]).abs().nan_to_num(0, 0) / NUDGE for at in same}
+
+    largest = {at: torch.zeros_like(answer) for at, answer in answers.items()}
+    for seed in range(NUDGES if answers else 0):
         # A float that describes the call, such as a scale of exactly 1, may not bear any change.
         with suppress(Unjudgeable):
-            nudged = ask_oracle(call)
-            for at, answer in answers.items():
-                if nudged[at].shape == answer.shape:
-                    largest[at] = largest[at].maximum((nudged[at] - answer).abs().nan_to_num(0, 0) / NUDGE)
+            moved = moves(seed, is_opposite=False)
+            opposite = moves(seed, is_opposite=True) if both_ways else moved
+            for at in moved.keys() & opposite.keys():
+                largest[at] = largest[at].maximum(moved[at].minimum(opposite[at]))
     return largest
 
 

@@ -12,13 +12,14 @@ from typing import Any
 
 from opgauge.judge.search.base import Base
 from opgauge.judge.search.draft import Aspect, Change, Draft, Option, Slot
+from opgauge.judge.search.sizes import equal_sizes, loose_numbers
 from opgauge.ops.rule import Accuracy, Fit
 from opgauge.records.arguments import Constant, Dtype, TensorSpec, value_text
 
 # These say how a call is carried out and not what it computes, or belong to another argument's data.
 _LEFT_ALONE = re.compile(
     r"non_blocking|pin_memory|sparse\w*|unsafe|implicit|return_debug_mask|check_errors|dropout\w*|\w*is_result"
-    r"|input_dtype|scales?_[dhw]|scale_factors|max_[qk]|weight_stride0|storage_offset|benchmark|deterministic|_\w+"
+    r"|input_dtype|scales(_[dhw])?|scale_factors|max_[qk]|weight_stride0|storage_offset|benchmark|deterministic|_\w+"
 )
 _AXIS = re.compile(r"dim[012]?|dims|axis")
 _BY_NAME: dict[str, tuple[Any, ...]] = {
@@ -48,6 +49,7 @@ _WINDOWS |= {"output_padding": (0, 1), "pad": (0, 2, -1), "shifts": (0, 1, -2, 1
 # A plan that is cached under a rounded scalar is wrong for one that is this near.
 NEARBY = 1 + 2**-7
 LIST_LENGTHS = (1, 2, 9, 70)
+IS_GIVEN, IS_A_TENSOR = "is given", "is a tensor"
 
 
 def argument_options(base: Base) -> Iterator[Option]:
@@ -65,12 +67,20 @@ def argument_options(base: Base) -> Iterator[Option]:
                 tried = {text: each for text, each in tried.items() if each is None or name in ("k", "groups")}
             tried.pop(value_text(usual), None)
             yield from ((_set(name, value),) for value in tried.values())
+            yield from [(_as_tensor(name),)] if kind == "Tensor" and base.operator.is_pointwise else []
     optional = [name for name, kind in base.operator.types.items() if kind == "Optional[Tensor]"]
     if len(optional) > 1:
         yield tuple(_set(name, None) for name in optional if base.draft[Slot(name)] is not None)
         yield tuple(each for name in optional if base.draft[Slot(name)] is None for each in _given(base, name)[:1])
     for text, variant in base.operator.variants.items():
         yield (Change(Aspect.SHAPE, text, text, partial(_vary, variant)),)
+
+
+def recorded_numbers(base: Base) -> Option:
+    """The large numbers that the base had to lower, such as the `k` of `topk`, as they were recorded."""
+    recorded = Draft.of(base.operator, base.recorded)
+    lowered = (slot for slot in loose_numbers(recorded, equal_sizes(recorded)) if base.draft[slot] != recorded[slot])
+    return tuple(_set(slot.parameter, recorded[Slot(slot.parameter)]) for slot in lowered)
 
 
 def _values(base: Base, name: str, kind: str, usual: Any) -> Iterator[Any]:
@@ -142,9 +152,17 @@ def _given(base: Base, name: str) -> list[Change]:
         draft[Slot(name)] = TensorSpec(like.shape if axis is None else like.shape[axis:][:1], like.dtype)
 
     axes = [None] if base.operator.fit else [None, *range(len(base.draft[first].shape))]
-    changes = [Change(Aspect.ARGUMENT, name, f"{name} is given", partial(give, axis)) for axis in axes]
+    changes = [Change(Aspect.ARGUMENT, name, f"{name} {IS_GIVEN}", partial(give, axis)) for axis in axes]
     # With `fit`, it may be valid only together with another, as running_mean is with running_var.
     return [each for each in changes if base.operator.fit or base.accepts(base.build([each]))][:1]
+
+
+def _as_tensor(name: str) -> Change:
+    def apply(draft: Draft) -> None:
+        for like in list(draft.drawn().values())[:1]:
+            draft[Slot(name)] = TensorSpec(like.shape, like.dtype)
+
+    return Change(Aspect.ARGUMENT, name, f"{name} {IS_A_TENSOR}", apply)
 
 
 def _set(name: str, value: Any) -> Change:

@@ -32,6 +32,8 @@ MOST_SUBSETS = 64
 
 # Runs the baseline. Gives the elements in its largest output, or None if it refuses the call.
 Accepts = Callable[[Arguments], int | None]
+# Runs the kernel on a call that the baseline accepts.
+Declines = Callable[[Arguments], bool]
 
 
 class Base:
@@ -39,10 +41,13 @@ class Base:
 
     Nothing here knows an operator. Sizes that were equal stay equal, and the baseline shows which versions are valid.
     It also shows which sizes were equal only by chance: a 64 x 64 product has three dimensions and not one.
+    `declines` rules out more versions, for a kernel that takes only some sizes.
     """
 
-    def __init__(self, operator: Operator, recorded: Arguments, accepts: Accepts) -> None:
-        self.operator, self.recorded, self._accepts = operator, recorded, accepts
+    def __init__(
+        self, operator: Operator, recorded: Arguments, accepts: Accepts, declines: Declines = lambda _: False
+    ) -> None:
+        self.operator, self.recorded, self._accepts, self._declines = operator, recorded, accepts, declines
         # Every size that is changed is rounded up to a multiple of this.
         self.unit = 1
         self._orders: dict[Slot, list[int]] = {}
@@ -111,7 +116,8 @@ class Base:
         finished = self._finished(draft.copy())
         if finished is None or largest_tensor(finished) > MOST_ELEMENTS:
             return None
-        return self._accepts(finished.arguments())
+        elements = self._accepts(arguments := finished.arguments())
+        return None if elements is None or self._declines(arguments) else elements
 
     def _first_valid(self) -> tuple[Draft, list[Dimension], int]:
         for draft, groups, unit in self._small_versions():
@@ -148,11 +154,8 @@ class Base:
                     small[slot] = 3
                 yield small, groups, 1
                 for unit in _UNITS:
-                    yield (
-                        _resized(draft, changing, [unit * min(1 + at, 3) for at in range(len(changing))]),
-                        groups,
-                        unit,
-                    )
+                    # Powers of two, since some kernels take nothing else.
+                    yield _resized(draft, changing, [unit << min(at, 2) for at in range(len(changing))]), groups, unit
             yield draft, groups, 1
 
     def _least_sizes(self) -> dict[Dimension, int]:
@@ -182,7 +185,7 @@ class Base:
             yield self._tried(rest) or rest
 
     def _grown(self, dimension: Dimension) -> Draft:
-        dimension.write(draft := self.draft.copy(), 2 * dimension.read(self.draft) + self.unit)
+        dimension.write(draft := self.draft.copy(), 2 * dimension.read(self.draft) + (self.unit == 1))
         return draft
 
     def _tried(self, dimension: Dimension) -> Dimension | None:

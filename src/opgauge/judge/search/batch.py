@@ -17,9 +17,9 @@ from opgauge.judge.search.shrink import Shrinker, Trouble
 from opgauge.judge.search.sizes import largest_tensor
 from opgauge.ops import find_operator
 from opgauge.records.argument_text import parse_arguments
-from opgauge.records.case import Case
 from opgauge.records.errors import NotApplicable, Unjudgeable
 from opgauge.records.job import Job
+from opgauge.records.kernel import Kernel
 from opgauge.records.result import Finding, Outcome
 from opgauge.runtimes.runtime import Runtime
 
@@ -31,17 +31,21 @@ TRIES_FOR_EACH_CALL = 4
 RANDOM_CALL = 8
 
 # The latest base, since the next batch most likely has the same one.
-_latest: dict[tuple[str, str], tuple[Base, Menu]] = {}
+_latest: dict[tuple[str, str, Kernel], tuple[Base, Menu]] = {}
 
 
-def _prepared(case: Case, runtime: Runtime, prober: Prober) -> tuple[Base, Menu]:
-    if (key := (case.id, runtime.name)) not in _latest:
+def _prepared(job: Job, runtime: Runtime, prober: Prober) -> tuple[Base, Menu]:
+    if (key := ((case := job.case).id, runtime.name, job.kernel)) not in _latest:
         recorded = parse_arguments(case.args)
         try:
             operator = find_operator(case.op, recorded, runtime.name)
         except Unjudgeable as error:
             raise NotApplicable(str(error)) from None
         base = Base(operator, recorded, prober.accepts)
+        if (usual := base.build([])) is not None and prober.declines(usual.arguments()):
+            # A kernel may take only whole tiles, or only the recorded head size. It is searched where it works.
+            with suppress(NotApplicable):
+                base = Base(operator, recorded, prober.accepts, prober.declines)
         menu = menu_for(base, runtime)
         _latest.clear()
         _latest[key] = base, menu
@@ -57,7 +61,7 @@ class Batch:
     def __init__(self, job: Job, runtime: Runtime, prober: Prober) -> None:
         assert job.search is not None
         self._search, self._prober = job.search, prober
-        self._base, self._menu = _prepared(job.case, runtime, prober)
+        self._base, self._menu = _prepared(job, runtime, prober)
         self._recorded = Recorded(self._base, job.search.outlines)
         self._seed, self._chance = job.settings.seed, random.Random(job.search.batch)
         self._found: list[tuple[Trouble, Finding]] = []

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from opgauge.judge.inputs.fills import Trait
 from opgauge.judge.search import tensors
-from opgauge.judge.search.arguments import argument_options
+from opgauge.judge.search.arguments import IS_A_TENSOR, IS_GIVEN, argument_options, recorded_numbers
 from opgauge.judge.search.base import Base
 from opgauge.judge.search.draft import Aspect, Change, Option, Slot
 from opgauge.records.arguments import Dtype
@@ -43,6 +43,11 @@ def menu_for(base: Base, runtime: Runtime) -> Menu:
         *_aligned_layouts(base, options[Aspect.LAYOUT]),
         *_arguments_with_values(base, options, barred),
         *_flags_with_sizes(base, options[Aspect.ARGUMENT]),
+        *_arguments_with_layouts(base, options),
+        *_as_recorded(base, options[Aspect.VALUES]),
+        *((tensors.resize(base, dimension, longest),) for dimension in base.dimensions),
+        *(option for option in options[Aspect.VALUES] if len({change.value for change in option}) > 1),
+        *(option for option in options[Aspect.SHAPE] if option[0].aspect is Aspect.RANK),
     ]
     return Menu({aspect: found for aspect, found in options.items() if found}, crossings)
 
@@ -83,27 +88,52 @@ def _arguments_with_values(base: Base, options: dict[Aspect, list[Option]], barr
     """An argument or a dtype opens a branch of its own, with special values of its own."""
     for change, *others in (*options[Aspect.ARGUMENT], *options[Aspect.DTYPE]):
         if not others and (names := _telling_fills(base, change)) and (draft := base.build([change])):
-            for slot in [Slot(change.subject)] if change.text.endswith("is given") else list(draft.drawn())[:3]:
-                fair = tensors.fair_fills(draft, slot, barred=barred)
-                yield from (
-                    (change, tensors.fill_change(slot, name, fair[name], barred)) for name in names if name in fair
-                )
+            slots = [Slot(change.subject)] if change.text.endswith(IS_GIVEN) else list(draft.drawn())[:3]
+            fair = {slot: tensors.fair_fills(draft, slot, barred=barred) for slot in slots}
+            for name in names:
+                fills = [tensors.fill_change(at, name, fair[at][name], barred) for at in slots if name in fair[at]]
+                yield from [(change, *fills)] if name == "counting" else ((change, each) for each in fills)
 
 
 def _telling_fills(base: Base, change: Change) -> tuple[str, ...]:
     if change.aspect is Aspect.DTYPE:
         # The range of float16 is narrow, and so is a float's for integers.
         return {Dtype.f16: ("outlier", "offset"), Dtype.i64: ("past_2_53",)}.get(change.value, ())
-    if change.text.endswith("is given"):
-        return "masked_start", "masked_row"
+    if change.text.endswith(IS_GIVEN):
+        return "masked_start", "masked_row", "masked_finite"
+    if change.text.endswith(IS_A_TENSOR):
+        return "counting", "special", "nan"
     if change.subject in ("ignore_index", "padding_idx"):
         return ("ignored",)
     if isinstance(change.value, str):
-        return "large", "huge", "small"
+        return "large", "huge", "small", "counting"
     if type(change.value) not in (int, float) or "int" in base.operator.types[change.subject]:
         return ()
     # A factor of 0 may mean that a tensor is not read. A large factor and an epsilon show on small values.
     return ("nan",) if change.value == 0 else ("small",) if change.value == 65536 or "eps" in change.subject else ()
+
+
+def _arguments_with_layouts(base: Base, options: dict[Aspect, list[Option]]) -> Iterator[Option]:
+    """A kernel's path for channels-last or transposed tensors is written apart, and may forget an argument."""
+    rank = max((len(spec.shape) for spec in base.draft.drawn().values()), default=0)
+    if rank < 2 or not options[Aspect.LAYOUT]:
+        return
+    text = "is channels-last" if rank > 3 else "is transposed"
+    layout = tuple(tensors.layout_change(slot, text) for slot in base.draft.drawn())
+    for _, own in itertools.groupby(options[Aspect.ARGUMENT], key=lambda option: option[0].subject):
+        yield from ((*option, *layout) for option in list(own)[-2:])
+
+
+def _as_recorded(base: Base, fills: list[Option]) -> Iterator[Option]:
+    """A kernel that is tuned to the recorded call may have a path for just its sizes, which a small base misses."""
+    if not base.dimensions:
+        return
+    longest = max(base.dimensions, key=lambda each: each.recorded)
+    numbers = recorded_numbers(base)
+    restored = (tensors.resize(base, longest, longest.recorded), *numbers)
+    if (numbers or longest.recorded > LONGEST_UNKNOWN) and base.accepts(base.build(restored)):
+        widest = {option[0].value: option for option in fills if Trait.LONG_ROWS in option[0].value.traits}
+        yield from ((*restored, *option) for option in widest.values())
 
 
 def _flags_with_sizes(base: Base, arguments: list[Option]) -> Iterator[Option]:

@@ -3,18 +3,20 @@
 from msgspec import structs
 
 from opgauge.judge.blame import blame
-from opgauge.judge.candidate.interface import Candidate
+from opgauge.judge.candidate.interface import Candidate, KernelError
 from opgauge.judge.checks import Wrong
 from opgauge.judge.checks.correctness import CorrectnessCheck
+from opgauge.judge.inputs.inputs import Inputs
 from opgauge.judge.progress import Progress
 from opgauge.judge.reference.fairness import fair_reference, largest_output
 from opgauge.judge.search.draft import Draft
 from opgauge.judge.search.priming import prime
+from opgauge.ops import find_operator
 from opgauge.records.arguments import Arguments
 from opgauge.records.errors import Unjudgeable
 from opgauge.records.job import MOST_CRASHES, Job, Phase
 from opgauge.records.result import Outcome
-from opgauge.runtimes.runtime import Runtime
+from opgauge.runtimes.runtime import POISON_BYTES, Runtime
 
 
 class Exhausted(Exception):
@@ -48,6 +50,23 @@ class Prober:
                 with self._progress.during(Phase.REFERENCE):
                     self._outputs[text] = largest_output(self._op, arguments, self._runtime)
         return self._outputs[text]
+
+    def declines(self, arguments: Arguments) -> bool:
+        """Runs the kernel alone. Anything else that it does is for a judged call to find."""
+        if (text := str(arguments)) in self._crashes:
+            return False
+        self._progress.announce(text)
+        with self._progress.during(Phase.REFERENCE):
+            operator = find_operator(self._op, arguments, self._runtime.name)
+            call = Inputs(operator, 0, self._runtime.device).guarded_copy()
+        with self._progress.during(Phase.KERNEL):
+            try:
+                self._candidate.bind(operator).call(call, POISON_BYTES[0])
+            except KernelError as error:
+                if not self._runtime.is_usable():
+                    raise
+                return error.kind == "declined"
+        return False
 
     def is_new(self, draft: Draft) -> bool:
         return str(draft.arguments()) not in self._outcomes

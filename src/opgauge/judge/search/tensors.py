@@ -24,6 +24,8 @@ BLOCK_SIZES = (0, 1, 2, 16, 31, 33, 64, 65, 128, 129, 256, 257, 1024, 1025, 2049
 LONG_SIZES = (321, 5003, 16385, 66001)
 ALIGNED = 16
 MOST_TENSORS = 4
+# Many kernels index four dimensions, and merge any others.
+HIGH_RANK = 5
 _FLOATS = (Dtype.f16, Dtype.bf16, Dtype.f32)
 
 
@@ -59,11 +61,15 @@ def shape_options(base: Base) -> Iterator[Option]:
         f"{rank + 1} dimensions": lambda shape: (3, *shape),
         f"{rank + 2} dimensions": lambda shape: (2, 3, *shape),
         f"{rank - 1} dimensions": lambda shape: shape[1:],
+        f"{HIGH_RANK} dimensions": lambda shape: (*(2, 3, 2, 3, 2)[: max(HIGH_RANK - len(shape), 0)], *shape),
         "1 dimension": lambda shape: shape[-1:],
         "no dimensions": lambda _: (),
     }
-    for text, reshape in ranks.items() if widest else ():
-        yield (Change(Aspect.RANK, "rank", f"{widest[0]} has {text}", partial(_reshape, widest, reshape)),)
+    reranked = {
+        text: Change(Aspect.RANK, "rank", f"{widest[0]} has {text}", partial(_reshape, widest, reshape))
+        for text, reshape in (ranks.items() if widest else ())
+    }
+    yield from ((each,) for each in reranked.values())
     if len(tensors) < 2 or not operator.checks_shapes:
         return
     broadcasts: dict[str, Callable[[Shape], Shape]] = {
@@ -81,6 +87,8 @@ def shape_options(base: Base) -> Iterator[Option]:
         if slot not in widest:
             changes.append(Change(Aspect.SHAPE, str(slot), f"{slot} is not broadcast", partial(_widen, slot, widest)))
         yield from ((each,) for each in changes if base.accepts(base.build([each])))
+        # A kernel that merges its leading dimensions goes wrong where one in the middle is broadcast.
+        yield from [(reranked[f"{HIGH_RANK} dimensions"], changes[2])] if slot in widest else []
 
 
 def _reshape(slots: list[Slot], reshape: Callable[[Shape], Shape], draft: Draft) -> None:
@@ -106,9 +114,11 @@ def dtype_options(base: Base) -> Iterator[Option]:
         return
     main = next((each for each in data.values() if each is not Dtype.b8), Dtype.b8)
     slots = [slot for slot, dtype in data.items() if dtype is main]
-    # A sum of narrow integers wraps, which only an operator without sums is sure to define.
-    narrow = (Dtype.i8, Dtype.u8, Dtype.b8) if operator.is_pointwise or operator.rule.accuracy is Accuracy.EXACT else ()
-    for dtype in (each for each in (*_FLOATS, Dtype.i32, Dtype.i64, *narrow) if each is not main):
+    # A reduction widens narrow integers. A product or an interpolation wraps or rounds them, each in its own way.
+    is_reduction = operator.rule.accuracy is Accuracy.SUM and len(tensors) == 1 and not operator.fit
+    is_defined = operator.is_pointwise or operator.rule.accuracy is Accuracy.EXACT or is_reduction
+    narrow = (Dtype.i8, Dtype.u8) if is_defined else ()
+    for dtype in (each for each in (*_FLOATS, Dtype.i32, Dtype.i64, Dtype.b8, *narrow) if each is not main):
         yield (_retyped(f"the dtype is {dtype.torch_name}", slots, dtype, main),)
     if len(slots) > 1 and (operator.checks_shapes or operator.fit):
         mixed = [each for each in (*_FLOATS, Dtype.i32) if each is not main]
@@ -276,3 +286,5 @@ def fill_options(draft: Draft, barred: Trait) -> Iterator[Option]:
         # Two tensors of every magnitude cancel here and there, by more than any tolerance can follow.
         if len(changes) > 1 and Trait.POINTWISE | Trait.EXTREME not in changes[0].value.traits:
             yield tuple(changes)
+    # Products of these are far below any finite stand-in for minus infinity, and differences of them far above.
+    yield from itertools.islice(zip(by_name.get("high", ()), by_name.get("low", ())[1:], strict=False), 2)

@@ -36,6 +36,40 @@ _FAMILIES = (arithmetic, attention, backward, creation, grouped, indexing, movem
 _RULES: dict[str, Rule] = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}
 # Arbitrary integers in these parameters would send even the baseline outside its tensors.
 _INDEX_PARAMETERS = frozenset({"index", "indices", "target", "offsets", "offset2bag"})
+# These work on each element by itself, though PyTorch does not tag all their overloads so.
+_UNTAGGED_POINTWISE = [
+    "__and__",
+    "__or__",
+    "__xor__",
+    "_prelu_kernel",
+    "celu",
+    "div",
+    "elu",
+    "elu_backward",
+    "floor_divide",
+    "gelu",
+    "gelu_backward",
+    "hardshrink",
+    "hardshrink_backward",
+    "hardsigmoid",
+    "hardsigmoid_backward",
+    "hardswish",
+    "hardswish_backward",
+    "hardtanh",
+    "hardtanh_backward",
+    "leaky_relu",
+    "leaky_relu_backward",
+    "masked_fill",
+    "mish",
+    "mish_backward",
+    "rsub",
+    "softplus",
+    "softplus_backward",
+    "softshrink",
+    "softshrink_backward",
+    "threshold",
+    "threshold_backward",
+]
 # In half precision, ATen's CPU kernels return garbage for an image of over 32,767 pixels.
 _UNSAFE_IN_HALF_ON_CPU = ("grid_sampler_2d", "grid_sampler_2d_backward")
 # Internal and backward operators get their arguments from other operators, and check little.
@@ -70,18 +104,20 @@ def aten_operator(name: str, arguments: Arguments, device: str) -> Operator:
         raise Unjudgeable(f"PyTorch {torch.__version__} has no operator {name}") from None
     has_integers = any(spec.dtype in (Dtype.i32, Dtype.i64) for spec in arguments.tensors())
     names, defaults = schema_parameters(function)
+    is_pointwise = torch.Tag.pointwise in function.tags or family in _UNTAGGED_POINTWISE
+    outs = {each.name for each in parameters if each.is_out}
     return operator(
         parameters=names,
         defaults=defaults,
         types=_types(function),
         keyword_only=frozenset(each.name for each in parameters if each.kwarg_only),
-        is_pointwise=torch.Tag.pointwise in function.tags,
+        is_pointwise=is_pointwise,
         checks_shapes=not _TRUSTS_ITS_CALLER.search(family) or _has_one_shape(_types(function)),
         variants=VARIANTS.get(family, {}),
         baseline=_in_float32(function) if device != "cuda" and family in _UNSAFE_IN_HALF_ON_CPU else function,
         oracle=rule.oracle(function),
-        rule=replace(rule, terms=lambda _: 1) if torch.Tag.pointwise in function.tags else rule,
-        constrained=_INDEX_PARAMETERS if has_integers else frozenset(),
+        rule=replace(rule, terms=lambda _: 1) if is_pointwise else rule,
+        constrained=_INDEX_PARAMETERS - outs if has_integers else frozenset(),
         writes=frozenset(each.name for each in parameters if each.alias_info and each.alias_info.is_write),
         changes_only_metadata=torch.Tag.inplace_view in function.tags,
         may_be_random=torch.Tag.nondeterministic_seeded in function.tags,

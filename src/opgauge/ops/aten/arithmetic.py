@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 from opgauge.ops.domains import Between, Domain, Nonzero, Positive, Signed, Tied
 from opgauge.ops.rule import Accuracy, Named, Rule
@@ -45,6 +47,14 @@ def _power(a: Named) -> dict[str, Domain]:
     return {"self": Positive(), "exponent": Signed() if a.exponent.dtype.is_float else Between(0, 3)}
 
 
+def _below_the_divisor(a: Named, outputs: list[Any]) -> list[Any]:
+    """The error bound grows with the dividend, and for a huge one it would let any number pass as a remainder."""
+    (remainder,) = outputs
+    if remainder.is_floating_point() and bool((remainder.abs() > 2 * abs(a.other)).any()):
+        raise ValueError("a remainder is larger than its divisor")
+    return outputs
+
+
 RULES = {
     **dict.fromkeys(_SUMS.split(), Rule(accuracy=Accuracy.SUM)),
     "convolution": Rule(
@@ -53,7 +63,8 @@ RULES = {
     "convolution_backward": Rule(accuracy=Accuracy.SUM, is_convolution=True),
     **dict.fromkeys(["log", "log2", "log10", "log1p", "rsqrt", "sqrt"], _fixed(self=Positive())),
     "reciprocal": _fixed(self=Nonzero()),
-    **dict.fromkeys(["div", "floor_divide", "fmod", "remainder"], _fixed(other=Nonzero())),
+    **dict.fromkeys(["div", "floor_divide"], _fixed(other=Nonzero())),
+    **dict.fromkeys(["fmod", "remainder"], replace(_fixed(other=Nonzero()), canonical=_below_the_divisor)),
     "pow": Rule(values=_power),
     **dict.fromkeys(["grid_sampler_2d", "grid_sampler_2d_backward"], _fixed(grid=Between(-1.1, 1.1))),
     **dict.fromkeys(["eq", "ne", "lt", "le", "gt", "ge"], Rule(values=_compared)),

@@ -74,8 +74,11 @@ RULES = {
     "embedding_dense_backward": Rule(
         accuracy=Accuracy.SUM, values=lambda a: _rows_below(a.num_weights, a), terms=lambda a: a.indices.numel
     ),
-    # Its other outputs are saved for the backward pass, and differ from one of ATen's paths to the next.
-    "_embedding_bag": Rule(values=_bags, meaningful_outputs=1, takes_any_strides=False),
+    # Their other outputs are saved for the backward pass, and differ from one of ATen's paths to the next.
+    **dict.fromkeys(
+        ["_embedding_bag", "_embedding_bag_forward_only"],
+        Rule(values=_bags, meaningful_outputs=1, takes_any_strides=False),
+    ),
     "_embedding_bag_per_sample_weights_backward": Rule(
         accuracy=Accuracy.SUM,
         values=_bags,

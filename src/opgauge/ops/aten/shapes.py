@@ -128,15 +128,33 @@ def _attention(a: Named) -> dict[str, Any]:
     return fitted | lengths | dict.fromkeys(["grad_out", "grad_out_", "out"], a.query.shape)
 
 
-def _upsampled(a: Named, image: Sequence[int]) -> list[int]:
-    scales = getattr(a, "scale_factors", None) or [getattr(a, name, None) for name in ("scales_h", "scales_w")]
-    _require(all(image))
-    return list(a.output_size) if None in scales else [int(size * by) for size, by in zip(image, scales, strict=True)]
+_SCALES = ("scales", "scales_d", "scales_h", "scales_w")
 
 
-def _upsampling_backward(a: Named) -> dict[str, Any]:
-    size = _upsampled(a, a.input_size[2:])
-    return {"grad_output": (*a.input_size[:2], *size), "output_size": a.output_size and size}
+def _image(a: Named) -> Sequence[int]:
+    """The sizes that an upsampling operator starts from, be it a forward or a backward one."""
+    sizes: Sequence[int] = getattr(a, "input_size", None) or (a.self if hasattr(a, "self") else a.input).shape
+    return sizes[2:]
+
+
+def _upsampling(a: Named) -> dict[str, Any]:
+    scales = getattr(a, "scale_factors", None) or [getattr(a, name) for name in _SCALES if hasattr(a, name)] or [None]
+    size = list(a.output_size) if None in scales else [int(n * by) for n, by in zip(_image(a), scales, strict=True)]
+    _require(all(_image(a)) and all(size))
+    gradient = {"grad_output": (*a.input_size[:2], *size)} if hasattr(a, "input_size") else {}
+    return gradient | {"output_size": a.output_size and size}
+
+
+def _rescaled(by: float, *, by_size: bool) -> Fit:
+    """A caller gives either the scales or the output's size, and a kernel maps pixels differently for each."""
+
+    def variant(a: Named) -> dict[str, Any]:
+        size = [int(each * by) + by_size for each in _image(a)]
+        if hasattr(a, "scale_factors"):
+            return {"output_size": size if by_size else None, "scale_factors": None if by_size else [by] * len(size)}
+        return {"output_size": size} | {name: None if by_size else by for name in _SCALES if hasattr(a, name)}
+
+    return variant
 
 
 def _columns(a: Named, name: str, image: Sequence[int]) -> dict[str, Any]:
@@ -212,6 +230,12 @@ _BATCH_NORMS = """
     _batch_norm_with_update
 """
 _ROW_NORMS = "native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward"
+_RESIZES = """
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d
+    _upsample_bilinear2d_aa _upsample_bicubic2d_aa
+"""
+_UPSAMPLING = [f"{name}{way}" for name in _RESIZES.split() for way in ("", "_backward")]
 _ATTENTION = [f"{name}{way}" for name in attention.FORWARD for way in ("", "_backward")]
 
 FITS: dict[str, Fit] = {
@@ -226,10 +250,11 @@ FITS: dict[str, Fit] = {
     **dict.fromkeys(["_softmax_backward_data", "_log_softmax_backward_data"], _like("grad_output", "output")),
     **dict.fromkeys(_ATTENTION, _attention),
     "embedding_dense_backward": lambda a: {"grad_output": (*a.indices.shape, a.grad_output.shape[-1])},
-    **dict.fromkeys(["_embedding_bag", "_embedding_bag_per_sample_weights_backward"], _bags),
+    **dict.fromkeys(
+        ["_embedding_bag", "_embedding_bag_forward_only", "_embedding_bag_per_sample_weights_backward"], _bags
+    ),
     **dict.fromkeys(["index_add", "index_copy"], lambda a: {"source": _with_size(a.self.shape, a.dim, a.index.numel)}),
-    "upsample_nearest2d": lambda a: {"output_size": _upsampled(a, a.self.shape[2:])} if hasattr(a, "self") else {},
-    **dict.fromkeys(["upsample_nearest2d_backward", "upsample_bilinear2d_backward"], _upsampling_backward),
+    **dict.fromkeys(_UPSAMPLING, _upsampling),
     "grid_sampler_2d_backward": lambda a: {
         "grid": (a.input.shape[0], *a.grid.shape[1:3], 2),
         "grad_output": (*a.input.shape[:2], *a.grid.shape[1:3]),
@@ -248,6 +273,15 @@ FITS: dict[str, Fit] = {
 
 # Forms of a call that no change of one size or argument reaches, each by a clause that describes it.
 VARIANTS: dict[str, Mapping[str, Fit]] = {
+    **{
+        name: {
+            "the scales are 0.5": _rescaled(0.5, by_size=False),
+            "the scales are 1.5": _rescaled(1.5, by_size=False),
+            "the output is smaller and no scales are given": _rescaled(0.5, by_size=True),
+            "the output is no multiple of the input and no scales are given": _rescaled(1.5, by_size=True),
+        }
+        for name in _UPSAMPLING
+    },
     **{
         name: {
             "there are fewer key heads than query heads": lambda a: {
