@@ -30,6 +30,8 @@ Launch.__call__ = _logged
 def is_clean(row):
     """Outside training, ATen's batch norm on a GPU gives a channels-last image a contiguous gradient. Ours does not."""
     keeps_layout = row["op"] == "aten.native_batch_norm_backward.default" and list(row["warnings"]) == ["strides"]
+    if row["status"] == "declined":
+        return (row["edge"] or "").startswith("search") and "dtype" in row["cause"]
     return row["status"] == "passed" and (row["edge"] or not row["warnings"] or keeps_layout)
 
 
@@ -61,7 +63,9 @@ def test_pytorch_references_on_the_small_starter_cases(tmp_path):
 
 def test_triton_kernels_and_pytorch_references_on_awkward_layouts_in_the_interpreter(tmp_path):
     copy = shutil.copytree(LIBRARY, tmp_path / "k", ignore=shutil.ignore_patterns("*_wgsl.py"))
-    kernels = passes(tmp_path, DATA / "layouts.txt", "--kernels", copy, "--device", "cpu", env=INTERPRETER)
+    # The interpreter is too slow for the search, which the GPU's test runs.
+    options = ("--kernels", copy, "--device", "cpu", "--search", 0)
+    kernels = passes(tmp_path, DATA / "layouts.txt", *options, env=INTERPRETER)
     assert set(kernels) == {
         path.stem for path in LIBRARY.glob("*/*_implementation_*.py") if not ON_A_GPU_ONLY.search(path.stem)
     }

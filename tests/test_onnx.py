@@ -40,8 +40,8 @@ def test_the_oracle_agrees_with_onnxs_own_tests(monkeypatch):
         op = test.model.graph.node[0].op_type
         try:
             row = node_test_row(test)
-            assert row.benchmark.expected
-            check_golden_outputs(make_reference(*inputs_of(row.op, row.args)), row.benchmark.expected)
+            assert row.metadata.expected
+            check_golden_outputs(make_reference(*inputs_of(row.op, row.args)), row.metadata.expected)
             verdicts[op].add("agrees")
         except NotACase:
             verdicts[op].add("cannot be a case")

@@ -29,6 +29,10 @@ class Operator:
     types: Mapping[str, str] = field(default_factory=dict)
     keyword_only: frozenset[str] = frozenset()
     is_pointwise: bool = False
+    # Whether its tensors may have different dtypes, as ONNX's may not.
+    promotes_dtypes: bool = False
+    # Whether it computes a gradient, which is never an integer.
+    is_backward: bool = False
     # Whether the baseline refuses arguments whose shapes do not fit together, rather than read out of bounds.
     checks_shapes: bool = False
     # Works out the shapes that follow from other arguments, for one that does not.

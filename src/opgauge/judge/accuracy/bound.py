@@ -31,6 +31,12 @@ class Bound:
     row_excess: torch.Tensor | None = None
     # Whether the operands of a float32 product may have been rounded to TF32.
     allows_tf32: bool = False
+    # Where the inputs have a structure, rounding errors do not average out. They grow by this much more than they
+    # would on random inputs, and their RMS says nothing. It is None for random inputs.
+    coherence: float | None = None
+    # With a structure, `typical` says nothing of what one element was cancelled from. Its terms may then have been
+    # rounded once to the output's dtype, at up to this size, which is the largest output's.
+    largest: float = 0.0
     # The whole allowance is multiplied by this.
     factor: float = 1.0
 
@@ -50,9 +56,12 @@ class Bound:
         output = torch.finfo(self.dtype)
         accumulator = torch.finfo(torch.float64 if output.eps < 1e-10 else torch.float32)
         size, root = expected.abs(), math.sqrt(self.terms)
+        coherence = self.coherence or 1
         magnitude = root * self.typical if self.magnitude is None else self.magnitude[block]
+        if self.magnitude is not None and coherence != 1:
+            magnitude = magnitude * coherence
         if self.sensitivity is not None:
-            magnitude = magnitude + self.sensitivity[block]
+            magnitude = magnitude + self.sensitivity[block] * coherence
         rounding, summing = self.rounding, ACCUMULATOR_STEPS * accumulator.eps
         # One subnormal step, or the accumulator's whole subnormal range, which GPUs may flush to zero.
         least = max(output.tiny * output.eps, accumulator.tiny)
@@ -60,6 +69,9 @@ class Bound:
         allowance = size.mul_(rounding + summing * root).add_(rounding * self.typical + least)
         # TF32 rounds every term, and those errors add up like a random walk.
         allowance.add_(magnitude, alpha=summing + (rounding / max(root, 1) if self.allows_tf32 else 0))
+        for terms in (self.magnitude, self.sensitivity) if self.largest else ():
+            if terms is not None:
+                allowance.add_(terms[block].clamp_max(self.largest), alpha=output.eps)
         if self.row_excess is not None:
             allowance.add_(self.row_excess[block], alpha=rounding)
         if self.factor != 1:

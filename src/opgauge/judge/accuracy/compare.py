@@ -75,7 +75,9 @@ def measure_error(actual: torch.Tensor, target: Target, *, tolerated: torch.Tens
     if (worst := max(largest)) == 0:
         return Error()
     count = sum(counts)
-    error = Error(worst, math.sqrt(sum(squares) / count), RMS_LIMIT + 1 / math.sqrt(count), int(sum(beyond)))
+    is_random = target.bound is None or target.bound.coherence is None
+    rms_limit = RMS_LIMIT + 1 / math.sqrt(count if is_random else 1)
+    error = Error(worst, math.sqrt(sum(squares) / count), rms_limit, int(sum(beyond)))
     if error.is_within_bound:
         return error
     return replace(error, element=_Compared(actual, target, differing[largest.index(worst)]).worst_element(tolerated))

@@ -40,6 +40,8 @@ class Trait(Flag):
     LONG_ROWS = auto()
     # Results may be too small for the dtype to hold well.
     SMALL = auto()
+    # Its elements are equal, so each addition of one rounds the same way.
+    FLAT = auto()
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Fill:
 
 def _spike(at: Callable[[int], int]) -> Callable[[Tensor, Filling], object]:
     """Nearly all of each row's weight in one element, so that leaving it out of a sum or a softmax shows."""
-    return lambda x, _: x.mul_(1 / 64)[..., at(x.shape[-1])].add_(16)
+    return lambda x, _: x.mul_(1 / 64)[..., at(x.shape[-1])].add_(12)
 
 
 def _block_edge(size: int) -> int:
@@ -163,9 +165,9 @@ _FLOATS = {
     "cancelling": Fill("has rows whose halves cancel", _cancelling, Trait.LONG_ROWS),
     "whole": Fill("holds a few whole numbers", lambda x, _: x.round_(), Trait.LONG_ROWS),
     "halves": Fill("holds multiples of 0.5", lambda x, _: x.mul_(6).round_().mul_(0.5), Trait.POINTWISE),
-    "ones": Fill("is 1 throughout", lambda x, _: x.fill_(1), Trait.SCALES),
-    "high": Fill("is 128 throughout", lambda x, _: x.fill_(128)),
-    "low": Fill("is -128 throughout", lambda x, _: x.fill_(-128)),
+    "ones": Fill("is 1 throughout", lambda x, _: x.fill_(1), Trait.SCALES | Trait.FLAT),
+    "high": Fill("is 128 throughout", lambda x, _: x.fill_(128), Trait.FLAT),
+    "low": Fill("is -128 throughout", lambda x, _: x.fill_(-128), Trait.FLAT),
     "counting": Fill("counts from 1 to 127", _counting, Trait.POINTWISE),
     "close": Fill(
         "has values that differ only in their last bits",

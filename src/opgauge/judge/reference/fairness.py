@@ -1,5 +1,6 @@
 """Decides whether a generated call is a fair test: the baseline must accept it, and get it clearly right."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -7,14 +8,14 @@ import torch
 from opgauge.judge.accuracy.compare import Target, measure_error
 from opgauge.judge.candidate.errors import is_out_of_memory
 from opgauge.judge.inputs.fills import Trait, fills_for
-from opgauge.judge.inputs.inputs import Call, Inputs
+from opgauge.judge.inputs.inputs import Call, Input, Inputs
 from opgauge.judge.inputs.layout import distinct_elements
 from opgauge.judge.inputs.values import Variation, torch_dtype
 from opgauge.judge.reference.reference import Effects, Reference, make_reference
 from opgauge.ops import find_operator
 from opgauge.ops.operator import Operator
 from opgauge.ops.rule import Accuracy
-from opgauge.records.arguments import Arguments
+from opgauge.records.arguments import Arguments, TensorSpec
 from opgauge.records.errors import Unjudgeable
 from opgauge.runtimes.runtime import Runtime
 
@@ -23,6 +24,8 @@ BASELINE_SHARE = 0.5
 # The values are scaled down by this, at most this often, while the answer nearly overflows its dtype.
 SCALE_CUT = 16
 MOST_CUTS = 3
+# Even without a sum, a kernel rounds several intermediate values of the inputs' size.
+LEAST_COHERENCE = 3
 # Each output is compared by itself, and `split` can give one for each element.
 MOST_OUTPUTS = 70
 _NUMBERS = ("number", "Optional[number]", "Tensor")
@@ -56,7 +59,7 @@ def fair_reference(op: str, arguments: Arguments, seed: int, runtime: Runtime, *
         )
         for _ in range(MOST_CUTS):
             inputs = Inputs(operator, seed, runtime.device, variation)
-            reference = make_reference(operator, inputs, most_outputs=MOST_OUTPUTS)
+            reference = _with_coherence(make_reference(operator, inputs, most_outputs=MOST_OUTPUTS))
             if not any(map(_nearly_overflows, _targets(reference))):
                 break
             variation = replace(variation, scale=variation.scale / SCALE_CUT)
@@ -72,6 +75,36 @@ def fair_reference(op: str, arguments: Arguments, seed: int, runtime: Runtime, *
             raise
         raise Unjudgeable(f"its inputs cannot be made: {error}") from None
     return _with_free_statistics(reference) if operator.rule.saves_statistics else reference
+
+
+def _with_coherence(reference: Reference) -> Reference:
+    """Allows for what a sequential sum loses on inputs with a structure.
+
+    Its partial sums may be as large as all its terms together, and each addition rounds one. Those errors add up like
+    a random walk, or in a straight line where the terms are equal.
+    """
+    inputs = reference.inputs.originals
+    is_repeated = any(Trait.FLAT in _traits(each) or _is_expanded(each.spec) for each in inputs)
+    if not is_repeated and not any(each.spec.fill for each in inputs):
+        return reference
+
+    def widened(target: Target) -> Target:
+        if (bound := target.bound) is None:
+            return target
+        coherence = max(LEAST_COHERENCE, math.sqrt(bound.terms) / 2, bound.terms / 8 * is_repeated)
+        return replace(target, bound=replace(bound, coherence=coherence, largest=_largest(target)))
+
+    outputs, written = ({at: widened(each) for at, each in of.items()} for of in (reference.outputs, reference.written))
+    return replace(reference, outputs=outputs, written=written)
+
+
+def _is_expanded(spec: TensorSpec) -> bool:
+    return any(size > 1 and not step for size, step in zip(spec.shape, spec.strides, strict=True))
+
+
+def _traits(tensor: Input) -> Trait:
+    spec = tensor.spec
+    return Trait.NONE if spec.fill is None else fills_for(torch_dtype(spec.dtype), tensor.domain)[spec.fill].traits
 
 
 def _with_free_statistics(reference: Reference) -> Reference:
@@ -91,9 +124,14 @@ def _targets(reference: Reference) -> list[Target]:
 
 def _nearly_overflows(target: Target) -> bool:
     """There, whether the answer is infinite depends on the order of its roundings."""
-    if target.bound is None or not target.oracle.numel() or target.oracle.is_complex():
+    if target.bound is None or target.oracle.is_complex():
         return False
-    return float(target.oracle.abs().nan_to_num(0, 0).max()) > torch.finfo(target.bound.dtype).max / 2
+    return _largest(target) > torch.finfo(target.bound.dtype).max / 2
+
+
+def _largest(target: Target) -> float:
+    """The size of its largest finite element."""
+    return float(target.oracle.abs().nan_to_num(0, 0).max()) if target.oracle.numel() else 0.0
 
 
 def _require_defined(reference: Reference) -> None:
@@ -103,17 +141,17 @@ def _require_defined(reference: Reference) -> None:
     _require_same_shapes(reference.operator, reference.inputs, reference.baseline.call)
     traits, integer_traits = Trait.NONE, Trait.NONE
     for each in inputs:
-        if each.spec.fill is not None:
-            own = fills_for(torch_dtype(each.spec.dtype), each.domain)[each.spec.fill].traits
-            traits, integer_traits = traits | own, integer_traits | (Trait.NONE if each.spec.dtype.is_float else own)
+        traits |= _traits(each)
+        integer_traits |= Trait.NONE if each.spec.dtype.is_float else _traits(each)
     bounds = [target.bound for target in _targets(reference) if target.bound is not None]
     if Trait.SMALL in traits and any(0 < bound.typical < torch.finfo(bound.dtype).tiny for bound in bounds):
         raise Unjudgeable("its answer underflows")
     if Trait.EXTREME in integer_traits and bounds:
         raise Unjudgeable("its answer depends on when a large integer is rounded to a float")
     operator = reference.operator
-    if not bounds and tensors and not all(_holds(tensors[0].dtype, each) for each in _numbers(reference)):
-        raise Unjudgeable("its answer depends on when a number is converted to the tensor's integer dtype")
+    is_exact = not bounds or Trait.NON_FINITE in traits
+    if is_exact and tensors and not all(_holds(tensors[0].dtype, each) for each in _numbers(reference)):
+        raise Unjudgeable("its answer depends on when a number is converted to the tensor's dtype")
     if (
         Trait.NON_FINITE in traits
         and operator.rule.accuracy is Accuracy.SUM
@@ -137,7 +175,9 @@ def _numbers(reference: Reference) -> list[float]:
 
 
 def _holds(dtype: torch.dtype, number: float) -> bool:
-    if dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:
+    if dtype.is_floating_point or dtype.is_complex:
+        return not torch.finfo(dtype).max < abs(number) < math.inf
+    if dtype is torch.bool:
         return True
     return torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max and number % 1 == 0
 

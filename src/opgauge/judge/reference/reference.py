@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -13,17 +12,13 @@ from torch.utils._pytree import tree_leaves
 from opgauge.judge.accuracy.bound import Bound, row_excess, typical_size
 from opgauge.judge.accuracy.compare import Target, same_bits
 from opgauge.judge.inputs.inputs import Call, Inputs, widen
+from opgauge.judge.reference.sensitivity import measure_sensitivity
 from opgauge.ops.operator import Operator
 from opgauge.ops.rule import Accuracy
 from opgauge.records.errors import Unjudgeable
 
 # Well above the errors of half precision, and well below those of a misread attribute.
 ROUGHLY = 0.05
-# The relative size and the number of the nudges that measure the oracle's sensitivity.
-NUDGE = 1e-9
-NUDGES = 6
-# A prime, so that the factors do not repeat in step with any row.
-NUDGE_POOL = 400_009
 # With fewer, all of a tensor may have cancelled by chance, and its own size says nothing of its terms'.
 FEW_ELEMENTS = 16
 
@@ -124,7 +119,7 @@ def _reference(operator: Operator, inputs: Inputs, most_outputs: float) -> Refer
     few = {at for at, each in floats.items() if 0 < each.numel() < FEW_ELEMENTS and terms > 1}
     wanted = {at: each for at, each in floats.items() if inputs.are_sensitive or at in few}
     sensitivities = (
-        _sensitivities(wanted, inputs, ask_oracle, both_ways=operator.is_pointwise)
+        measure_sensitivity(wanted, inputs, ask_oracle, both_ways=operator.is_pointwise)
         if rule.accuracy is Accuracy.ROUNDED
         else {}
     )
@@ -197,53 +192,6 @@ def _absolute(call: Call) -> Call:
             storage.abs_()
     call.keyword.update({name: abs(call.keyword[name]) for name in ("alpha", "beta") if name in call.keyword})
     return call
-
-
-def _sensitivities(
-    answers: dict[int, torch.Tensor], inputs: Inputs, ask_oracle: Callable[[Call], list[Any]], *, both_ways: bool
-) -> dict[int, torch.Tensor]:
-    """How far each element moves, at most, for each unit of a random relative change in the inputs.
-
-    `both_ways` takes the lesser move of a change and its opposite. An input that lies exactly on a jump, as 2.5 does
-    for `round`, then earns no allowance.
-    """
-
-    def moves(seed: int, *, is_opposite: bool) -> dict[int, torch.Tensor]:
-        call = inputs.wide_copy()
-        for position, storage in enumerate(call.storages):
-            if storage.is_floating_point():
-                factors = _nudges(len(storage), NUDGES * position + seed, storage.device)
-                storage *= 2 - factors if is_opposite else factors
-        nudged = ask_oracle(call)
-        same = (at for at, answer in answers.items() if nudged[at].shape == answer.shape)
-        return {at: (nudged[at] - answers[at]).abs().nan_to_num(0, 0) / NUDGE for at in same}
-
-    largest = {at: torch.zeros_like(answer) for at, answer in answers.items()}
-    for seed in range(NUDGES if answers else 0):
-        # A float that describes the call, such as a scale of exactly 1, may not bear any change.
-        with suppress(Unjudgeable):
-            moved = moves(seed, is_opposite=False)
-            opposite = moves(seed, is_opposite=True) if both_ways else moved
-            for at in moved.keys() & opposite.keys():
-                largest[at] = largest[at].maximum(moved[at].minimum(opposite[at]))
-    return largest
-
-
-def _nudges(count: int, turn: int, device: torch.device) -> torch.Tensor:
-    """Random factors near 1. Drawing them anew would take longer than most oracles, so they come from a pool."""
-    pool = _nudge_pool(device)
-    start = turn * 7919 % len(pool)
-    return (
-        pool[start : start + count]
-        if start + count <= len(pool)
-        else pool.repeat(count // len(pool) + 2)[start : start + count]
-    )
-
-
-@cache
-def _nudge_pool(device: torch.device) -> torch.Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return torch.randn(NUDGE_POOL, generator=generator).double().mul_(NUDGE).add_(1).to(device)
 
 
 def _likely_terms(reference: Reference) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from opgauge.judge.search.draft import Aspect, Change, Draft, Slot, strides_in_order
+from opgauge.judge.search.reach import Reach
 from opgauge.judge.search.sizes import (
     IS_A_SIZE,
     LARGEST_PLAIN_NUMBER,
@@ -18,9 +19,7 @@ from opgauge.ops.operator import Operator
 from opgauge.records.arguments import Arguments, TensorSpec, value_text
 from opgauge.records.errors import NotApplicable, Unjudgeable
 
-# Other sizes give way to a long one until no tensor has more elements than this, which keeps a call to milliseconds.
-USUAL_ELEMENTS = 300_000
-# Where they cannot give way, a call may be this large.
+# Where other sizes cannot give way to a long one, a call may be this large.
 MOST_ELEMENTS = 2**22
 # Sizes that fill no vector, warp or block evenly, by the rank of the largest tensor.
 _ODD_SIZES = {1: (333, 37), 2: (67, 37, 43, 19), 3: (19, 11, 37, 13, 17)}
@@ -45,9 +44,15 @@ class Base:
     """
 
     def __init__(
-        self, operator: Operator, recorded: Arguments, accepts: Accepts, declines: Declines = lambda _: False
+        self,
+        operator: Operator,
+        recorded: Arguments,
+        reach: Reach,
+        accepts: Accepts,
+        declines: Declines = lambda _: False,
     ) -> None:
         self.operator, self.recorded, self._accepts, self._declines = operator, recorded, accepts, declines
+        self.reach = reach
         # Every size that is changed is rounded up to a multiple of this.
         self.unit = 1
         self._orders: dict[Slot, list[int]] = {}
@@ -74,7 +79,7 @@ class Base:
             draft = start.copy()
             for change in sizes:
                 change.apply(draft)
-            if (elements := self._elements(draft)) <= USUAL_ELEMENTS:
+            if (elements := self._elements(draft)) <= self.reach.elements:
                 break
         if elements > MOST_ELEMENTS:
             return None

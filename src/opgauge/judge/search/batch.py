@@ -7,12 +7,13 @@ from contextlib import suppress
 
 from msgspec import structs
 
-from opgauge.judge.search.base import USUAL_ELEMENTS, Base
+from opgauge.judge.search.base import Base
 from opgauge.judge.search.draft import Aspect, Change
 from opgauge.judge.search.menu import Menu, menu_for
 from opgauge.judge.search.novelty import Recorded
 from opgauge.judge.search.plan import plan
 from opgauge.judge.search.probe import Exhausted, Prober
+from opgauge.judge.search.reach import reach_for
 from opgauge.judge.search.shrink import Shrinker, Trouble
 from opgauge.judge.search.sizes import largest_tensor
 from opgauge.ops import find_operator
@@ -41,11 +42,11 @@ def _prepared(job: Job, runtime: Runtime, prober: Prober) -> tuple[Base, Menu]:
             operator = find_operator(case.op, recorded, runtime.name)
         except Unjudgeable as error:
             raise NotApplicable(str(error)) from None
-        base = Base(operator, recorded, prober.accepts)
+        base = Base(operator, recorded, reach_for(job.kernel), prober.accepts)
         if (usual := base.build([])) is not None and prober.declines(usual.arguments()):
             # A kernel may take only whole tiles, or only the recorded head size. It is searched where it works.
             with suppress(NotApplicable):
-                base = Base(operator, recorded, prober.accepts, prober.declines)
+                base = Base(operator, recorded, base.reach, prober.accepts, prober.declines)
         menu = menu_for(base, runtime)
         _latest.clear()
         _latest[key] = base, menu
@@ -103,7 +104,9 @@ class Batch:
                 self._passes.append(outcome)
             elif not self._explain(Trouble(tuple(changes), draft, outcome)).failed:
                 continue
-            return RANDOM_CALL if self._prober.was_random else max(largest_tensor(draft) // USUAL_ELEMENTS, 1)
+            return (
+                RANDOM_CALL if self._prober.was_random else max(largest_tensor(draft) // self._base.reach.elements, 1)
+            )
         return 0
 
     def _fallbacks(self, planned: list[Change]) -> Iterator[list[Change]]:

@@ -29,7 +29,7 @@ def menu_for(base: Base, runtime: Runtime) -> Menu:
     operator = base.operator
     barred = Trait.NONE if runtime.keeps_non_finite else Trait.NON_FINITE | Trait.EXTREME
     is_known = operator.is_stock and (operator.checks_shapes or operator.fit is not None or operator.is_pointwise)
-    longest = max(tensors.LONG_SIZES) if is_known else LONGEST_UNKNOWN
+    longest = base.reach.longest if is_known else min(base.reach.longest, LONGEST_UNKNOWN)
     options = {
         Aspect.SIZE: list(tensors.size_options(base, longest)),
         Aspect.ARGUMENT: _accepted(base, argument_options(base)),
@@ -131,7 +131,8 @@ def _as_recorded(base: Base, fills: list[Option]) -> Iterator[Option]:
     longest = max(base.dimensions, key=lambda each: each.recorded)
     numbers = recorded_numbers(base)
     restored = (tensors.resize(base, longest, longest.recorded), *numbers)
-    if (numbers or longest.recorded > LONGEST_UNKNOWN) and base.accepts(base.build(restored)):
+    is_new = bool(numbers) or longest.recorded > LONGEST_UNKNOWN
+    if is_new and longest.recorded <= base.reach.longest and base.accepts(base.build(restored)):
         widest = {option[0].value: option for option in fills if Trait.LONG_ROWS in option[0].value.traits}
         yield from ((*restored, *option) for option in widest.values())
 

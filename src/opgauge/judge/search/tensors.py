@@ -118,10 +118,11 @@ def dtype_options(base: Base) -> Iterator[Option]:
     is_reduction = operator.rule.accuracy is Accuracy.SUM and len(tensors) == 1 and not operator.fit
     is_defined = operator.is_pointwise or operator.rule.accuracy is Accuracy.EXACT or is_reduction
     narrow = (Dtype.i8, Dtype.u8) if is_defined else ()
-    for dtype in (each for each in (*_FLOATS, Dtype.i32, Dtype.i64, Dtype.b8, *narrow) if each is not main):
+    integers = () if operator.is_backward else (Dtype.i32, Dtype.i64, Dtype.b8, *narrow)
+    for dtype in (each for each in (*_FLOATS, *integers) if each is not main):
         yield (_retyped(f"the dtype is {dtype.torch_name}", slots, dtype, main),)
-    if len(slots) > 1 and (operator.checks_shapes or operator.fit):
-        mixed = [each for each in (*_FLOATS, Dtype.i32) if each is not main]
+    if len(slots) > 1 and operator.promotes_dtypes and (operator.checks_shapes or operator.fit):
+        mixed = [each for each in (*_FLOATS, *integers[:1]) if each is not main]
         for slot, dtype in itertools.product(slots[:MOST_TENSORS], mixed):
             change = _retyped(f"{slot} alone is {dtype.torch_name}", [slot], dtype)
             yield from [(change,)] if base.accepts(base.build([change])) else []

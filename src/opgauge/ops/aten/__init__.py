@@ -37,39 +37,12 @@ _RULES: dict[str, Rule] = {name: rule for family in _FAMILIES for name, rule in 
 # Arbitrary integers in these parameters would send even the baseline outside its tensors.
 _INDEX_PARAMETERS = frozenset({"index", "indices", "target", "offsets", "offset2bag"})
 # These work on each element by itself, though PyTorch does not tag all their overloads so.
-_UNTAGGED_POINTWISE = [
-    "__and__",
-    "__or__",
-    "__xor__",
-    "_prelu_kernel",
-    "celu",
-    "div",
-    "elu",
-    "elu_backward",
-    "floor_divide",
-    "gelu",
-    "gelu_backward",
-    "hardshrink",
-    "hardshrink_backward",
-    "hardsigmoid",
-    "hardsigmoid_backward",
-    "hardswish",
-    "hardswish_backward",
-    "hardtanh",
-    "hardtanh_backward",
-    "leaky_relu",
-    "leaky_relu_backward",
-    "masked_fill",
-    "mish",
-    "mish_backward",
-    "rsub",
-    "softplus",
-    "softplus_backward",
-    "softshrink",
-    "softshrink_backward",
-    "threshold",
-    "threshold_backward",
-]
+_UNTAGGED_POINTWISE = """
+    __and__ __or__ __xor__ _prelu_kernel celu div elu elu_backward floor_divide gelu gelu_backward hardshrink
+    hardshrink_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward
+    leaky_relu leaky_relu_backward masked_fill mish mish_backward rsub softplus softplus_backward softshrink
+    softshrink_backward threshold threshold_backward
+"""
 # In half precision, ATen's CPU kernels return garbage for an image of over 32,767 pixels.
 _UNSAFE_IN_HALF_ON_CPU = ("grid_sampler_2d", "grid_sampler_2d_backward")
 # Internal and backward operators get their arguments from other operators, and check little.
@@ -104,7 +77,7 @@ def aten_operator(name: str, arguments: Arguments, device: str) -> Operator:
         raise Unjudgeable(f"PyTorch {torch.__version__} has no operator {name}") from None
     has_integers = any(spec.dtype in (Dtype.i32, Dtype.i64) for spec in arguments.tensors())
     names, defaults = schema_parameters(function)
-    is_pointwise = torch.Tag.pointwise in function.tags or family in _UNTAGGED_POINTWISE
+    is_pointwise = torch.Tag.pointwise in function.tags or family in _UNTAGGED_POINTWISE.split()
     outs = {each.name for each in parameters if each.is_out}
     return operator(
         parameters=names,
@@ -112,6 +85,8 @@ def aten_operator(name: str, arguments: Arguments, device: str) -> Operator:
         types=_types(function),
         keyword_only=frozenset(each.name for each in parameters if each.kwarg_only),
         is_pointwise=is_pointwise,
+        promotes_dtypes=True,
+        is_backward="_backward" in family,
         checks_shapes=not _TRUSTS_ITS_CALLER.search(family) or _has_one_shape(_types(function)),
         variants=VARIANTS.get(family, {}),
         baseline=_in_float32(function) if device != "cuda" and family in _UNSAFE_IN_HALF_ON_CPU else function,

@@ -83,7 +83,8 @@ _SAVED = ("save_mean", "save_invstd", "save_var")
 
 def _row_norm(a: Named) -> dict[str, Any]:
     count = len(a.normalized_shape)
-    _require(count <= len(a.input.shape) and all(a.input.shape[-count:]))
+    # A row of one element cancels whole, by rounding errors that no nudge of the oracle shows.
+    _require(count <= len(a.input.shape) and math.prod(a.input.shape[-count:]) > 1)
     row, statistics = a.input.shape[-count:], (*a.input.shape[:-count], *[1] * count)
     fitted = {"normalized_shape": list(row), "weight": row, "bias": row, "grad_out": a.input.shape}
     return fitted | {"mean": statistics, "rstd": statistics} | _asked_gradients(a, "weight", "bias")
@@ -105,7 +106,7 @@ def _asked_gradients(a: Named, *names: str) -> dict[str, Any]:
 def _group_norm(a: Named) -> dict[str, Any]:
     batch, channels, *image = a.input.shape
     shape = (batch, channels := _up(channels, a.group), *image)
-    _require(all(shape[1:]))
+    _require(math.prod(shape[1:]) > a.group)
     fitted = {"input": shape, "grad_out": shape, "N": batch, "C": channels, "HxW": math.prod(image)}
     vectors = dict.fromkeys(["weight", "bias"], (channels,)) | dict.fromkeys(["mean", "rstd"], (batch, a.group))
     return fitted | vectors | _asked_gradients(a, "weight", "weight")
