@@ -10,7 +10,7 @@ import opgauge as api
 from opgauge.generate.prompts import code_in
 
 RIGHT = "return x.clamp_min(0) + 0 + 0"
-OPTIONS = ["--language", "pytorch", "--device", "cpu", "--out", "k"]
+OPTIONS = ["--language", "pytorch", "--device", "cpu", "--out", "k", "--search", 0]
 
 
 def generate(folder, env, *flags, model="claude-test"):
@@ -74,6 +74,14 @@ def test_a_kernel_that_fits_only_what_it_saw_is_not_the_winner_and_the_search_re
     ]
     assert all(each["confirmation_seed"] for each in attempts(tmp_path))
     assert [path.name for path in tmp_path.glob("k/relu/*.py")] == ["relu_implementation_a2.py"]
+
+
+def test_the_model_is_told_what_the_search_found(tmp_path):
+    script = [relu_reply("return x.clamp_min(0).float()"), relu_reply(RIGHT)]
+    with serving(script) as (env, requests):
+        assert generate(tmp_path, env, "--search", 48, "--attempts", 2).returncode == 0
+    assert "only when the dtype is" in json.dumps(requests[1])
+    assert [each["verdict"]["passed"] for each in attempts(tmp_path)] == [False, True]
 
 
 def test_an_attempt_of_format_1_is_judged_without_asking_again(tmp_path):

@@ -7,7 +7,7 @@ import click
 
 from opgauge.cases import Filters
 from opgauge.cli.ending import EXIT_FAILED
-from opgauge.cli.options import own_kernels_option, with_worker_options
+from opgauge.cli.options import own_kernels_option, search_option, with_worker_options
 from opgauge.cli.streams import tell
 from opgauge.generate.llm import PROVIDERS, Budget, LLMClient
 from opgauge.records.case import Case
@@ -72,6 +72,7 @@ def new_command(targets: tuple[str, ...], language: str, out: Path) -> None:
 )
 @click.option("--max-bytes", metavar="SIZE", help="Cases up to this size, such as 8MB.")
 @click.option("--out", type=click.Path(path_type=Path), default="generated_kernels", metavar="DIR", help="Is resumed.")
+@search_option
 @own_kernels_option
 @with_worker_options
 def generate_command(
@@ -84,6 +85,7 @@ def generate_command(
     out: Path,
     worker_options: WorkerOptions,
     ray: str | None,
+    search: int | None,
     own_kernels: bool,
     **budget: int,
 ) -> None:
@@ -112,6 +114,7 @@ def generate_command(
             out=out,
             worker_options=worker_options,
             ray=ray,
+            search=search,
             own_kernels=own_kernels,
             tell=tell,
         )

@@ -10,7 +10,7 @@ from opgauge.cli.backendbench import backendbench_command
 from opgauge.cli.cases import cases_command
 from opgauge.cli.ending import EXIT_FAILED
 from opgauge.cli.explore import report_command, sql_command
-from opgauge.cli.options import own_kernels_option, with_cases, with_policy, with_worker_options
+from opgauge.cli.options import own_kernels_option, search_option, with_cases, with_policy, with_worker_options
 from opgauge.cli.results import compare_command, results_command, scores_command
 from opgauge.cli.trace import trace_command
 from opgauge.records.case import Case
@@ -18,7 +18,7 @@ from opgauge.records.errors import OpgaugeError
 from opgauge.records.policy import Decision, Policy
 from opgauge.report.summary import summary_text, unmet_demands
 from opgauge.runs.execute import DEFAULT_OUT, Options, execute
-from opgauge.runs.jobs import USUAL_SEARCH, Scope
+from opgauge.runs.jobs import Scope
 from opgauge.workers.options import WorkerOptions
 
 
@@ -50,7 +50,7 @@ def main() -> None:
 @click.option(
     "--edge", metavar="NAME", help="Only this edge case of each operator, or `search`, or one generated call."
 )
-@click.option("--search", type=int, metavar="N", help=f"Generated calls for each kernel. [default: {USUAL_SEARCH}]")
+@search_option
 @click.option("--other-dtypes", is_flag=True, help="Add edge cases in float16, bfloat16 and float32.")
 @click.option("--huge", is_flag=True, help="Add edge cases that address past 2^31 elements.")
 @click.option("--tolerance", default=1.0, metavar="FACTOR", help="Scale the allowance for floating-point error.")

@@ -14,9 +14,13 @@ from opgauge.records.kernel import DEVICES
 from opgauge.records.policy import COMMAND, OPTIONAL_FAILURES
 from opgauge.records.result import Status
 from opgauge.report.listings import FORMATS
+from opgauge.runs.jobs import USUAL_SEARCH
 from opgauge.workers.options import DEFAULT_TIMEOUT_S, WorkerOptions
 
 format_option = click.option("--format", type=click.Choice(FORMATS, case_sensitive=False), default="table")
+search_option = click.option(
+    "--search", type=int, metavar="N", help=f"Generated calls for each kernel. [default: {USUAL_SEARCH}]"
+)
 own_kernels_option = click.option(
     "--own-kernels", is_flag=True, help="Call a kernel delegated if its work runs in PyTorch's stock operators."
 )

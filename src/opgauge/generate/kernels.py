@@ -24,6 +24,7 @@ def generate_kernels(
     out: Path,
     worker_options: WorkerOptions,
     ray: str | None,
+    search: int | None = None,
     own_kernels: bool = False,
     tell: Callable[[str], None],
 ) -> Iterator[OperatorSummary]:
@@ -46,7 +47,7 @@ def generate_kernels(
     ) as judge:
         if language == "triton" and judge.device != "cuda" and os.environ.get("TRITON_INTERPRET", "0") == "0":
             raise OpgaugeError("Triton needs a GPU; on a CPU, choose the language pytorch or cpp")
-        writer = KernelWriter(llm=llm, judge=judge, language=language, budget=budget, out=out, tell=tell)
+        writer = KernelWriter(llm=llm, judge=judge, language=language, budget=budget, out=out, search=search, tell=tell)
         for op, own in cases.items():
             try:
                 yield writer.write(op, own)

@@ -54,6 +54,7 @@ class KernelWriter:
     language: str
     budget: Budget
     out: Path
+    search: int | None = None
     tell: Callable[[str], None]
 
     def write(self, op: str, cases: list[Case]) -> OperatorSummary:
@@ -174,7 +175,9 @@ class _AttemptLoop:
 
     def _evaluate(self, code: str, cases: list[Case], seed: int) -> Evaluation:
         language = next(name for name, suffix in SOURCE_SUFFIXES.items() if suffix == self._suffix)
-        submission = self._writer.judge.submit(code, cases, language=language, seed=seed, fail_fast=True)
+        submission = self._writer.judge.submit(
+            code, cases, language=language, seed=seed, fail_fast=True, search=self._writer.search
+        )
         results = submission.results()
         if all(result.status == "skipped" for result in results):
             raise NoJudgeableCase(f"{self._op} cannot be judged here: {results[0].message}")

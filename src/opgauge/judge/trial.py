@@ -130,7 +130,9 @@ class Trial:
         return reference, kernel
 
     def _search(self) -> Outcome:
-        prober = Prober(self._job, self._candidate, self._runtime, self._progress)
+        # The kernel has loaded, so a batch that ends before its first call must not count as a failure to load.
+        with self._progress.during(Phase.REFERENCE):
+            prober = Prober(self._job, self._candidate, self._runtime, self._progress)
         outcome, args = Batch(self._job, self._runtime, prober).judge()
         self._progress.announce(args or self._job.case.args)
         return outcome

@@ -27,6 +27,7 @@ _BY_NAME: dict[str, tuple[Any, ...]] = {
     r"eps|epsilon": (1e-12, 1e-3, 0.25),
     r"momentum|exponential_average_factor": (0.0, 0.25, 1.0),
     r"ord|p": (0.0, 0.25, 1.0, 2.0, 3.0, math.inf, -math.inf),
+    r"threshold": (0, 1, -1, 0.5, 5),
     r"correction": (0, 1, 2),
     r"scale": (0.25, 1.0, -0.5, 2.0),
     r"ignore_index": (-100, 0, 1),
