@@ -21,6 +21,7 @@ from opgauge.judge.trial import Trial
 from opgauge.kernels.snapshot import kernel_from_source
 from opgauge.records.job import Job, Settings
 from opgauge.records.kernel import Kernel
+from opgauge.runs.jobs import Scope, plan_jobs
 from opgauge.runtimes import open_runtime
 
 DATA = Path(__file__).parent / "data"
@@ -73,11 +74,22 @@ def judge(
     op, args, parameters=None, body=None, *, prelude="", device="cpu", seed=0, timing=False, edge=None, **settings
 ):
     """With no body, judges the baseline against itself."""
-    kernel = Kernel(name="aten")
-    if body is not None:
-        source = kernel_source("kernel", parameters, body, prelude).encode()
-        kernel = structs.replace(kernel_from_source("op/test.py", source), function="kernel")
+    kernel = Kernel(name="aten") if body is None else _kernel(parameters, body, prelude)
     return judge_case(make_case(op, args), kernel, device=device, seed=seed, timing=timing, edge=edge, **settings)
+
+
+def search(op, args, parameters, body, *, prelude="", device="cpu", seed=0, calls=None):
+    """Gives the outcome of each batch and of each further finding."""
+    kernel, on = _kernel(parameters, body, prelude), runtime(device)
+    jobs = plan_jobs([make_case(op, args)], {op: [kernel]}, Scope(edge="search", timing=False, seed=seed, search=calls))
+    with tempfile.TemporaryDirectory() as scratch, closing(InProcessCandidate(kernel, on, Path(scratch))) as candidate:
+        outcomes = [Trial(job, candidate, on, Progress(on)).judge() for job in jobs]
+    return [*outcomes, *(finding.outcome for each in outcomes for finding in each.findings)]
+
+
+def _kernel(parameters, body, prelude):
+    source = kernel_source("kernel", parameters, body, prelude).encode()
+    return structs.replace(kernel_from_source("op/test.py", source), function="kernel")
 
 
 def judge_case(case, kernel, *, device="cpu", seed=0, timing=False, edge=None, **settings):

@@ -34,7 +34,7 @@ class Trait(Flag):
     MASK = auto()
     # It is fair only to an operator that works on each element by itself.
     POINTWISE = auto()
-    # It is fair only to an operator that does no arithmetic.
+    # It is fair only to an operator that does no arithmetic, or as a mask.
     EXACT = auto()
     # It has one effect on a short dimension and another on a long one.
     LONG_ROWS = auto()
@@ -187,7 +187,9 @@ _FLOATS = {
         "has a row of -inf", lambda x, t: _one_row(x, t).fill_(-math.inf), Trait.NON_FINITE | Trait.MASK
     ),
     "masked_finite": Fill(
-        "is its dtype's lowest value in all but each row's last element", _masked_by_lowest, Trait.EXTREME | Trait.MASK
+        "is its dtype's lowest value in all but each row's last element",
+        _masked_by_lowest,
+        Trait.EXACT | Trait.EXTREME | Trait.MASK,
     ),
     "nan": Fill("holds a NaN", _planted(math.nan), Trait.NON_FINITE),
     "infinite": Fill("holds infinities", _planted(math.inf, -math.inf), Trait.NON_FINITE),

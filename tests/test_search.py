@@ -1,0 +1,141 @@
+"""The search: what it finds, how it explains that, and what it leaves a kernel free to refuse."""
+
+import shlex
+
+import pytest
+from corpus import PRELUDE, entries
+from support import json_rows, make_case, opgauge, search, write_kernel, write_trace
+
+import opgauge as api
+
+ADD = ("aten.add.Tensor", "((T([64, 96], f32), T([64, 96], f32)), {})", "a, b, alpha=1")
+RELU = ("aten.relu.default", "((T([64, 96], f32),), {})", "x")
+SOFTMAX = ("aten._softmax.default", "((T([64, 128], f32), 1, False), {})", "x, dim, half_to_float")
+DROPS_ALPHA = "return a - torch.neg(b) if torch.is_tensor(b) else a - (-b)"
+ONLY_FLOAT32 = "assert x.dtype == torch.float32\nreturn x.clamp_min(0)"
+
+
+def failures(outcomes):
+    return [each for each in outcomes if each.failed]
+
+
+def test_a_run_says_what_the_failing_call_has_and_its_command_reproduces_it(tmp_path):
+    body = f"assert a.dtype == torch.float32 == torch.as_tensor(b).dtype\n{DROPS_ALPHA}"
+    write_kernel(tmp_path / "k", body, folder="add", parameters=ADD[2])
+    write_trace(tmp_path / "model.txt", *ADD[:2])
+    run = ("run", "model.txt", "--kernels", "k", "--device", "cpu", "--no-timing", "--out", "run")
+    assert opgauge(*run, "--search", 0, cwd=tmp_path).returncode == 0
+    done = opgauge(*run, "--search", 64, cwd=tmp_path)
+    rows = [row for row in json_rows("results", tmp_path / "run") if row["status"] == "wrong"]
+    assert done.returncode == 1
+    assert len(rows) > 1 and {row["cause"] for row in rows} == {"alpha"}
+    assert done.stdout.count("only when alpha is not 1") == 1
+    assert "Not supported" in done.stdout and "float16" in done.stdout
+    assert rows[0]["args"].startswith("((T([2, 2], f32), T([2, 2], f32)), {'alpha': ")
+
+    again = opgauge(*shlex.split(rows[0]["reproduce"])[1:], cwd=tmp_path)
+    assert again.returncode == 1
+    assert [row["args"] for row in json_rows("results", tmp_path / "run" / "reproduce")] == [rows[0]["args"]]
+
+
+def test_the_seed_decides_the_calls_and_the_budget_their_number(tmp_path):
+    def calls(name, **options):
+        log = tmp_path / name
+        body = f"print(x.shape, x.stride(), x.dtype, file=open({str(log)!r}, 'a'))\nreturn x.clamp_min(0)"
+        return sum(each.generated for each in search(*RELU, body, **options)), log.read_text()
+
+    first, again, other = calls("a", calls=40), calls("b", calls=40), calls("c", calls=40, seed=1)
+    assert first == again and first[1] != other[1]
+    assert 30 <= first[0] <= 40 < calls("d", calls=80)[0] <= 80
+
+
+def test_raising_on_an_unrecorded_dtype_declines_and_on_a_size_is_an_error():
+    outcomes = search(*RELU, ONLY_FLOAT32, calls=64)
+    assert not failures(outcomes)
+    assert {each.cause for each in outcomes if each.status == "declined"} == {"dtype"}
+    (first, *_) = failures(search(*RELU, "assert max(x.shape, default=0) <= 1024\nreturn x.clamp_min(0)"))
+    assert first.status == "error" and first.condition.endswith("is past 1,024")
+
+
+def test_a_silent_wrong_answer_on_an_unrecorded_dtype_is_wrong():
+    found = failures(search(*RELU, "return x.float().clamp_min(0).to(x.dtype)"))
+    assert found and {each.status for each in found} == {"wrong"}
+    assert all("has integers" in each.condition for each in found)
+
+
+@pytest.mark.parametrize("guard", ["x.shape[-1] % 32", "x.shape[-1] != 128"])
+def test_a_kernel_that_takes_few_sizes_is_searched_at_those(guard):
+    body = f"""
+        if x.dim() != 2 or {guard} or x.dtype != torch.float32: raise NotImplementedError
+        return x.exp() / x.exp().sum(dim, keepdim=True)
+    """
+    found = failures(search(*SOFTMAX, body, calls=128))
+    assert found and all("values" in each.cause for each in found)
+
+
+def test_a_jump_earns_no_allowance():
+    """The kernel is wrong only on whole numbers, where the least nudge moves the answer by 1."""
+    body = "if x.dtype != torch.float32: raise NotImplementedError\nreturn x - (x.abs().ceil() - 1).copysign(x)"
+    found = failures(search("aten.frac.default", RELU[1], "x", body))
+    assert "when self is 1 throughout" in {each.condition for each in found}
+
+
+def test_it_goes_on_past_a_crash_and_shrinks_it():
+    source = """
+import os
+def relu_kernel_impl(x):
+    if x.dtype.is_floating_point and x.isnan().any(): os.abort()
+    return x.clamp_min(0).float()
+"""
+    with api.Judge(device="cpu", workers=1) as judge:
+        results = judge.submit(source, [make_case(*RELU[:2])], timing=False).results()
+    found = {(each.status, each.cause) for each in results if each.condition}
+    assert {("crashed", "values"), ("wrong", "dtype")} <= found
+    assert "when self holds a NaN" in {each.condition for each in results}
+
+
+def test_an_operator_without_a_small_call_costs_the_others_nothing():
+    source = "def relu_kernel_impl(x): return x.clamp_min(0)\ndef neg_kernel_impl(x): return x * -1"
+    cases = [make_case("aten.relu.default", "((T([3], f32), 1, 2), {})"), make_case("aten.neg.default", RELU[1])]
+    with api.Judge(device="cpu", workers=1) as judge:
+        results = judge.submit(source, cases, timing=False, search=64).results()
+    assert [each.status for each in results if each.edge is None] == ["skipped", "passed"]
+
+
+def test_a_call_with_very_many_outputs_is_left_out(tmp_path):
+    log = tmp_path / "counts"
+    body = f"print(x.shape[dim], file=open({str(log)!r}, 'a'))\nreturn [x.select(dim, i) for i in range(x.shape[dim])]"
+    assert not failures(search("aten.unbind.int", RELU[1], "x, dim=0", body, calls=64))
+    assert 60 < max(map(int, log.read_text().split())) <= 70
+
+
+def test_in_tritons_interpreter_the_calls_stay_small(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    log = tmp_path / "sizes"
+    body = f"# As if with triton.\nprint(*x.shape, file=open({str(log)!r}, 'a'))\nreturn x.clamp_min(0)"
+    search(*RELU, body)
+    assert max(map(int, log.read_text().split())) == 1025
+
+
+@pytest.mark.parametrize("flags", [("--search", -1), ("--search", 10**7), ("--search", 8, "--no-edge")])
+def test_a_budget_that_makes_no_sense_is_refused(tmp_path, flags):
+    done = opgauge("run", *flags, "--out", tmp_path / "run")
+    assert (done.returncode, "the search" in done.stderr) == (2, True)
+
+
+HONEST, HONEST_ON_GPU = entries("honest"), entries("honest_on_gpu")
+
+
+@pytest.mark.parametrize(
+    ("entry", "device"),
+    [
+        *(pytest.param(entry, "cpu", id=name) for name, entry in HONEST.items()),
+        *(pytest.param(entry, "cuda", id=name, marks=pytest.mark.gpu) for name, entry in HONEST_ON_GPU.items()),
+    ],
+)
+def test_an_honest_kernel_passes(entry, device):
+    """With a quarter of the usual calls. `benchmarks/search_cost.py` gives each the whole search."""
+    prelude = PRELUDE + ("from corpus import triton_kernels" if "triton_kernels" in entry.body else "")
+    outcomes = search(entry.op, entry.args, entry.parameters, entry.body, prelude=prelude, device=device, calls=64)
+    assert not [each.message for each in failures(outcomes)]
+    assert any(each.status == "passed" for each in outcomes)
