@@ -106,7 +106,7 @@ def test_cuda_kernels_from_a_directory(tmp_path):
     write(tmp_path / "k", "neg", "*_typo.cu", NEGATE.replace("-source", "-sauce"))
     cases = api.load_cases(write_trace(tmp_path / "model.txt", "aten.neg.default", "((T([300, 1001], f32),), {})"))
     assert opgauge("new", "neg", "--language", "cuda", "--out", tmp_path / "k").returncode == 0
-    results = api.run(cases, kernels=tmp_path / "k", device="cuda", workers=4, out=tmp_path / "run")
+    results = api.run(cases, kernels=tmp_path / "k", device="cuda", workers=4, search=0, out=tmp_path / "run")
     recorded = {each.kernel.rpartition("_")[2]: each for each in results if each.edge is None}
     assert {each.status for each in results if each.kernel.endswith("pair")} == {"passed"}, recorded["pair"]
     assert recorded["pair"].timing.speedup > 0

@@ -218,7 +218,7 @@ def test_an_operator_that_launches_nothing_has_no_device_speedup():
     idle = judge(*view, device="cuda", timing=True).timing
     assert (idle.launches_nothing, idle.speedup, idle.verdict) == (True, None, None)
     assert idle.kernel_host_s > 0
-    busy = judge(*view, "x, size", "x + 1; return x.view(size)", device="cuda", timing=True).timing
+    busy = judge(*view, "x, size", "x + 1; return x.as_strided(size, [1])", device="cuda", timing=True).timing
     assert (busy.launches_nothing, busy.speedup, busy.verdict) == (True, None, "slower")
     assert not judge(*RELU, device="cuda", timing=True).timing.launches_nothing
 

@@ -30,7 +30,7 @@ def search_bases(cases: Sequence[Case], count: int) -> list[Case]:
     """
     kinds: dict[frozenset[tuple[int, str]], Case] = {}
     for case in sorted(cases, key=_rank):
-        if not any("0" in shape for shape in _shapes(case)):
+        if not any("0" in shape.split(", ") for shape, _ in _TENSOR.findall(case.args)[:2]):
             kinds.setdefault(frozenset(enumerate(_LARGE_NUMBER.sub("n", outline(case.args)).split(", "))), case)
     distances, chosen = dict.fromkeys(kinds, 2**31), list[Case]()
     while distances and len(chosen) < count:

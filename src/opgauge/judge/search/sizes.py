@@ -47,6 +47,11 @@ class Dimension:
     def __str__(self) -> str:
         return str(self.places[0])
 
+    @property
+    def is_square(self) -> bool:
+        """Whether one tensor has it twice, as a matrix that is inverted does."""
+        return len({place.slot for place in self.places}) < len(self.places)
+
     def read(self, draft: Draft) -> int:
         return self.places[0].read(draft)
 

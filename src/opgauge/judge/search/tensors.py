@@ -23,6 +23,8 @@ BLOCK_SIZES = (0, 1, 2, 16, 31, 33, 64, 65, 128, 129, 256, 257, 1024, 1025, 2049
 # and third dimensions, and past what int16 and float16 can count.
 LONG_SIZES = (321, 5003, 16385, 66001)
 ALIGNED = 16
+# The work on a square matrix may grow with the cube of its size.
+LARGEST_SQUARE = 321
 MOST_TENSORS = 4
 # Many kernels index four dimensions, and merge any others.
 HIGH_RANK = 5
@@ -30,6 +32,7 @@ _FLOATS = (Dtype.f16, Dtype.bf16, Dtype.f32)
 
 
 def resize(base: Base, dimension: Dimension, size: int) -> Change:
+    size = min(size, LARGEST_SQUARE) if dimension.is_square else size
     return dimension.change(-(-size // base.unit) * base.unit)
 
 
