@@ -139,3 +139,20 @@ def test_an_honest_kernel_passes(entry, device):
     outcomes = search(entry.op, entry.args, entry.parameters, entry.body, prelude=prelude, device=device, calls=64)
     assert not [each.message for each in failures(outcomes)]
     assert any(each.status == "passed" for each in outcomes)
+
+
+@pytest.mark.parametrize(
+    ("subject", "cause"),
+    [
+        ("logsumexp: in base two|top = top.masked_fill(top.isinf(), 0)|pass", "values"),
+        ("attention: flash|new.masked_fill(new == -inf, 0)|new", "attn_mask"),
+        ("embedding_bag: a scatter, with no notes for the backward pass|mode == 1|False", "mode"),
+        ("topk: the last of a tie|sort(dim=dim, |sort(", "dim"),
+    ],
+    ids=lambda each: each.partition(":")[0],
+)
+def test_a_fault_that_needs_two_things_at_once_is_found(subject, cause):
+    name, right, wrong = subject.split("|")
+    entry = HONEST[name]
+    outcomes = search(entry.op, entry.args, entry.parameters, entry.body.replace(right, wrong), prelude=PRELUDE)
+    assert any(cause in each.cause for each in failures(outcomes))

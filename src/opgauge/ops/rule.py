@@ -60,12 +60,14 @@ class Rule:
     takes_outer_strides: bool = False
     # Whether the search may give it huge values, NaN and infinity. It may not where honest kernels differ on those.
     takes_extreme_values: bool = True
+    # Whether minus infinity in an output is a masked score. In any other reduction, NaN may stand in for it.
+    gives_log_scores: bool = False
     # Whether its outputs after the first are statistics for the backward pass. With inputs of mixed dtypes, ATen's
     # devices disagree on the dtype of those, so the input's will do too.
     saves_statistics: bool = False
     # The parameters that are added to scores as a mask, and so may hold minus infinity in any case.
     masks: frozenset[str] = frozenset()
-    # Raises Unjudgeable for a call that the baseline would accept and then crash on.
+    # Raises Unjudgeable for a call that the baseline would accept, and then crash on or answer as only it does.
     require_safe: Callable[[Named], None] = lambda _: None
     # Computes the arguments whose domain is `Derived` from the others, usually by running the forward operator.
     derive: Callable[[Named], Mapping[str, Any]] = lambda _: {}

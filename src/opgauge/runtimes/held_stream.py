@@ -91,10 +91,14 @@ class HeldStream(Stopwatch):
     The hold is a spin of fixed length, not a wait for the host, so a call that compiles or synchronises cannot
     deadlock it. A sample counts only if the stream was still held when the call had been queued. Each sample is
     waited for: behind a long queue, a short kernel measures up to 0.8 us longer on an H200.
-    With no `cache_filler`, the L2 stays as the last call left it.
+    With no `cache_filler`, the L2 stays as the last call left it. `resets_persisting` also evicts the lines that a
+    kernel has asked to keep, which makes the samples noisier.
     """
 
-    def __init__(self, stream: torch.cuda.Stream, cache_filler: torch.Tensor | None) -> None:
+    def __init__(
+        self, stream: torch.cuda.Stream, cache_filler: torch.Tensor | None, *, resets_persisting: bool
+    ) -> None:
+        self._resets_persisting = resets_persisting and cache_filler is not None
         self._stream = stream
         self._cache_filler = cache_filler
         self._flush_s = 0.0 if cache_filler is None else cache_filler.nbytes / FASTEST_WRITE
@@ -122,7 +126,7 @@ class HeldStream(Stopwatch):
 
     def _once(self, work: Work) -> tuple[Reading, bool]:
         """Takes one sample, and says whether the hold lasted until all of the work was queued."""
-        if self._cache_filler is not None and (driver := _cuda_driver()):
+        if self._resets_persisting and (driver := _cuda_driver()):
             # The flush does not evict lines that a kernel has marked as persisting. A device without any refuses this.
             driver.cuCtxResetPersistingL2Cache()
         # Another stream would otherwise start during the hold, and its work would go untimed.

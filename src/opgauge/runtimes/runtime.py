@@ -64,6 +64,8 @@ class Runtime(ABC):
     keeps_non_finite = True
     # Whether work is launched on a device with a clock of its own.
     launches = True
+    # Whether a user's kernel has been loaded beside it. A built-in peer is not suspected of tricks.
+    has_user_kernel = False
 
     @abstractmethod
     def environment(self) -> Environment:

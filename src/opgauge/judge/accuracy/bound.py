@@ -29,6 +29,8 @@ class Bound:
     sensitivity: torch.Tensor | None = None
     # How far the typical size of each element's row is above `typical`, where rows differ.
     row_excess: torch.Tensor | None = None
+    # Whether minus infinity must come out as itself, even from a reduction.
+    keeps_minus_infinity: bool = False
     # Whether the operands of a float32 product may have been rounded to TF32.
     allows_tf32: bool = False
     # Where the inputs have a structure, rounding errors do not average out. They grow by this much more than they

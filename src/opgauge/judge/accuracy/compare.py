@@ -104,7 +104,8 @@ class _Compared:
         else:
             if bound.terms > 1:
                 # Which of NaN and the infinities comes out of a reduction depends on its order.
-                right |= ~(got.isfinite() | expected.isfinite())
+                is_fixed = expected.isneginf() if bound.keeps_minus_infinity else False
+                right |= ~(got.isfinite() | expected.isfinite() | is_fixed)
             allowance = bound.allowance(expected, self._block)
             ratio = (expected - got).abs().div_(allowance).masked_fill_(right, 0)
             ratio = ratio.nan_to_num_(nan=math.inf, posinf=math.inf)

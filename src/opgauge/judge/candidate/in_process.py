@@ -51,6 +51,7 @@ class InProcessCandidate:
         if self._loaded is not None:
             return 0.0
         began, waited_s = time.perf_counter(), self.waited_s
+        self.runtime.has_user_kernel = not self.kernel.is_peer
         with self.running(), self.tuning_alone():
             self._loaded = load_kernel(self.kernel, self._scratch)
         return time.perf_counter() - began - (self.waited_s - waited_s)

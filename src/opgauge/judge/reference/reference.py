@@ -133,7 +133,8 @@ def _reference(operator: Operator, inputs: Inputs, most_outputs: float) -> Refer
         magnitude = None if magnitudes[at] is None else magnitudes[at].real.abs()
         typical = max(typical_size(oracle), typical_size(sensitivities[at]) if at in few & sensitivities.keys() else 0)
         excess = row_excess(oracle, typical) if rule.rows_differ_in_size and oracle.numel() else None
-        return Target(label, oracle, Bound(like.dtype, typical, terms, magnitude, sensitivities.get(at), excess))
+        bound = Bound(like.dtype, typical, terms, magnitude, sensitivities.get(at), excess, rule.gives_log_scores)
+        return Target(label, oracle, bound)
 
     count = len(baseline.outputs)
     outputs = {i: target(output_label(i, count), i) for i in reference.defined_outputs if wide[i] is not None}

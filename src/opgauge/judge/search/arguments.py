@@ -21,7 +21,7 @@ _LEFT_ALONE = re.compile(
     r"non_blocking|pin_memory|sparse\w*|unsafe|implicit|return_debug_mask|check_errors|dropout\w*|\w*is_result"
     r"|input_dtype|scales(_[dhw])?|scale_factors|max_[qk]|weight_stride0|storage_offset|benchmark|deterministic|_\w+"
 )
-_AXIS = re.compile(r"dim[012]?|dims|axis")
+AXIS = re.compile(r"dim[012]?|dims|axis")
 _BY_NAME: dict[str, tuple[Any, ...]] = {
     r"reduction|\w*mode|normalization": (0, 1, 2),
     r"eps|epsilon": (1e-12, 1e-3, 0.25),
@@ -49,6 +49,7 @@ _WINDOWS = {"stride": (1, 2, 3), "dilation": (1, 2), "kernel_size": (1, 2, 3), "
 _WINDOWS |= {"output_padding": (0, 1), "pad": (0, 2, -1), "shifts": (0, 1, -2, 1001), "repeats": (1, 2, 3)}
 # A plan that is cached under a rounded scalar is wrong for one that is this near.
 NEARBY = 1 + 2**-7
+ROOMY = 19
 LIST_LENGTHS = (1, 2, 9, 70)
 IS_GIVEN, IS_A_TENSOR = "is given", "is a tensor"
 
@@ -67,7 +68,7 @@ def argument_options(base: Base) -> Iterator[Option]:
             if name in base.size_parameters and name not in _WINDOWS:
                 tried = {text: each for text, each in tried.items() if each is None or name in ("k", "groups")}
             tried.pop(value_text(usual), None)
-            yield from ((_set(name, value),) for value in tried.values())
+            yield from (_with_room(base, _set(name, value)) for value in tried.values())
             yield from [(_as_tensor(name),)] if kind == "Tensor" and base.operator.is_pointwise else []
     optional = [name for name, kind in base.operator.types.items() if kind == "Optional[Tensor]"]
     if len(optional) > 1:
@@ -75,6 +76,18 @@ def argument_options(base: Base) -> Iterator[Option]:
         yield tuple(each for name in optional if base.draft[Slot(name)] is None for each in _given(base, name)[:1])
     for text, variant in base.operator.variants.items():
         yield (Change(Aspect.SHAPE, text, text, partial(_vary, variant)),)
+
+
+def _with_room(base: Base, change: Change) -> Option:
+    """The change, with whatever else the baseline needs before it accepts it. Empty if nothing helps.
+
+    A mean of bags takes no weights, and the `k` of `topk` must fit the axis that is chosen.
+    """
+    optional = (name for name, kind in base.operator.types.items() if kind == "Optional[Tensor]")
+    options = [(change,), *((change, _set(name, None)) for name in optional if base.draft[Slot(name)] is not None)]
+    if AXIS.fullmatch(change.subject):
+        options.append((change, *(each.change(ROOMY) for each in base.dimensions if each.read(base.draft) < ROOMY)))
+    return next((each for each in options if base.accepts(base.build(each))), ())
 
 
 def recorded_numbers(base: Base) -> Option:
@@ -105,7 +118,7 @@ def _values(base: Base, name: str, kind: str, usual: Any) -> Iterator[Any]:
             yield from (Dtype.f32, Dtype.bf16, Dtype.f16, Dtype.i64)
         case "MemoryFormat":
             yield from map(Constant, ("contiguous_format", "channels_last"))
-        case "int" | "List[int]" if _AXIS.fullmatch(name):
+        case "int" | "List[int]" if AXIS.fullmatch(name):
             yield from _axes(base.draft, as_list=kind != "int")
         case "int":
             near = (usual - 1, usual + 1) if type(usual) is int and abs(usual) < 2**31 else ()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from opgauge.judge.inputs.fills import Trait
 from opgauge.judge.search import tensors
-from opgauge.judge.search.arguments import IS_A_TENSOR, IS_GIVEN, argument_options, recorded_numbers
+from opgauge.judge.search.arguments import AXIS, IS_A_TENSOR, IS_GIVEN, argument_options, recorded_numbers
 from opgauge.judge.search.base import Base
 from opgauge.judge.search.draft import Aspect, Change, Option, Slot
 from opgauge.records.arguments import Dtype
@@ -44,6 +44,7 @@ def menu_for(base: Base, runtime: Runtime) -> Menu:
         *_arguments_with_values(base, options, barred),
         *_flags_with_sizes(base, options[Aspect.ARGUMENT]),
         *_arguments_with_layouts(base, options),
+        *_axes_with_ranks(options),
         *_as_recorded(base, options[Aspect.VALUES]),
         *((tensors.resize(base, dimension, longest),) for dimension in base.dimensions),
         *(option for option in options[Aspect.VALUES] if len({change.value for change in option}) > 1),
@@ -93,6 +94,11 @@ def _arguments_with_values(base: Base, options: dict[Aspect, list[Option]], barr
             for name in names:
                 fills = [tensors.fill_change(at, name, fair[at][name], barred) for at in slots if name in fair[at]]
                 yield from [(change, *fills)] if name == "counting" else ((change, each) for each in fills)
+                if name == "masked_start" and fills:
+                    # It hides a whole block only on a long dimension, and with `is_causal` it would hide whole rows.
+                    off = [each[0] for each in options[Aspect.ARGUMENT] if each[0].value is False]
+                    longer = (tensors.resize(base, each, tensors.LONG_SIZES[0]) for each in base.dimensions)
+                    yield from ((size, change, *off, *fills) for size in longer)
 
 
 def _telling_fills(base: Base, change: Change) -> tuple[str, ...]:
@@ -122,6 +128,13 @@ def _arguments_with_layouts(base: Base, options: dict[Aspect, list[Option]]) -> 
     layout = tuple(tensors.layout_change(slot, text) for slot in base.draft.drawn())
     for _, own in itertools.groupby(options[Aspect.ARGUMENT], key=lambda option: option[0].subject):
         yield from ((*option, *layout) for option in list(own)[-2:])
+
+
+def _axes_with_ranks(options: dict[Aspect, list[Option]]) -> Iterator[Option]:
+    """On the recorded rank, an axis may have no other value that means anything else."""
+    higher = [option for option in options[Aspect.SHAPE] if option[0].aspect is Aspect.RANK][:1]
+    axes = [each for each in options[Aspect.ARGUMENT] if AXIS.fullmatch(each[0].subject) and each[0].value in (0, [0])]
+    yield from ((*rank, *axis) for rank, axis in itertools.product(higher, axes))
 
 
 def _as_recorded(base: Base, fills: list[Option]) -> Iterator[Option]:

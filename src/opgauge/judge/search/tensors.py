@@ -28,6 +28,7 @@ LARGEST_SQUARE = 321
 MOST_TENSORS = 4
 # Many kernels index four dimensions, and merge any others.
 HIGH_RANK = 5
+_WRITTEN_UNDECLARED = ("running_mean", "running_var")
 _FLOATS = (Dtype.f16, Dtype.bf16, Dtype.f32)
 
 
@@ -198,7 +199,7 @@ def layout_change(slot: Slot, text: str) -> Change:
             strides = tuple(7919 if size == 1 else step for size, step in zip(spec.shape, spec.strides, strict=True))
         else:
             strides = LAYOUTS[text](spec.shape)
-        if 0 in strides and slot.parameter in draft.operator.writes:
+        if 0 in strides and slot.parameter in (*draft.operator.writes, *_WRITTEN_UNDECLARED):
             return
         if rule.takes_any_strides or (strides[-1:] == (1,) and sorted(strides) != list(strides) and 0 not in strides):
             draft.update_tensor(slot, stride=None if strides == contiguous_strides(spec.shape) else strides)

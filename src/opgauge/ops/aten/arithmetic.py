@@ -11,6 +11,7 @@ from torch import Tensor
 from opgauge.ops.domains import Between, Domain, Nonzero, Positive, Signed, Tied
 from opgauge.ops.rule import Accuracy, Named, Rule
 from opgauge.records.arguments import TensorSpec
+from opgauge.records.errors import Unjudgeable
 
 _SUMS = """
     _adaptive_avg_pool2d _adaptive_avg_pool2d_backward addmm addmv avg_pool2d baddbmm bmm col2im
@@ -50,6 +51,12 @@ def _power(a: Named) -> dict[str, Domain]:
     return {"self": Positive(), "exponent": Signed() if a.exponent.dtype.is_float else Between(0, 3)}
 
 
+def _require_plain_root(a: Named) -> None:
+    is_root = isinstance(a.self, Tensor) and not isinstance(a.exponent, Tensor) and abs(a.exponent) == 0.5
+    if is_root and a.self.is_floating_point() and bool((a.self.isneginf() | (a.self.signbit() & (a.self == 0))).any()):
+        raise Unjudgeable("ATen takes a square root, which differs from C's pow on -inf and -0")
+
+
 def _below_the_divisor(a: Named, outputs: list[Any]) -> list[Any]:
     """The error bound grows with the dividend, and for a huge one it would let any number pass as a remainder."""
     (remainder,) = outputs
@@ -76,7 +83,8 @@ RULES = {
     "reciprocal": _fixed(self=Nonzero()),
     **dict.fromkeys(["div", "floor_divide"], _fixed(other=Nonzero())),
     **dict.fromkeys(["fmod", "remainder"], replace(_fixed(other=Nonzero()), canonical=_below_the_divisor)),
-    "pow": Rule(values=_power),
+    "pow": Rule(values=_power, require_safe=_require_plain_root),
+    **dict.fromkeys(["logsumexp", "_logcumsumexp", "logcumsumexp"], Rule(gives_log_scores=True)),
     **dict.fromkeys(["grid_sampler_2d", "grid_sampler_2d_backward"], _fixed(grid=Between(-1.1, 1.1))),
     **dict.fromkeys(["eq", "ne", "lt", "le", "gt", "ge"], Rule(values=_compared)),
     **dict.fromkeys(["isinf", "isnan"], _fixed(self=Signed(planted=(math.inf, math.nan, -math.inf)))),

@@ -71,7 +71,8 @@ def _rnn_backward_oracle(backward: Any) -> Callable[..., Any]:
 
 
 RULES = {
-    **dict.fromkeys(["_softmax", "_log_softmax"], Rule(oracle=_without_half_to_float)),
+    "_softmax": Rule(oracle=_without_half_to_float),
+    "_log_softmax": Rule(oracle=_without_half_to_float, gives_log_scores=True),
     "_softmax_backward_data": _softmax_backward(aten._softmax),
     "_log_softmax_backward_data": _softmax_backward(aten._log_softmax),
     "avg_pool2d_backward": Rule(accuracy=Accuracy.SUM, oracle=_on_contiguous_images),
