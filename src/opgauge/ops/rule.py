@@ -65,6 +65,9 @@ class Rule:
     # Whether its outputs after the first are statistics for the backward pass. With inputs of mixed dtypes, ATen's
     # devices disagree on the dtype of those, so the input's will do too.
     saves_statistics: bool = False
+    # Whether those statistics come from values that a kernel may round to the input's dtype, as attention's do. The
+    # search then allows them that dtype's rounding, where a recorded case would get the baseline's tolerance.
+    rounds_statistics: bool = False
     # The parameters that are added to scores as a mask, and so may hold minus infinity in any case.
     masks: frozenset[str] = frozenset()
     # Raises Unjudgeable for a call that the baseline would accept, and then crash on or answer as only it does.

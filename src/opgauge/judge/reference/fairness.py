@@ -66,6 +66,8 @@ def fair_reference(op: str, arguments: Arguments, seed: int, runtime: Runtime, *
         else:
             raise Unjudgeable("its answer overflows")
         _require_defined(reference)
+        if operator.rule.rounds_statistics:
+            reference = _with_rounded_statistics(reference)
         if not _is_clearly_right(reference):
             if is_quick and operator.rule.accuracy is Accuracy.ROUNDED:
                 return fair_reference(op, arguments, seed, runtime)
@@ -111,11 +113,18 @@ def _with_free_statistics(reference: Reference) -> Reference:
     first, *others = (each.dtype for each in reference.baseline.call.tensors)
     if all(dtype is first for dtype in others):
         return reference
-    outputs, positions = dict(reference.outputs), reference.outputs.keys() - {0}
-    for at in positions:
+    return replace(
+        _with_rounded_statistics(reference), other_dtypes=dict.fromkeys(reference.outputs.keys() - {0}, first)
+    )
+
+
+def _with_rounded_statistics(reference: Reference) -> Reference:
+    """Allows the outputs after the first the rounding of the first input's dtype."""
+    first, outputs = reference.baseline.call.tensors[0].dtype, dict(reference.outputs)
+    for at in outputs.keys() - {0}:
         if (bound := outputs[at].bound) is not None and torch.finfo(first).eps > torch.finfo(bound.dtype).eps:
             outputs[at] = replace(outputs[at], bound=replace(bound, dtype=first))
-    return replace(reference, outputs=outputs, other_dtypes=dict.fromkeys(positions, first))
+    return replace(reference, outputs=outputs)
 
 
 def _targets(reference: Reference) -> list[Target]:

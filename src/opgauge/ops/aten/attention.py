@@ -139,7 +139,10 @@ def _rules(name: str) -> dict[str, Rule]:
     )
     return {
         name: rule(
-            oracle=partial(_by_name, partial(_forward, FORWARD[name])), canonical=_asked_for, meaningful_outputs=2
+            oracle=partial(_by_name, partial(_forward, FORWARD[name])),
+            canonical=_asked_for,
+            meaningful_outputs=2,
+            rounds_statistics=True,
         ),
         f"{name}_backward": rule(
             oracle=partial(_by_name, partial(_backward, FORWARD[name])),
