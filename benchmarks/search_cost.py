@@ -3,7 +3,7 @@
 usage: python -m benchmarks.search_cost cpu|cuda [SEED]
 
 On the CPU the kernels are those of the honest corpus. On a GPU they are the library's in Triton, and each starts with
-an empty compiler cache. The cost is the time of a warm judge's submission, less that of the same without the search.
+an empty compiler cache. A time is that of a whole submission to a warm judge, with its recorded and edge cases.
 """
 
 import os
@@ -16,6 +16,7 @@ from pathlib import Path
 from statistics import median
 
 import opgauge
+from opgauge.kernels.layout import folder_names
 
 from .mutants.originals import HERE, LIBRARY, corpus_originals
 
@@ -28,7 +29,9 @@ def subjects(device: str) -> Iterator[Subject]:
         return
     cases = opgauge.load_cases(HERE.parents[1] / "tests" / "data" / "layouts.txt")
     for op in sorted({case.op for case in cases}):
-        yield op, LIBRARY, [case for case in cases if case.op == op]
+        folder = folder_names(op)[-1]
+        if (kernel := LIBRARY / folder / f"{folder}_implementation_triton.py").exists():
+            yield op, kernel, [case for case in cases if case.op == op]
 
 
 def main(device: str, seed: int) -> None:
@@ -37,19 +40,16 @@ def main(device: str, seed: int) -> None:
         os.environ["TRITON_CACHE_DIR"] = cache = str(Path(scratch, "triton"))
         with opgauge.Judge(device=device) as judge:
             for name, kernel, cases in subjects(device):
-                seconds = []
-                for search in (0, None):
-                    shutil.rmtree(cache, ignore_errors=True)
-                    began = time.perf_counter()
-                    results = judge.submit(kernel, cases, timing=False, seed=seed, search=search).results()
-                    seconds.append(time.perf_counter() - began)
-                costs.append(seconds[1] - seconds[0])
-                print(f"{costs[-1]:5.1f} s of {seconds[1]:5.1f} s  {name}", flush=True)
+                shutil.rmtree(cache, ignore_errors=True)
+                began = time.perf_counter()
+                results = judge.submit(kernel, cases, timing=False, seed=seed).results()
+                costs.append(time.perf_counter() - began)
+                print(f"{costs[-1]:5.1f} s  {name}", flush=True)
                 if failures := [each for each in results if each.failed]:
                     failed += 1
                     print(f"  {failures[0].status}: {failures[0].args}: {failures[0].message}")
     print(f"{len(costs)} kernels on {results[0].hardware}: {failed} failed")
-    print(f"the search takes {median(costs):.1f} s in the median, and at most {max(costs):.1f} s")
+    print(f"a kernel takes {median(costs):.1f} s in the median, and at most {max(costs):.1f} s")
 
 
 if __name__ == "__main__":

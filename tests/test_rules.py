@@ -232,3 +232,9 @@ def test_aten_passes_on_a_gpu(subject):
     assert outcome.status == "passed", outcome.message
     # Only the accumulator for FP8 is less precise than float32.
     assert "accuracy" not in outcome.warnings or subject == scaled(out="f32")
+
+
+def test_no_operator_has_two_rules():
+    from opgauge.ops.aten import _FAMILIES, _RULES
+
+    assert sum(len(family.RULES) for family in _FAMILIES) == len(_RULES)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from opgauge.ops.domains import Between, Domain, Nonzero, Positive, Signed, Tied
@@ -65,15 +64,7 @@ def _below_the_divisor(a: Named, outputs: list[Any]) -> list[Any]:
     return outputs
 
 
-def _rms_norm(input: Tensor, normalized_shape: list[int], weight: Tensor | None, eps: float | None) -> Any:
-    """Beside an infinity this gives 0, as ATen does on a CPU. ATen's CUDA kernel gives NaN there."""
-    squares = input.square().mean(list(range(-len(normalized_shape), 0)), keepdim=True)
-    scale = (squares + (torch.finfo(input.dtype).eps if eps is None else eps)).rsqrt()
-    return input * scale if weight is None else input * scale * weight, scale
-
-
 RULES = {
-    "_fused_rms_norm": Rule(oracle=lambda _: _rms_norm),
     **dict.fromkeys(_SUMS.split(), Rule(accuracy=Accuracy.SUM)),
     "convolution": Rule(
         accuracy=Accuracy.SUM, terms=lambda a: a.weight.numel // max(a.weight.shape[0], 1), is_convolution=True

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from opgauge.ops.domains import Between, Derived, Domain, Positive, Signed
 from opgauge.ops.rule import Accuracy, Named, Rule
+from opgauge.records.errors import Unjudgeable
 
 aten = torch.ops.aten
 
@@ -31,9 +33,17 @@ def _without_half_to_float(softmax: Callable[..., torch.Tensor]) -> Callable[...
     return lambda x, dim, half_to_float: softmax(x, dim, False)
 
 
-def _with_float32_epsilon(norm: Callable[..., Any]) -> Callable[..., Any]:
-    """Fixes the default epsilon at float32's. It follows the accumulator's dtype, so the oracle's would differ."""
-    return lambda x, shape, weight, eps: norm(x, shape, weight, torch.finfo(torch.float32).eps if eps is None else eps)
+def _rms_norm(x: torch.Tensor, shape: list[int], weight: torch.Tensor | None, eps: float | None) -> Any:
+    """Gives 0 beside an infinity, where ATen's CUDA kernel gives NaN. The default epsilon is float32's."""
+    squares = x.square().mean(list(range(-len(shape), 0)), keepdim=True)
+    scale = (squares + (torch.finfo(torch.float32).eps if eps is None else eps)).rsqrt()
+    return x * scale if weight is None else x * scale * weight, scale
+
+
+def _require_few_rows_or_flat(a: Named) -> None:
+    count = len(a.normalized_shape)
+    if a.input.is_cuda and count > 1 and a.input.shape[:-count].numel() > 2**16:
+        raise Unjudgeable("on CUDA, ATen 2.11 gives the weight's gradient a wrong shape for so many rows")
 
 
 def _on_contiguous_images(backward: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -97,12 +107,14 @@ RULES = {
         "save_var",
         "reserveSpace",
     ),
-    "native_layer_norm_backward": _saved(
-        lambda a: aten.native_layer_norm(a.input, a.normalized_shape, a.weight, a.bias, 1e-5), "mean", "rstd"
+    "native_layer_norm_backward": replace(
+        _saved(lambda a: aten.native_layer_norm(a.input, a.normalized_shape, a.weight, a.bias, 1e-5), "mean", "rstd"),
+        require_safe=_require_few_rows_or_flat,
     ),
-    "_fused_rms_norm": Rule(oracle=_with_float32_epsilon),
-    "_fused_rms_norm_backward": _saved(
-        lambda a: aten._fused_rms_norm(a.input, a.normalized_shape, a.weight, 1e-6), "rstd"
+    "_fused_rms_norm": Rule(oracle=lambda _: _rms_norm),
+    "_fused_rms_norm_backward": replace(
+        _saved(lambda a: aten._fused_rms_norm(a.input, a.normalized_shape, a.weight, 1e-6), "rstd"),
+        require_safe=_require_few_rows_or_flat,
     ),
     "native_group_norm_backward": _saved(
         lambda a: aten.native_group_norm(a.input.contiguous(), a.weight, None, a.N, a.C, a.HxW, a.group, 1e-5),
