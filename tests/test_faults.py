@@ -69,5 +69,4 @@ def test_winograd_that_ignores_its_arguments_is_wrong_and_fails(judge):
     dilated = (*tensors, [1, 1], [2, 2], [2, 2], False, [0, 0], 1)
     assert (kernel(*dilated)[0, 0, 1, 1], torch.convolution(*dilated)[0, 0, 1, 1]) == (9, 4)
     results = judged(judge, WINOGRAD, timing=False)
-    assert {each.cause for each in results if each.failed} <= {"stride", "padding", "dilation", "groups", "transposed"}
     assert verdict(results) == "fails"

@@ -151,7 +151,9 @@ def _as_recorded(base: Base, fills: list[Option]) -> Iterator[Option]:
 
 
 def _flags_with_sizes(base: Base, arguments: list[Option]) -> Iterator[Option]:
-    """A flag such as `is_causal` or `ceil_mode` matters where sizes are unequal or uneven."""
+    """A flag such as `is_causal` or `ceil_mode` matters where sizes are unequal, or uneven for the stride."""
     flags = [option for option in arguments if option[0].value is True]
     for flag, dimension in itertools.product(flags, base.dimensions):
         yield *flag, tensors.resize(base, dimension, 70)
+    strides = [option for option in arguments if option[0].subject == "stride"]
+    yield from ((*flag, *stride) for flag, stride in itertools.product(flags, strides))

@@ -61,6 +61,13 @@ def _convolution(a: Named) -> dict[str, Any]:
     return fitted | {"grad_output": (batch, made, *produced), "bias_sizes": [made]}
 
 
+def _flipped(a: Named) -> dict[str, Any]:
+    """With as many channels out as in, a kernel that ignores `transposed` raises no error."""
+    channels, _, *window = a.weight.shape
+    fitted = {"weight": (channels, channels, *window), "groups": 1, "output_padding": [0] * len(window)}
+    return fitted | {"transposed": not a.transposed}
+
+
 def _pooling_backward(a: Named) -> dict[str, Any]:
     counts = _windows(
         a.self.shape[-2:], a.kernel_size, a.stride, a.padding, getattr(a, "dilation", [1]), ceil=a.ceil_mode
@@ -230,6 +237,7 @@ _BATCH_NORMS = """
     native_batch_norm native_batch_norm_backward cudnn_batch_norm cudnn_batch_norm_backward _native_batch_norm_legit
     _batch_norm_with_update
 """
+_CONVOLUTIONS = ("convolution", "convolution_backward")
 _ROW_NORMS = "native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward"
 _RESIZES = """
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
@@ -240,7 +248,7 @@ _UPSAMPLING = [f"{name}{way}" for name in _RESIZES.split() for way in ("", "_bac
 _ATTENTION = [f"{name}{way}" for name in attention.FORWARD for way in ("", "_backward")]
 
 FITS: dict[str, Fit] = {
-    **dict.fromkeys(["convolution", "convolution_backward"], _convolution),
+    **dict.fromkeys(_CONVOLUTIONS, _convolution),
     **dict.fromkeys(["avg_pool2d_backward", "max_pool2d_with_indices_backward"], _pooling_backward),
     "_adaptive_avg_pool2d_backward": lambda a: {"grad_output": (*a.self.shape[:-2], *a.grad_output.shape[-2:])},
     **dict.fromkeys(_BATCH_NORMS.split(), _batch_norm),
@@ -274,6 +282,7 @@ FITS: dict[str, Fit] = {
 
 # Forms of a call that no change of one size or argument reaches, each by a clause that describes it.
 VARIANTS: dict[str, Mapping[str, Fit]] = {
+    **{name: {"transposed is flipped and the weight is square": _flipped} for name in _CONVOLUTIONS},
     **{
         name: {
             "the scales are 0.5": _rescaled(0.5, by_size=False),
