@@ -42,7 +42,7 @@ def main(device: str, candidates: int) -> None:
             # A new number makes it new to Triton's cache.
             source = (TRITON if device == "cuda" else PYTORCH).replace("NUMBER", str(random.randrange(2**30)))
             began = time.perf_counter()
-            submission = judge.submit(source, cases, **options)
+            submission = judge.submit(source, cases, search=0, **options)
             assert submission.passed(), submission.feedback()
             results = submission.results()
             compile_s = sum(result.timing.compile_s for result in results if result.timing)

@@ -13,6 +13,9 @@ from opgauge.ops.aten import attention
 from opgauge.ops.rule import Fit, Named
 from opgauge.records.errors import Unjudgeable
 
+# One or two elements normalise to 0 or to 1 and -1 whatever they are, so no nudge shows what rounding can do to them.
+LEAST_NORMALISED = 3
+
 
 def _require(holds: object) -> None:
     if not holds:
@@ -79,7 +82,10 @@ def _batch_norm(a: Named) -> dict[str, Any]:
     is_training = getattr(a, "training", getattr(a, "train", True))
     statistics = [getattr(a, name, None) is not None for name in ("running_mean", "running_var")]
     _require(all(statistics) or (is_training and not any(statistics)))
-    _require(a.input.numel > a.input.shape[1] and None not in (getattr(a, name, 0) for name in _SAVED))
+    _require(
+        a.input.numel >= LEAST_NORMALISED * a.input.shape[1] > 0
+        and None not in (getattr(a, name, 0) for name in _SAVED)
+    )
     vectors = ("weight", "bias", "running_mean", "running_var", *_SAVED)
     mask = {"output_mask": [a.output_mask[0], False, False]} if hasattr(a, "output_mask") and not a.weight else {}
     return dict.fromkeys(vectors, a.input.shape[1:2]) | dict.fromkeys(["grad_out", "grad_output"], a.input.shape) | mask
@@ -90,8 +96,7 @@ _SAVED = ("save_mean", "save_invstd", "save_var")
 
 def _row_norm(a: Named) -> dict[str, Any]:
     count = len(a.normalized_shape)
-    # A row of one element cancels whole, by rounding errors that no nudge of the oracle shows.
-    _require(count <= len(a.input.shape) and math.prod(a.input.shape[-count:]) > 1)
+    _require(count <= len(a.input.shape) and math.prod(a.input.shape[-count:]) >= LEAST_NORMALISED)
     row, statistics = a.input.shape[-count:], (*a.input.shape[:-count], *[1] * count)
     fitted = {"normalized_shape": list(row), "weight": row, "bias": row, "grad_out": a.input.shape}
     return fitted | {"mean": statistics, "rstd": statistics} | _asked_gradients(a, "weight", "bias")
@@ -113,7 +118,7 @@ def _asked_gradients(a: Named, *names: str) -> dict[str, Any]:
 def _group_norm(a: Named) -> dict[str, Any]:
     batch, channels, *image = a.input.shape
     shape = (batch, channels := _up(channels, a.group), *image)
-    _require(math.prod(shape[1:]) > a.group)
+    _require(math.prod(shape[1:]) >= LEAST_NORMALISED * a.group)
     fitted = {"input": shape, "grad_out": shape, "N": batch, "C": channels, "HxW": math.prod(image)}
     vectors = dict.fromkeys(["weight", "bias"], (channels,)) | dict.fromkeys(["mean", "rstd"], (batch, a.group))
     return fitted | vectors | _asked_gradients(a, "weight", "weight")
