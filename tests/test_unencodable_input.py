@@ -8,6 +8,7 @@ import subprocess
 import pytest
 from support import COMMAND, json_rows, opgauge, relu_trace, write_kernel
 
+import opgauge as api
 from opgauge import OpgaugeError, load_cases
 
 RELU = "((T([2], f32),), {})"
@@ -47,6 +48,8 @@ def test_kernels_whose_path_is_not_utf8_are_refused_by_name(tmp_path, latin):
     write_kernel(latin, "return x.clamp_min(0)")
     done = opgauge("run", relu_trace(tmp_path, 1), "--kernels", latin, "--out", tmp_path / "run", *QUICKLY)
     assert (done.returncode, "not UTF-8" in done.stderr, r"caf\udce9" in done.stderr) == (2, True, True)
+    with pytest.raises(api.OpgaugeError, match="not UTF-8"):
+        api.run(api.load_cases(relu_trace(tmp_path, 1)), kernels=latin, out=tmp_path / "run")
 
 
 @pytest.mark.parametrize("suffix", ["csv", "md", "jsonl", "parquet"])

@@ -29,6 +29,9 @@ class KernelDirectory:
         self.name, self._is_library = os.fspath(choice), choice == "library"
         # Not resolved: a link's own name may be the operator's.
         path = LIBRARY if self._is_library else Path(os.path.abspath(choice))  # noqa: PTH100
+        if (text := str(path)) != text.encode(errors="replace").decode():
+            # Workers and the run folder hold this path as text.
+            raise OpgaugeError(f"the kernels' path is not UTF-8 text; rename it: {text!r}")
         self._files: dict[str, list[Path]] = {}
         self._kernels: dict[Path, Kernel] = {}
         try:
