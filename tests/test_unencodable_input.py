@@ -48,8 +48,8 @@ def test_kernels_whose_path_is_not_utf8_are_refused_by_name(tmp_path, latin):
     write_kernel(latin, "return x.clamp_min(0)")
     done = opgauge("run", relu_trace(tmp_path, 1), "--kernels", latin, "--out", tmp_path / "run", *QUICKLY)
     assert (done.returncode, "not UTF-8" in done.stderr, r"caf\udce9" in done.stderr) == (2, True, True)
-    with pytest.raises(api.OpgaugeError, match="not UTF-8"):
-        api.run(api.load_cases(relu_trace(tmp_path, 1)), kernels=latin, out=tmp_path / "run")
+    with pytest.raises(OpgaugeError, match="not UTF-8"):
+        api.run(load_cases(relu_trace(tmp_path, 1)), kernels=latin, out=tmp_path / "run")
 
 
 @pytest.mark.parametrize("suffix", ["csv", "md", "jsonl", "parquet"])
