@@ -25,7 +25,9 @@ def tiled_target(actual: Tensor, target: Target, inputs: Sequence[Tensor], ask_o
     if bound is None or bound.magnitude is None or oracle.is_complex():
         return target
     if all(each.isfinite().all() for each in inputs):
-        return replace(target, bound=replace(bound, magnitude=_plane_maximum(bound.magnitude)))
+        # A filter's taps are mixed too, so one large tap leaves its errors even where it meets only padding.
+        terms = bound.magnitude if bound.coherence is None else ask_oracle(lambda each: _plane_maximum(each.abs()))
+        return replace(target, bound=replace(bound, magnitude=_plane_maximum(terms)))
     # On tensors of ones the oracle counts each element's terms, and a marked input raises the count where it is read.
     counts = ask_oracle(torch.ones_like)
 
