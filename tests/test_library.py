@@ -171,17 +171,17 @@ def test_scan_in_a_replayed_graph_sees_new_values():
 
 @pytest.mark.webgpu
 def test_wgsl_kernels_on_awkward_shapes(tmp_path):
-    assert len(passes(tmp_path, DATA / "wgsl_shapes.txt", "--device", "webgpu")) == len(
+    assert len(passes(tmp_path, DATA / "wgsl_shapes.txt", "--device", "webgpu", "--search", 64)) == len(
         load_cases(DATA / "wgsl_shapes.txt")
     )
 
 
 @pytest.mark.webgpu
 def test_wgsl_scan_on_the_starter_suite_and_awkward_layouts(tmp_path):
-    kernels = passes(tmp_path, "starter", DATA / "layouts.txt", "--device", "webgpu")
+    kernels = passes(tmp_path, "starter", DATA / "layouts.txt", "--device", "webgpu", "--search", 0)
     assert kernels == ["ai__onnx__Scan_implementation_wgsl"] * (11 + 7)
 
 
 @pytest.mark.webgpu
 def test_wgsl_add_on_hugging_faces_tests(tmp_path, data):
-    assert len(passes(tmp_path, data / "webgpu" / "ai.onnx.Add.test.json", "--device", "webgpu")) == 51
+    assert len(passes(tmp_path, data / "webgpu" / "ai.onnx.Add.test.json", "--device", "webgpu", "--search", 0)) == 51
