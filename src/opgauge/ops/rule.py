@@ -12,6 +12,9 @@ Named = Any
 # Gives some arguments anew from the others. A tuple is the shape of a tensor, and anything else is a value.
 Fit = Callable[[Named], Mapping[str, Any]]
 
+# One or two elements normalise to 0 or to 1 and -1 whatever they are, so no nudge shows what rounding can do to them.
+LEAST_NORMALISED = 3
+
 
 class Accuracy(Enum):
     """The kind of arithmetic that an operator does, which decides how close to the oracle a kernel must be."""
@@ -60,6 +63,8 @@ class Rule:
     takes_outer_strides: bool = False
     # Whether the search may give it huge values, NaN and infinity. It may not where honest kernels differ on those.
     takes_extreme_values: bool = True
+    # Whether a generated call is a fair test, for an operator that has no `fit` to refuse it.
+    is_searchable: Callable[[Named], bool] = lambda _: True
     # Whether minus infinity in an output is a masked score. In any other reduction, NaN may stand in for it.
     gives_log_scores: bool = False
     # Whether its outputs after the first are statistics for the backward pass. With inputs of mixed dtypes, ATen's

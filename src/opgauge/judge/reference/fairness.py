@@ -148,6 +148,8 @@ def _require_defined(reference: Reference) -> None:
     if any(distinct_elements(tensors[at]) < tensors[at].numel() for at in reference.changing):
         raise Unjudgeable("it writes to a tensor whose elements share memory")
     _require_same_shapes(reference.operator, reference.inputs, reference.baseline.call)
+    if not reference.operator.rule.is_searchable(reference.inputs.named):
+        raise Unjudgeable("right kernels may disagree on it")
     traits, integer_traits = Trait.NONE, Trait.NONE
     for each in inputs:
         traits |= _traits(each)

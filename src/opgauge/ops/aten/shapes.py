@@ -10,11 +10,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opgauge.ops.aten import attention
-from opgauge.ops.rule import Fit, Named
+from opgauge.ops.rule import LEAST_NORMALISED, Fit, Named
 from opgauge.records.errors import Unjudgeable
-
-# One or two elements normalise to 0 or to 1 and -1 whatever they are, so no nudge shows what rounding can do to them.
-LEAST_NORMALISED = 3
 
 
 def _require(holds: object) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from opgauge.ops.domains import Between, Coordinates, DistinctIndex, Domain, Index, Positive
-from opgauge.ops.rule import Accuracy, Named, Rule
+from opgauge.ops.rule import LEAST_NORMALISED, Accuracy, Named, Rule
 
 _EXACT = """
     Abs BitCast Cast CastLike Ceil CenterCropPad Clip Compress Concat Constant ConstantOfShape DepthToSpace Expand
@@ -72,6 +72,7 @@ _VALUES: dict[str, Callable[[Named], Mapping[str, Domain]]] = {
 }
 
 _RULES = {
+    "LayerNormalization": Rule(is_searchable=lambda a: math.prod(a.X.shape[a.axis :]) >= LEAST_NORMALISED),
     **dict.fromkeys(_EXACT.split(), Rule(accuracy=Accuracy.EXACT)),
     **dict.fromkeys(_SUMS.split(), Rule(accuracy=Accuracy.SUM)),
     **dict.fromkeys(_POINTWISE.split(), Rule(terms=lambda _: 1)),
