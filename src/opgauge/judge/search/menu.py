@@ -62,15 +62,20 @@ def _accepted(base: Base, options: Iterable[Option]) -> list[Option]:
     ]
 
 
+def _long_row_fills(fills: list[Option]) -> list[Option]:
+    """For each fill that needs a long row, its last option, which gives it to the most tensors."""
+    return list({option[0].value: option for option in fills if Trait.LONG_ROWS in option[0].value.traits}.values())
+
+
 def _long_rows(base: Base, fills: list[Option], longest: int) -> Iterator[Option]:
     """A dropped tail, a narrow accumulator or a masked block shows only with the right values on a long dimension."""
-    widest = {option[0].value: option for option in fills if Trait.LONG_ROWS in option[0].value.traits}
+    widest = _long_row_fills(fills)
     sizes = [size for size in tensors.LONG_SIZES if size <= longest]
     for dimension in base.dimensions:
         owners = {str(place.slot) for place in dimension.places}
         # A sum runs over a dimension that the outputs lack, so there its length matters most.
         for size in sizes if dimension.growth == 0 else sizes[1:2] or sizes:
-            for option in widest.values():
+            for option in widest:
                 if own := tuple(change for change in option if change.subject in owners):
                     yield tensors.resize(base, dimension, size), *own
 
@@ -146,8 +151,7 @@ def _as_recorded(base: Base, fills: list[Option]) -> Iterator[Option]:
     restored = (tensors.resize(base, longest, longest.recorded), *numbers)
     is_new = bool(numbers) or longest.recorded > LONGEST_UNKNOWN
     if is_new and longest.recorded <= base.reach.longest and base.accepts(base.build(restored)):
-        widest = {option[0].value: option for option in fills if Trait.LONG_ROWS in option[0].value.traits}
-        yield from ((*restored, *option) for option in widest.values())
+        yield from ((*restored, *option) for option in _long_row_fills(fills))
 
 
 def _flags_with_sizes(base: Base, arguments: list[Option]) -> Iterator[Option]:
