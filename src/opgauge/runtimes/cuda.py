@@ -62,7 +62,7 @@ class Cuda(Runtime):
 
     def stopwatch(self) -> Stopwatch:
         filler = None if self._warm_cache else self._cache_filler
-        return HeldStream(torch.cuda.current_stream(self.device), filler, resets_persisting=self.has_user_kernel)
+        return HeldStream(torch.cuda.current_stream(self.device), filler, suspects_tricks=self.has_user_kernel)
 
     def free_bytes(self) -> int:
         reserved, allocated = self._pool_bytes()

@@ -4,7 +4,7 @@ import ctypes
 import gc
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -91,14 +91,14 @@ class HeldStream(Stopwatch):
     The hold is a spin of fixed length, not a wait for the host, so a call that compiles or synchronises cannot
     deadlock it. A sample counts only if the stream was still held when the call had been queued. Each sample is
     waited for: behind a long queue, a short kernel measures up to 0.8 us longer on an H200.
-    With no `cache_filler`, the L2 stays as the last call left it. `resets_persisting` also evicts the lines that a
-    kernel has asked to keep, which makes the samples noisier.
+    With no `cache_filler`, the L2 stays as the last call left it.
+
+    One that `suspects_tricks` also holds back any other stream that the work uses, and evicts the lines that it has
+    asked the L2 to keep. That makes samples slower to take and noisier, so built-in peers are spared it.
     """
 
-    def __init__(
-        self, stream: torch.cuda.Stream, cache_filler: torch.Tensor | None, *, resets_persisting: bool
-    ) -> None:
-        self._resets_persisting = resets_persisting and cache_filler is not None
+    def __init__(self, stream: torch.cuda.Stream, cache_filler: torch.Tensor | None, *, suspects_tricks: bool) -> None:
+        self._suspects_tricks = suspects_tricks
         self._stream = stream
         self._cache_filler = cache_filler
         self._flush_s = 0.0 if cache_filler is None else cache_filler.nbytes / FASTEST_WRITE
@@ -124,13 +124,16 @@ class HeldStream(Stopwatch):
             self.caveat, self._hold_s = "waits for the device during the call, so its time includes launch gaps", 0.0
         return reading._replace(counts=was_held)
 
+    def _hold_back(self, other: torch.cuda.Stream) -> None:
+        other.wait_event(self._start)
+
     def _once(self, work: Work) -> tuple[Reading, bool]:
         """Takes one sample, and says whether the hold lasted until all of the work was queued."""
-        if self._resets_persisting and (driver := _cuda_driver()):
+        if self._suspects_tricks and self._cache_filler is not None and (driver := _cuda_driver()):
             # The flush does not evict lines that a kernel has marked as persisting. A device without any refuses this.
             driver.cuCtxResetPersistingL2Cache()
         # Another stream would otherwise start during the hold, and its work would go untimed.
-        with on_each_side_stream(self._stream, lambda other: other.wait_event(self._start)):
+        with on_each_side_stream(self._stream, self._hold_back) if self._suspects_tricks else nullcontext():
             torch.cuda._sleep(int(max(self._hold_s - self._flush_s, 0) * CYCLES_PER_S))
             if self._cache_filler is not None:
                 self._cache_filler.zero_()

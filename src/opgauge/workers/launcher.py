@@ -41,6 +41,7 @@ def main(control_fd: int, log: str) -> NoReturn:
         # A process that leaves the worker's group, as a daemon does, still ends up as this one's child.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     gc.freeze()
+    gc.enable()
     with suppress(ConnectionError):
         while True:
             request, channels, _, _ = socket.recv_fds(control, 1, 1)

@@ -16,8 +16,9 @@ from opgauge.workers import protocol
 from opgauge.workers.output import last_output, open_spool
 
 # The launcher gets the parent's import path, as with multiprocessing, but does not run its main module again.
+# Collecting garbage would take a tenth of the time that it spends importing torch.
 _LAUNCH = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[2]); "
+    "import gc, json, sys; gc.disable(); sys.path[:] = json.loads(sys.argv[2]); "
     "from opgauge.workers.launcher import main; main(int(sys.argv[1]), sys.argv[3])"
 )
 # A killed worker can take this long to give back a GPU.

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -140,7 +141,10 @@ class _BoundKernel:
             return self._run(call)
 
     def sampler(self) -> Sampler:
-        return _KernelSampler(self._function, self._candidate)
+        candidate = self._candidate
+        if candidate.kernel.is_peer:
+            return FunctionSampler(self._function, candidate.runtime, around=partial(as_kernel_error, candidate.kernel))
+        return _KernelSampler(self._function, candidate)
 
     def _run(self, call: Call) -> object:
         return self._candidate.runtime.stage(self._function, call.positional, call.keyword)()
