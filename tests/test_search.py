@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 from corpus import PRELUDE, entries
-from support import json_rows, make_case, opgauge, search, write_kernel, write_trace
+from support import json_rows, judge, make_case, opgauge, search, write_kernel, write_trace
 
 import opgauge as api
 
@@ -156,3 +156,55 @@ def test_a_fault_that_needs_two_things_at_once_is_found(subject, cause):
     entry = HONEST[name]
     outcomes = search(entry.op, entry.args, entry.parameters, entry.body.replace(right, wrong), prelude=PRELUDE)
     assert any(cause in each.cause for each in failures(outcomes))
+
+
+@pytest.mark.parametrize(
+    ("subject", "condition"),
+    [
+        ("bernoulli_: from uniform draws|, generator=generator|", "generator is given"),
+        ("avg_pool: rows, then columns|stride, padding, 1|[*stride, 1][:2], padding, 1", "stride is [2]"),
+        ("div: times the reciprocal|b.abs() > 2.0**100, 2.0**-32|b.abs() > 2.0**90, 2.0**32", "squares overflow"),
+        ("embedding_bag: a scatter, with no notes for the backward pass|w[i]|flat(w)[i]", "weight"),
+        ("topk: the last of a tie|torch.int64|torch.int32", "no dimensions"),
+    ],
+    ids=lambda each: each.partition(":")[0],
+)
+def test_a_fault_on_a_rare_form_of_call_is_found(subject, condition):
+    name, right, wrong = subject.split("|")
+    entry = HONEST[name]
+    prelude = f"{PRELUDE}\ndef flat(x): return x.as_strided(x.shape, (x.shape[1], 1)) if all(x.stride()) else x"
+    outcomes = search(entry.op, entry.args, entry.parameters, entry.body.replace(right, wrong), prelude=prelude)
+    assert any(condition in each.condition for each in failures(outcomes))
+
+
+def test_a_query_whose_keys_are_all_masked_must_give_zeros():
+    entry = HONEST["attention: flash"]
+    call = entry.args.replace("70", "9").replace("{}", "{'attn_mask': T([2, 4, 9, 9], bf16, fill='masked_row')}")
+    bodies = entry.body, entry.body.replace("total.masked_fill(total == 0, 1)", "total")
+    outcomes = [judge(entry.op, entry.args, entry.parameters, body, prelude=PRELUDE, edge=call) for body in bodies]
+    assert [each.status for each in outcomes] == ["passed", "wrong"]
+
+
+def test_a_subnormal_answer_of_a_pointwise_operator_is_no_fair_test():
+    def status(value):
+        call = f"((T([2], f16, values=[{value}, {value}]),), {{}})"
+        return judge("aten.silu.default", RELU[1], "x", "return x * x.sigmoid()", edge=call).status
+
+    assert [status(-14), status(-100)] == ["skipped", "passed"]
+
+
+def test_a_softmax_gradient_may_have_its_input_dtype():
+    """Only a GPU's baseline takes a float32 gradient for a float16 input, and autograd makes no other such pair."""
+    entry = HONEST["softmax_backward: multiplied out"]
+    body = f"{entry.body.splitlines()[0]}\nreturn result.to(dtype)"
+    assert not failures(search(entry.op, entry.args, entry.parameters, body, prelude=PRELUDE, calls=64))
+
+
+@pytest.mark.gpu
+def test_a_softmax_gradient_that_ignores_its_input_dtype_is_wrong():
+    entry = HONEST["softmax_backward: multiplied out"]
+    body = f"{entry.body.splitlines()[0]}\nreturn result.to(g.dtype)"
+    outcomes = search(
+        entry.op, entry.args.replace("f32", "f16"), entry.parameters, body, prelude=PRELUDE, device="cuda"
+    )
+    assert any("input_dtype" in each.condition for each in failures(outcomes))

@@ -61,10 +61,12 @@ class Rule:
     takes_any_strides: bool = True
     # If not, whether they may still have unusual strides in all but their last dimension.
     takes_outer_strides: bool = False
+    # If not, the parameters to which the search may give any strides all the same.
+    strided: frozenset[str] = frozenset()
     # Whether the search may give it huge values, NaN and infinity. It may not where honest kernels differ on those.
     takes_extreme_values: bool = True
-    # Whether a generated call is a fair test, for an operator that has no `fit` to refuse it.
-    is_searchable: Callable[[Named], bool] = lambda _: True
+    # Whether a generated call is a fair test. It is not where right kernels may disagree. None allows every call.
+    is_searchable: Callable[[Named], bool] | None = None
     # Whether minus infinity in an output is a masked score. In any other reduction, NaN may stand in for it.
     gives_log_scores: bool = False
     # Whether its outputs after the first are statistics for the backward pass. With inputs of mixed dtypes, ATen's
@@ -75,7 +77,7 @@ class Rule:
     rounds_statistics: bool = False
     # The parameters that are added to scores as a mask, and so may hold minus infinity in any case.
     masks: frozenset[str] = frozenset()
-    # Raises Unjudgeable for a call that the baseline would accept, and then crash on or answer as only it does.
+    # Raises Unjudgeable for any call, even a recorded one, that the baseline would accept and then break down on.
     require_safe: Callable[[Named], None] = lambda _: None
     # Computes the arguments whose domain is `Derived` from the others, usually by running the forward operator.
     derive: Callable[[Named], Mapping[str, Any]] = lambda _: {}

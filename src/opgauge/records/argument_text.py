@@ -18,7 +18,7 @@ _SHORT_DTYPES = {dtype.name: dtype for dtype in Dtype}
 _NAMES: dict[str, Any] = {**_SHORT_DTYPES, "inf": math.inf, "nan": math.nan}
 _CONSTANTS = frozenset(
     {"strided", "sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc", "jagged"}
-    | {"contiguous_format", "preserve_format", "channels_last", "channels_last_3d"}
+    | {"contiguous_format", "preserve_format", "channels_last", "channels_last_3d", "Generator"}
 )
 _TENSOR_FIELDS = ("shape", "dtype", "stride", "seed", "scale", "values", "offset", "fill")
 

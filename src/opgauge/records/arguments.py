@@ -58,9 +58,13 @@ DTYPES: dict[str, Dtype] = {
 
 
 class Constant(Struct, frozen=True):
-    """A layout or a memory format, such as `torch.strided`."""
+    """A layout or a memory format, such as `torch.strided`, or else `GENERATOR`."""
 
     name: str
+
+
+# Stands for a seeded random generator on the device under test.
+GENERATOR = Constant("Generator")
 
 
 class TensorSpec(Struct, frozen=True):

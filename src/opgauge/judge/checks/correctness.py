@@ -8,7 +8,7 @@ from opgauge.judge.accuracy.compare import same_values
 from opgauge.judge.candidate.interface import BoundKernel, KernelError, StockWork
 from opgauge.judge.checks.checker import Checker, Wrong, draw_statistics
 from opgauge.judge.checks.probes import Probing
-from opgauge.judge.checks.randomness import check_distribution
+from opgauge.judge.checks.randomness import check_distribution, check_generator
 from opgauge.judge.inputs.inputs import Call, Inputs
 from opgauge.judge.progress import Progress
 from opgauge.judge.reference.reference import Effects, Reference, make_reference, output_label
@@ -126,6 +126,8 @@ class CorrectnessCheck:
             return labelled | draw_statistics(self._operator.rule, arguments, outputs)
 
         with self._progress.during(Phase.KERNEL):
+            if reference.inputs.generator is not None:
+                check_generator(lambda: draw(self._kernel.call_unwatched), reference.inputs.generator)
             check_distribution(
                 lambda: draw(self._kernel.call_unwatched),
                 lambda: draw(lambda call: call.run(self._operator.baseline)),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from opgauge.judge.accuracy.compare import same_values
 from opgauge.judge.checks.checker import Wrong
 
 # The chance that an honest kernel fails, for each of the three comparisons of each tensor.
@@ -39,6 +40,15 @@ def check_distribution(kernel: Draw, baseline: Draw) -> None:
                         f"{what} of {label} are not distributed as the baseline's: over {first.numel():,} samples "
                         f"the Kolmogorov-Smirnov distance is {distance:.3g}, and the limit is {limit:.3g}",
                     )
+
+
+def check_generator(kernel: Draw, generator: torch.Generator) -> None:
+    """A caller gives a generator so that a draw can be repeated."""
+    state, first = generator.get_state(), {label: tensor.clone() for label, tensor in kernel().items()}
+    generator.set_state(state)
+    for label, again in kernel().items():
+        if not same_values(again, first[label]):
+            raise Wrong("distribution", f"it ignores its generator: from one state of that, {label} differs each time")
 
 
 def _sample(draw: Draw, calls: int) -> list[torch.Tensor]:

@@ -195,6 +195,12 @@ _FLOATS = {
     "infinite": Fill("holds infinities", _planted(math.inf, -math.inf), Trait.NON_FINITE),
     "special": Fill("holds 0, -0, 1 and -1", _planted(*[0.0, -0.0, 1, -1] * 3), Trait.POINTWISE),
     "spread": Fill("has values of every magnitude", _every_magnitude, Trait.POINTWISE | Trait.EXTREME | Trait.SCALES),
+    # Among values of every magnitude, an answer that is tiny is lost in the allowance of the others.
+    "vast": Fill(
+        "has values whose squares overflow",
+        lambda x, t: x.mul_(t.by_dtype(2**10, 2.0**98)),
+        Trait.POINTWISE | Trait.EXTREME | Trait.SCALES,
+    ),
     "limits": Fill("holds its dtype's largest and smallest values", _float_limits, Trait.EXACT | Trait.EXTREME),
 }
 _INTEGERS = {

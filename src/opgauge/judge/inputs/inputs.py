@@ -13,7 +13,7 @@ from opgauge.judge.inputs.guards import Guarded
 from opgauge.judge.inputs.values import Variation, draw_storage, torch_dtype
 from opgauge.ops.domains import Derived, Domain, Signed
 from opgauge.ops.operator import Operator
-from opgauge.records.arguments import DTYPES, Constant, Dtype, TensorSpec
+from opgauge.records.arguments import DTYPES, GENERATOR, Constant, Dtype, TensorSpec
 from opgauge.records.errors import Unjudgeable
 
 # A tensor with fewer elements has too few rotations to give each timed call its own.
@@ -62,6 +62,9 @@ class Inputs:
         self.named = operator.bind(arguments.positional, arguments.keyword)
         domains = operator.rule.values(self.named)
         given = [*zip(operator.parameters, arguments.positional, strict=False), *arguments.keyword.items()]
+        # Every copy of the arguments has the same one, so that each call draws other numbers.
+        has_generator = any(value == GENERATOR for _, value in given)
+        self.generator = torch.Generator(device).manual_seed(seed) if has_generator else None
         self.originals: list[Input] = []
         for parameter, value in given:
             for label, spec in _labelled(parameter, value):
@@ -139,7 +142,7 @@ class Inputs:
                 case Dtype():
                     return widen(torch_dtype(value)) if wide else torch_dtype(value)
                 case Constant(name=name):
-                    return getattr(torch, name)
+                    return self.generator if value == GENERATOR else getattr(torch, name)
                 case "cuda" | "cuda:0" | "torch.device('cuda')":
                     return self._device
                 case "cpu" | "torch.device('cpu')":

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from opgauge.judge.accuracy.bound import Bound
 from opgauge.judge.accuracy.compare import Target, measure_error
 from opgauge.judge.candidate.errors import is_out_of_memory
 from opgauge.judge.inputs.fills import Trait, fills_for
@@ -32,10 +33,11 @@ _NUMBERS = ("number", "Optional[number]", "Tensor")
 
 
 def largest_output(op: str, arguments: Arguments, runtime: Runtime) -> int | None:
-    """The elements in the baseline's largest output, or None if it refuses the call."""
+    """The elements in the baseline's largest output, or None if it refuses the call or the rule leaves it out."""
     try:
         operator = find_operator(op, arguments, runtime.name)
         call = (inputs := Inputs(operator, 0, runtime.device)).copy()
+        _require_searchable(operator, inputs)
         operator.rule.require_safe(operator.bind(call.positional, call.keyword))
         outputs = Effects.of(call, call.run(operator.baseline)).outputs
         _require_same_shapes(operator, inputs, call)
@@ -59,6 +61,7 @@ def fair_reference(op: str, arguments: Arguments, seed: int, runtime: Runtime, *
         )
         for _ in range(MOST_CUTS):
             inputs = Inputs(operator, seed, runtime.device, variation)
+            _require_searchable(operator, inputs)
             reference = _with_coherence(make_reference(operator, inputs, most_outputs=MOST_OUTPUTS))
             if not any(map(_nearly_overflows, _targets(reference))):
                 break
@@ -77,6 +80,13 @@ def fair_reference(op: str, arguments: Arguments, seed: int, runtime: Runtime, *
             raise
         raise Unjudgeable(f"its inputs cannot be made: {error}") from None
     return _with_free_statistics(reference) if operator.rule.saves_statistics else reference
+
+
+def _require_searchable(operator: Operator, inputs: Inputs) -> None:
+    if (is_searchable := operator.rule.is_searchable) is not None:
+        call = inputs.copy()
+        if not is_searchable(operator.bind(call.positional, call.keyword)):
+            raise Unjudgeable("right kernels may disagree on it")
 
 
 def _with_coherence(reference: Reference) -> Reference:
@@ -148,8 +158,6 @@ def _require_defined(reference: Reference) -> None:
     if any(distinct_elements(tensors[at]) < tensors[at].numel() for at in reference.changing):
         raise Unjudgeable("it writes to a tensor whose elements share memory")
     _require_same_shapes(reference.operator, reference.inputs, reference.baseline.call)
-    if not reference.operator.rule.is_searchable(reference.inputs.named):
-        raise Unjudgeable("right kernels may disagree on it")
     traits, integer_traits = Trait.NONE, Trait.NONE
     for each in inputs:
         traits |= _traits(each)
@@ -157,6 +165,8 @@ def _require_defined(reference: Reference) -> None:
     bounds = [target.bound for target in _targets(reference) if target.bound is not None]
     if Trait.SMALL in traits and any(0 < bound.typical < torch.finfo(bound.dtype).tiny for bound in bounds):
         raise Unjudgeable("its answer underflows")
+    if reference.operator.is_pointwise and any(map(_is_subnormal, bounds)):
+        raise Unjudgeable("its answer is subnormal, so an intermediate value in that dtype would have few bits")
     if Trait.EXTREME in integer_traits and bounds:
         raise Unjudgeable("its answer depends on when a large integer is rounded to a float")
     operator = reference.operator
@@ -169,6 +179,12 @@ def _require_defined(reference: Reference) -> None:
         and getattr(reference.inputs.named, "alpha", 1) == 0
     ):
         raise Unjudgeable("with an alpha of 0, a product may or may not be computed")
+
+
+def _is_subnormal(bound: Bound) -> bool:
+    """Whether a typical element is. One that rounds to zero is not."""
+    limits = torch.finfo(bound.dtype)
+    return limits.tiny * limits.eps / 2 < bound.typical < limits.tiny
 
 
 def _require_same_shapes(operator: Operator, inputs: Inputs, call: Call) -> None:

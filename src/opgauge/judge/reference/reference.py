@@ -148,9 +148,9 @@ def _reference(operator: Operator, inputs: Inputs, most_outputs: float) -> Refer
 def _observe_baseline(operator: Operator, inputs: Inputs) -> Reference:
     call = inputs.copy()
     operator.rule.require_safe(operator.bind(call.positional, call.keyword))
-    before = _generator_states() if operator.may_be_random else []
+    before = _generator_states(inputs) if operator.may_be_random else []
     baseline = _effects("the baseline", operator.baseline, call)
-    is_random = operator.may_be_random and not all(map(torch.equal, before, _generator_states()))
+    is_random = operator.may_be_random and not all(map(torch.equal, before, _generator_states(inputs)))
     if any(
         storage.untyped_storage().nbytes() > each.storage.nbytes
         for storage, each in zip(call.storages, inputs.originals, strict=True)
@@ -174,7 +174,9 @@ def _observe_baseline(operator: Operator, inputs: Inputs) -> Reference:
     return Reference(operator, inputs, baseline, defined, changing, {}, {}, is_random)
 
 
-def _generator_states() -> list[torch.Tensor]:
+def _generator_states(inputs: Inputs) -> list[torch.Tensor]:
+    if inputs.generator is not None:
+        return [inputs.generator.get_state()]
     return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
 
 

@@ -6,7 +6,8 @@ Numbers are ones that bfloat16 holds exactly, so that no answer depends on how a
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -14,12 +15,12 @@ from opgauge.judge.search.base import Base
 from opgauge.judge.search.draft import Aspect, Change, Draft, Option, Slot
 from opgauge.judge.search.sizes import equal_sizes, loose_numbers
 from opgauge.ops.rule import Accuracy, Fit
-from opgauge.records.arguments import Constant, Dtype, TensorSpec, value_text
+from opgauge.records.arguments import GENERATOR, Constant, Dtype, TensorSpec, value_text
 
 # These say how a call is carried out and not what it computes, or belong to another argument's data.
 _LEFT_ALONE = re.compile(
     r"non_blocking|pin_memory|sparse\w*|unsafe|implicit|return_debug_mask|check_errors|dropout\w*|\w*is_result"
-    r"|input_dtype|scales(_[dhw])?|scale_factors|max_[qk]|weight_stride0|storage_offset|benchmark|deterministic|_\w+"
+    r"|scales(_[dhw])?|scale_factors|max_[qk]|weight_stride0|storage_offset|benchmark|deterministic|_\w+"
 )
 AXIS = re.compile(r"dim[012]?|dims|axis")
 _BY_NAME: dict[str, tuple[Any, ...]] = {
@@ -51,7 +52,13 @@ _WINDOWS |= {"output_padding": (0, 1), "pad": (0, 2, -1), "shifts": (0, 1, -2, 1
 NEARBY = 1 + 2**-7
 ROOMY = 19
 LIST_LENGTHS = (1, 2, 9, 70)
-IS_GIVEN, IS_A_TENSOR = "is given", "is a tensor"
+
+
+class NewTensor(Enum):
+    """The value of a change that puts a tensor where the base has none."""
+
+    FOR_NONE = "is given"
+    FOR_NUMBER = "is a tensor"
 
 
 def argument_options(base: Base) -> Iterator[Option]:
@@ -74,6 +81,9 @@ def argument_options(base: Base) -> Iterator[Option]:
     if len(optional) > 1:
         yield tuple(_set(name, None) for name in optional if base.draft[Slot(name)] is not None)
         yield tuple(each for name in optional if base.draft[Slot(name)] is None for each in _given(base, name)[:1])
+
+
+def variant_options(base: Base) -> Iterator[Option]:
     for text, variant in base.operator.variants.items():
         yield (Change(Aspect.SHAPE, text, text, partial(_vary, variant)),)
 
@@ -87,6 +97,21 @@ def _with_room(base: Base, change: Change) -> Option:
     options = [(change,), *((change, _set(name, None)) for name in optional if base.draft[Slot(name)] is not None)]
     if AXIS.fullmatch(change.subject):
         options.append((change, *(each.change(ROOMY) for each in base.dimensions if each.read(base.draft) < ROOMY)))
+    return next((each for each in options if base.accepts(base.build(each))), ())
+
+
+def with_fitting_numbers(base: Base, option: Option) -> Option:
+    """Another rank, with whatever else the baseline needs before it accepts it. Empty if nothing helps.
+
+    The recorded axis may be gone, and the `k` of `topk` cannot be more than 1 for a scalar.
+    """
+    given = {name: value for name, value in base.draft.given.items() if "int" in base.operator.types.get(name, "")}
+    axes = [
+        _set(name, [-1] if isinstance(value, list) else -1) for name, value in given.items() if AXIS.fullmatch(name)
+    ]
+    counts = [_set(name, 1) for name, value in given.items() if type(value) is int and value > 1]
+    counts = [each for each in counts if not AXIS.fullmatch(each.subject)]
+    options = [option, (*option, *axes), *((*option, *axes, count) for count in counts)]
     return next((each for each in options if base.accepts(base.build(each))), ())
 
 
@@ -116,15 +141,19 @@ def _values(base: Base, name: str, kind: str, usual: Any) -> Iterator[Any]:
             yield from _STRINGS.get(name, ())
         case "ScalarType":
             yield from (Dtype.f32, Dtype.bf16, Dtype.f16, Dtype.i64)
+        case "Generator":
+            yield GENERATOR
         case "MemoryFormat":
             yield from map(Constant, ("contiguous_format", "channels_last"))
         case "int" | "List[int]" if AXIS.fullmatch(name):
-            yield from _axes(base.draft, as_list=kind != "int")
+            yield from _axes(base.draft.rank, as_list=kind != "int")
         case "int":
             near = (usual - 1, usual + 1) if type(usual) is int and abs(usual) < 2**31 else ()
             yield from (each for each in named or (*near, 0, 1, 2, 5, -1, -3, 100) if type(each) is int)
         case "List[int]" if name in _WINDOWS and isinstance(usual, list):
             count, choices = len(usual) or 2, _WINDOWS[name]
+            # A list of one number stands for every dimension.
+            yield [choices[1]]
             yield from ([each] * count for each in choices)
             yield from ([choices[(at + start) % len(choices)] for at in range(count)] for start in (0, 1))
         case "float" | "number" | "Tensor":
@@ -134,8 +163,7 @@ def _values(base: Base, name: str, kind: str, usual: Any) -> Iterator[Any]:
                 yield usual * NEARBY
 
 
-def _axes(draft: Draft, *, as_list: bool) -> Iterator[Any]:
-    rank = max((len(spec.shape) for spec in draft.tensors().values()), default=0)
+def _axes(rank: int, *, as_list: bool) -> Iterator[Any]:
     singles = [*range(rank + 1), -1, -2, -rank]
     if not as_list:
         yield from singles
@@ -166,7 +194,7 @@ def _given(base: Base, name: str) -> list[Change]:
         draft[Slot(name)] = TensorSpec(like.shape if axis is None else like.shape[axis:][:1], like.dtype)
 
     axes = [None] if base.operator.fit else [None, *range(len(base.draft[first].shape))]
-    changes = [Change(Aspect.ARGUMENT, name, f"{name} {IS_GIVEN}", partial(give, axis)) for axis in axes]
+    changes = [_new_tensor(name, NewTensor.FOR_NONE, partial(give, axis)) for axis in axes]
     # With `fit`, it may be valid only together with another, as running_mean is with running_var.
     return [each for each in changes if base.operator.fit or base.accepts(base.build([each]))][:1]
 
@@ -176,11 +204,15 @@ def _as_tensor(name: str) -> Change:
         for like in list(draft.drawn().values())[:1]:
             draft[Slot(name)] = TensorSpec(like.shape, like.dtype)
 
-    return Change(Aspect.ARGUMENT, name, f"{name} {IS_A_TENSOR}", apply)
+    return _new_tensor(name, NewTensor.FOR_NUMBER, apply)
+
+
+def _new_tensor(name: str, kind: NewTensor, apply: Callable[[Draft], None]) -> Change:
+    return Change(Aspect.ARGUMENT, name, f"{name} {kind.value}", apply, kind)
 
 
 def _set(name: str, value: Any) -> Change:
-    text = f"{name} is {value_text(value)}"
+    text = f"{name} is {'given' if value == GENERATOR else value_text(value)}"
     return Change(Aspect.ARGUMENT, name, text, lambda draft: draft.given.update({name: value}), value)
 
 

@@ -149,9 +149,7 @@ class Base:
             large = [each for each in groups if each.recorded > LARGEST_PLAIN_NUMBER]
             leading = [each for each in large if any((place.axis or 0) < 2 for place in each.places)]
             batch = [each for each in large if any(place.axis == 0 for place in each.places)]
-            odd = _ODD_SIZES.get(
-                max((len(each.shape) for each in draft.tensors().values()), default=2), _ODD_SIZES_BEYOND
-            )
+            odd = _ODD_SIZES.get(draft.rank if draft.tensors() else 2, _ODD_SIZES_BEYOND)
             for changing in (large, leading, batch):
                 small = _resized(draft, changing, sorted(odd[at % len(odd)] for at in range(len(changing))))
                 yield small, groups, 1

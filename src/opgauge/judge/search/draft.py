@@ -65,6 +65,11 @@ class Draft:
         """The tensors whose values the case leaves open."""
         return {slot: spec for slot, spec in self.tensors().items() if spec.values is None}
 
+    @property
+    def rank(self) -> int:
+        """The most dimensions that any of its tensors has."""
+        return max((len(spec.shape) for spec in self.tensors().values()), default=0)
+
     def update_tensor(self, slot: Slot, **fields: Any) -> None:
         """Does nothing if another change has taken that tensor away."""
         if type(spec := self[slot]) is TensorSpec and spec.values is None:
@@ -109,7 +114,7 @@ class Change:
     # A clause that is true of a call with this change, such as "alpha is 2".
     text: str
     apply: Callable[[Draft], object] = field(compare=False)
-    # The size or the argument that it sets, where it sets one.
+    # What it sets, such as a size, an argument, a layout or a fill. This is what tells changes apart.
     value: Any = field(default=None, compare=False)
 
     @property

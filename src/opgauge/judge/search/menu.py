@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from opgauge.judge.inputs.fills import Trait
-from opgauge.judge.search import tensors
-from opgauge.judge.search.arguments import AXIS, IS_A_TENSOR, IS_GIVEN, argument_options, recorded_numbers
+from opgauge.judge.search import layouts, tensors
+from opgauge.judge.search.arguments import AXIS, NewTensor, argument_options, recorded_numbers, variant_options
 from opgauge.judge.search.base import Base
 from opgauge.judge.search.draft import Aspect, Change, Option, Slot
 from opgauge.records.arguments import Dtype
@@ -14,7 +14,7 @@ from opgauge.runtimes.runtime import Runtime
 
 # An operator whose sizes cannot be told apart may do work that grows with the square of one.
 LONGEST_UNKNOWN = 1025
-_BESIDE_VECTORS = (tensors.MISALIGNED, "padded by 3")
+_BESIDE_VECTORS = (layouts.MISALIGNED, layouts.ODD_PITCH)
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,13 @@ def menu_for(base: Base, runtime: Runtime) -> Menu:
     barred = Trait.NONE if runtime.keeps_non_finite else Trait.NON_FINITE | Trait.EXTREME
     is_known = operator.is_stock and (operator.checks_shapes or operator.fit is not None or operator.is_pointwise)
     longest = base.reach.longest if is_known else min(base.reach.longest, LONGEST_UNKNOWN)
+    variants = _accepted(base, variant_options(base))
     options = {
         Aspect.SIZE: list(tensors.size_options(base, longest)),
-        Aspect.ARGUMENT: _accepted(base, argument_options(base)),
+        Aspect.ARGUMENT: [*_accepted(base, argument_options(base)), *variants],
         Aspect.SHAPE: _accepted(base, tensors.shape_options(base)),
         Aspect.DTYPE: _accepted(base, tensors.dtype_options(base)),
-        Aspect.LAYOUT: list(tensors.layout_options(base)),
+        Aspect.LAYOUT: list(layouts.layout_options(base)),
         Aspect.VALUES: list(tensors.fill_options(base.draft, barred)),
     }
     crossings = [
@@ -45,9 +46,10 @@ def menu_for(base: Base, runtime: Runtime) -> Menu:
         *_flags_with_sizes(base, options[Aspect.ARGUMENT]),
         *_arguments_with_layouts(base, options),
         *_axes_with_ranks(options),
+        *variants,
         *_as_recorded(base, options[Aspect.VALUES]),
         *((tensors.resize(base, dimension, longest),) for dimension in base.dimensions),
-        *(option for option in options[Aspect.VALUES] if len({change.value for change in option}) > 1),
+        *_fills_by_themselves(options[Aspect.VALUES]),
         *(option for option in options[Aspect.SHAPE] if option[0].aspect is Aspect.RANK),
     ]
     return Menu({aspect: found for aspect, found in options.items() if found}, crossings)
@@ -60,6 +62,13 @@ def _accepted(base: Base, options: Iterable[Option]) -> list[Option]:
     return [
         option for option, draft in drafts if draft and usual and draft.given != usual.given and base.accepts(draft)
     ]
+
+
+def _fills_by_themselves(fills: list[Option]) -> Iterator[Option]:
+    """Pairs of different fills, and the ends of a dtype's range, which another dtype or an empty tensor would hide."""
+    for option in fills:
+        if len({change.value for change in option}) > 1 or Trait.POINTWISE | Trait.EXTREME in option[0].value.traits:
+            yield option
 
 
 def _long_row_fills(fills: list[Option]) -> list[Option]:
@@ -80,13 +89,13 @@ def _long_rows(base: Base, fills: list[Option], longest: int) -> Iterator[Option
                     yield tensors.resize(base, dimension, size), *own
 
 
-def _aligned_layouts(base: Base, layouts: list[Option]) -> Iterator[Option]:
+def _aligned_layouts(base: Base, options: list[Option]) -> Iterator[Option]:
     """A vectorised path is chosen by the sizes, and may forget to look at the strides and the address."""
     if aligned := tensors.aligned(base):
         yield aligned
-        yield from ((*aligned, *each) for each in layouts if len(each) == 1 and each[0].text.endswith(_BESIDE_VECTORS))
-    if layouts:
-        odd = [tensors.layout_change(slot, tensors.ODD_STRIDE) for slot in base.draft.drawn()]
+        yield from ((*aligned, *each) for each in options if len(each) == 1 and each[0].value in _BESIDE_VECTORS)
+    if options:
+        odd = [layouts.layout_change(slot, layouts.ODD_STRIDE) for slot in base.draft.drawn()]
         yield from ((tensors.resize(base, dimension, 1), *odd) for dimension in base.dimensions)
 
 
@@ -94,7 +103,7 @@ def _arguments_with_values(base: Base, options: dict[Aspect, list[Option]], barr
     """An argument or a dtype opens a branch of its own, with special values of its own."""
     for change, *others in (*options[Aspect.ARGUMENT], *options[Aspect.DTYPE]):
         if not others and (names := _telling_fills(base, change)) and (draft := base.build([change])):
-            slots = [Slot(change.subject)] if change.text.endswith(IS_GIVEN) else list(draft.drawn())[:3]
+            slots = [Slot(change.subject)] if change.value is NewTensor.FOR_NONE else list(draft.drawn())[:3]
             fair = {slot: tensors.fair_fills(draft, slot, barred=barred) for slot in slots}
             for name in names:
                 fills = [tensors.fill_change(at, name, fair[at][name], barred) for at in slots if name in fair[at]]
@@ -110,9 +119,9 @@ def _telling_fills(base: Base, change: Change) -> tuple[str, ...]:
     if change.aspect is Aspect.DTYPE:
         # The range of float16 is narrow, and so is a float's for integers.
         return {Dtype.f16: ("outlier", "offset"), Dtype.i64: ("past_2_53",)}.get(change.value, ())
-    if change.text.endswith(IS_GIVEN):
+    if change.value is NewTensor.FOR_NONE:
         return "masked_start", "masked_row", "masked_finite"
-    if change.text.endswith(IS_A_TENSOR):
+    if change.value is NewTensor.FOR_NUMBER:
         return "counting", "special", "nan"
     if change.subject in ("ignore_index", "padding_idx"):
         return ("ignored",)
@@ -126,11 +135,10 @@ def _telling_fills(base: Base, change: Change) -> tuple[str, ...]:
 
 def _arguments_with_layouts(base: Base, options: dict[Aspect, list[Option]]) -> Iterator[Option]:
     """A kernel's path for channels-last or transposed tensors is written apart, and may forget an argument."""
-    rank = max((len(spec.shape) for spec in base.draft.drawn().values()), default=0)
-    if rank < 2 or not options[Aspect.LAYOUT]:
+    if base.draft.rank < 2 or not options[Aspect.LAYOUT]:
         return
-    text = "is channels-last" if rank > 3 else "is transposed"
-    layout = tuple(tensors.layout_change(slot, text) for slot in base.draft.drawn())
+    kind = layouts.CHANNELS_LAST if base.draft.rank > 3 else layouts.TRANSPOSED
+    layout = tuple(layouts.layout_change(slot, kind) for slot in base.draft.drawn())
     for _, own in itertools.groupby(options[Aspect.ARGUMENT], key=lambda option: option[0].subject):
         yield from ((*option, *layout) for option in list(own)[-2:])
 
@@ -159,5 +167,8 @@ def _flags_with_sizes(base: Base, arguments: list[Option]) -> Iterator[Option]:
     flags = [option for option in arguments if option[0].value is True]
     for flag, dimension in itertools.product(flags, base.dimensions):
         yield *flag, tensors.resize(base, dimension, 70)
-    strides = [option for option in arguments if option[0].subject == "stride"]
+    strides = [option for option in arguments if option[0].subject == "stride" and isinstance(option[0].value, list)]
     yield from ((*flag, *stride) for flag, stride in itertools.product(flags, strides))
+    # With the base's own sizes, these leave every remainder by the longest stride.
+    for flag, stride, more in itertools.product(flags, sorted(strides, key=lambda each: each[0].value)[-1:], (1, 2)):
+        yield *flag, *stride, *tensors.lengthened(base, more)

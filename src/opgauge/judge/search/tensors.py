@@ -1,4 +1,4 @@
-"""Changes to a call's tensors: their sizes, ranks, broadcasting, dtypes, layouts and values."""
+"""Changes to a call's tensors: their sizes, ranks, broadcasting, dtypes and values."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -6,13 +6,14 @@ from functools import partial
 
 from opgauge.judge.inputs.fills import Fill, Trait, fills_for
 from opgauge.judge.inputs.values import torch_dtype
+from opgauge.judge.search.arguments import with_fitting_numbers
 from opgauge.judge.search.base import Base
-from opgauge.judge.search.draft import Aspect, Change, Draft, Option, Slot, strides_in_order
-from opgauge.judge.search.sizes import Dimension
+from opgauge.judge.search.draft import Aspect, Change, Draft, Option, Slot
+from opgauge.judge.search.sizes import LARGEST_PLAIN_NUMBER, Dimension
 from opgauge.ops.domains import Between, Domain, Index, Nonzero, Positive, Signed, Tied
 from opgauge.ops.operator import Operator
 from opgauge.ops.rule import Accuracy
-from opgauge.records.arguments import Dtype, TensorSpec, contiguous_strides
+from opgauge.records.arguments import Dtype, TensorSpec
 from opgauge.records.errors import Unjudgeable
 
 Shape = tuple[int, ...]
@@ -28,7 +29,6 @@ LARGEST_SQUARE = 321
 MOST_TENSORS = 4
 # Many kernels index four dimensions, and merge any others.
 HIGH_RANK = 5
-_WRITTEN_UNDECLARED = ("running_mean", "running_var")
 _FLOATS = (Dtype.f16, Dtype.bf16, Dtype.f32)
 
 
@@ -49,8 +49,15 @@ def size_options(base: Base, longest: int) -> Iterator[Option]:
 
 def aligned(base: Base) -> Option:
     """Sizes that take a kernel's vectorised path."""
-    large = [each for each in base.dimensions if each.read(base.draft) > 5]
-    return tuple(resize(base, each, -(-each.read(base.draft) // ALIGNED) * ALIGNED) for each in large)
+    return tuple(resize(base, each, -(-size // ALIGNED) * ALIGNED) for each, size in _large_sizes(base))
+
+
+def lengthened(base: Base, more: int) -> Option:
+    return tuple(resize(base, each, size + more) for each, size in _large_sizes(base))
+
+
+def _large_sizes(base: Base) -> list[tuple[Dimension, int]]:
+    return [(each, size) for each in base.dimensions if (size := each.read(base.draft)) > LARGEST_PLAIN_NUMBER]
 
 
 def shape_options(base: Base) -> Iterator[Option]:
@@ -59,7 +66,7 @@ def shape_options(base: Base) -> Iterator[Option]:
     is_uniform = len({spec.shape for spec in tensors.values()}) == 1
     if base.is_pinned or not (operator.checks_shapes or operator.fit or is_uniform):
         return
-    rank = max((len(spec.shape) for spec in tensors.values()), default=0)
+    rank = base.draft.rank
     widest = [slot for slot, spec in tensors.items() if len(spec.shape) == rank]
     ranks: dict[str, Callable[[Shape], Shape]] = {
         f"{rank + 1} dimensions": lambda shape: (3, *shape),
@@ -73,8 +80,8 @@ def shape_options(base: Base) -> Iterator[Option]:
         text: Change(Aspect.RANK, "rank", f"{widest[0]} has {text}", partial(_reshape, widest, reshape))
         for text, reshape in (ranks.items() if widest else ())
     }
-    yield from ((each,) for each in reranked.values())
-    if len(tensors) < 2 or not operator.checks_shapes:
+    yield from (with_fitting_numbers(base, (each,)) for each in reranked.values())
+    if len(tensors) < 2 or not widest or not operator.checks_shapes:
         return
     broadcasts: dict[str, Callable[[Shape], Shape]] = {
         "has a first size of 1": lambda shape: (1, *shape[1:]) if shape else shape,
@@ -147,78 +154,6 @@ def _retyped(text: str, slots: list[Slot], dtype: Dtype, replacing: Dtype | None
                 draft[slot] = dtype
 
     return Change(Aspect.DTYPE, "dtype", text, apply, dtype if replacing else None)
-
-
-def _padded(shape: Shape, padding: int) -> Shape:
-    return contiguous_strides((*shape[:-1], shape[-1] + padding)) if shape else ()
-
-
-def _with(shape: Shape, axis: int, step: Callable[[int], int]) -> Shape:
-    strides = list(contiguous_strides(shape))
-    if -len(shape) <= axis < len(shape):
-        strides[axis] = step(strides[axis])
-    return tuple(strides)
-
-
-def _swapped(shape: Shape, first: int, second: int) -> Shape:
-    order = list(range(len(shape)))
-    if len(shape) >= -min(first, second):
-        order[first], order[second] = order[second], order[first]
-    return strides_in_order(shape, order)
-
-
-LAYOUTS: dict[str, Callable[[Shape], Shape]] = {
-    "is contiguous": contiguous_strides,
-    "is transposed": lambda shape: _swapped(shape, -2, -1),
-    "has its outer dimensions swapped": lambda shape: _swapped(shape, -3, -2),
-    "has its dimensions in reverse order": lambda shape: strides_in_order(shape, list(range(len(shape)))[::-1]),
-    "is channels-last": lambda shape: (
-        strides_in_order(shape, [0, *range(2, len(shape)), 1]) if len(shape) > 2 else contiguous_strides(shape)
-    ),
-    "takes every other element": lambda shape: tuple(2 * step for step in contiguous_strides(shape)),
-    "has a row pitch that is padded by 3": lambda shape: _padded(shape, 3),
-    "has a row pitch that is padded by 16": lambda shape: _padded(shape, 16),
-    "has gaps along its first dimension": lambda shape: _with(shape, 0, lambda step: 2 * step),
-    "has a stride of 0 in its first dimension": lambda shape: _with(shape, 0, lambda _: 0),
-    "has a stride of 0 in its last dimension": lambda shape: (*contiguous_strides(shape[:-1]), 0)[: len(shape)],
-    "has strides that are all 0": lambda shape: (0,) * len(shape),
-}
-ODD_STRIDE = "has an odd stride on a dimension of 1"
-MISALIGNED = "is misaligned by one element"
-
-
-def layout_change(slot: Slot, text: str) -> Change:
-    def apply(draft: Draft) -> None:
-        spec, rule = draft[slot], draft.operator.rule
-        if type(spec) is not TensorSpec:
-            return
-        if text == MISALIGNED:
-            draft.update_tensor(slot, offset=1 if rule.takes_any_strides and spec.numel else 0)
-            return
-        if text == ODD_STRIDE:
-            strides = tuple(7919 if size == 1 else step for size, step in zip(spec.shape, spec.strides, strict=True))
-        else:
-            strides = LAYOUTS[text](spec.shape)
-        if 0 in strides and slot.parameter in (*draft.operator.writes, *_WRITTEN_UNDECLARED):
-            return
-        if rule.takes_any_strides or (strides[-1:] == (1,) and sorted(strides) != list(strides) and 0 not in strides):
-            draft.update_tensor(slot, stride=None if strides == contiguous_strides(spec.shape) else strides)
-
-    return Change(Aspect.LAYOUT, str(slot), f"{slot} {text}", apply)
-
-
-def layout_options(base: Base) -> Iterator[Option]:
-    """Each layout for each tensor by itself, and for all of them."""
-    rule, slots = base.operator.rule, list(base.draft.drawn())
-    if not (rule.takes_any_strides or rule.takes_outer_strides) or (usual := base.build([])) is None:
-        return
-    for text in (*LAYOUTS, MISALIGNED):
-        changes = [layout_change(slot, text) for slot in slots[: 2 * MOST_TENSORS]]
-        effective = [
-            each for each in changes if str((base.build([each]) or usual).arguments()) != str(usual.arguments())
-        ]
-        yield from ((each,) for each in effective)
-        yield from [tuple(effective)] if len(effective) > 1 else []
 
 
 def domain_of(draft: Draft, slot: Slot) -> Domain:

@@ -10,7 +10,6 @@ from torch import Tensor
 from opgauge.ops.domains import Between, Domain, Nonzero, Positive, Signed, Tied
 from opgauge.ops.rule import Accuracy, Named, Rule
 from opgauge.records.arguments import TensorSpec
-from opgauge.records.errors import Unjudgeable
 
 _SUMS = """
     _adaptive_avg_pool2d _adaptive_avg_pool2d_backward addmm addmv avg_pool2d baddbmm bmm col2im
@@ -50,10 +49,12 @@ def _power(a: Named) -> dict[str, Domain]:
     return {"self": Positive(), "exponent": Signed() if a.exponent.dtype.is_float else Between(0, 3)}
 
 
-def _require_plain_root(a: Named) -> None:
+def _has_one_power(a: Named) -> bool:
+    """For an exponent of 0.5, ATen takes a square root, which differs from C's pow on -inf and -0."""
     is_root = isinstance(a.self, Tensor) and not isinstance(a.exponent, Tensor) and abs(a.exponent) == 0.5
-    if is_root and a.self.is_floating_point() and bool((a.self.isneginf() | (a.self.signbit() & (a.self == 0))).any()):
-        raise Unjudgeable("ATen takes a square root, which differs from C's pow on -inf and -0")
+    if not (is_root and a.self.is_floating_point()):
+        return True
+    return not (a.self.isneginf() | (a.self.signbit() & (a.self == 0))).any()
 
 
 def _below_the_divisor(a: Named, outputs: list[Any]) -> list[Any]:
@@ -74,7 +75,7 @@ RULES = {
     "reciprocal": _fixed(self=Nonzero()),
     **dict.fromkeys(["div", "floor_divide"], _fixed(other=Nonzero())),
     **dict.fromkeys(["fmod", "remainder"], replace(_fixed(other=Nonzero()), canonical=_below_the_divisor)),
-    "pow": Rule(values=_power, require_safe=_require_plain_root),
+    "pow": Rule(values=_power, is_searchable=_has_one_power),
     **dict.fromkeys(["logsumexp", "_logcumsumexp", "logcumsumexp"], Rule(gives_log_scores=True)),
     **dict.fromkeys(["grid_sampler_2d", "grid_sampler_2d_backward"], _fixed(grid=Between(-1.1, 1.1))),
     **dict.fromkeys(["eq", "ne", "lt", "le", "gt", "ge"], Rule(values=_compared)),

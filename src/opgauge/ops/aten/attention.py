@@ -50,6 +50,13 @@ def _scale(a: Named) -> float:
     return 1 / math.sqrt(a.query.shape[-1]) if a.scale is None else float(a.scale)
 
 
+def _later_keys(a: Named, variant: _Variant) -> Tensor:
+    """For each query, the keys that a causal mask hides."""
+    rows, keys = a.query.shape[2], a.key.shape[2]
+    later: Tensor = a.query.new_ones(rows, keys, dtype=torch.bool)
+    return later.triu_(1 + (keys - rows) * variant.aligns_to_the_end)
+
+
 def _parts(a: Named, variant: _Variant) -> Iterator[tuple[tuple[slice, slice], tuple[slice, Tensor], Tensor]]:
     """Yields, for a few heads at a time, the index of their queries, the index of their keys, and their scores."""
     (batch, heads, rows, _), keys, bias = a.query.shape, a.key.shape[2], _bias(a)
@@ -63,8 +70,7 @@ def _parts(a: Named, variant: _Variant) -> Iterator[tuple[tuple[slice, slice], t
             if bias is not None:
                 scores += bias.expand(batch, heads, rows, keys)[own]
             if a.is_causal:
-                later = scores.new_ones(rows, keys, dtype=torch.bool)
-                scores.masked_fill_(later.triu_(1 + (keys - rows) * variant.aligns_to_the_end), -math.inf)
+                scores.masked_fill_(_later_keys(a, variant), -math.inf)
             yield own, other, scores
 
 
@@ -97,10 +103,19 @@ def _by_row(a: Named, logsumexp: Tensor) -> Tensor:
     return logsumexp.flatten(2)[..., : a.query.shape[2]]
 
 
-def _asked_for(a: Named, outputs: list[Any]) -> list[Any]:
-    """Puts the outputs in a form that all variants share, without `logsumexp` if the call did not ask for it."""
+def _asked_for(variant: _Variant, a: Named, outputs: list[Any]) -> list[Any]:
+    """Puts the outputs in a form that all variants share, without `logsumexp` if the call did not ask for it.
+
+    A query whose keys are all masked has an output of zeros. Kernels give it a `logsumexp` of 0 or either infinity.
+    """
     output, logsumexp, *private = outputs
-    return [output, _by_row(a, logsumexp) if getattr(a, "compute_log_sumexp", True) else None, *private]
+    if not getattr(a, "compute_log_sumexp", True):
+        return [output, None, *private]
+    logsumexp = _by_row(a, logsumexp)
+    if (bias := _bias(a)) is not None:
+        hidden = bias.isneginf() | _later_keys(a, variant) if a.is_causal else bias.isneginf()
+        logsumexp = logsumexp.masked_fill(hidden.all(-1), 0)
+    return [output, logsumexp, *private]
 
 
 def _saved(name: str, a: Named) -> dict[str, Tensor]:
@@ -140,7 +155,7 @@ def _rules(name: str) -> dict[str, Rule]:
     return {
         name: rule(
             oracle=partial(_by_name, partial(_forward, FORWARD[name])),
-            canonical=_asked_for,
+            canonical=partial(_asked_for, FORWARD[name]),
             meaningful_outputs=2,
             rounds_statistics=True,
         ),

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from opgauge.ops.domains import Between, Derived, Domain, Positive, Signed
-from opgauge.ops.rule import Accuracy, Named, Rule
+from opgauge.ops.rule import LEAST_NORMALISED, Accuracy, Named, Rule
 from opgauge.records.errors import Unjudgeable
 
 aten = torch.ops.aten
@@ -26,7 +26,23 @@ def _saved(forward: Callable[[Named], Any], *names: str, **others: Domain) -> Ru
 
 def _softmax_backward(forward: Callable[..., torch.Tensor]) -> Rule:
     # The logits are not an argument. Any will do, as long as they are not in step with the gradient.
-    return _saved(lambda a: [forward(a.grad_output.flip(a.dim).to(a.output.dtype), a.dim, False)], "output")
+    rule = _saved(lambda a: [forward(a.grad_output.flip(a.dim).to(a.output.dtype), a.dim, False)], "output")
+    return replace(rule, is_searchable=_follows_a_softmax)
+
+
+def _follows_a_softmax(a: Named) -> bool:
+    """Any other `input_dtype` is ignored by ATen's CPU kernel, and obeyed by PyTorch's decomposition."""
+    return a.input_dtype is a.grad_output.dtype or (a.input_dtype, a.grad_output.dtype) == (torch.half, torch.float)
+
+
+def _normalises_enough(a: Named) -> bool:
+    """Whether each row, group or channel of a norm has enough elements."""
+    shape = a.input.shape
+    if hasattr(a, "normalized_shape"):
+        count = math.prod(a.normalized_shape)
+    else:
+        count = math.prod(shape[1:]) // a.group if hasattr(a, "group") else shape[0] * math.prod(shape[2:])
+    return bool(count >= LEAST_NORMALISED)
 
 
 def _without_half_to_float(softmax: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -80,14 +96,7 @@ def _rnn_backward_oracle(backward: Any) -> Callable[..., Any]:
     return oracle
 
 
-RULES = {
-    "_softmax": Rule(oracle=_without_half_to_float),
-    "_log_softmax": Rule(oracle=_without_half_to_float, gives_log_scores=True),
-    "_softmax_backward_data": _softmax_backward(aten._softmax),
-    "_log_softmax_backward_data": _softmax_backward(aten._log_softmax),
-    "avg_pool2d_backward": Rule(accuracy=Accuracy.SUM, oracle=_on_contiguous_images),
-    "sigmoid_backward": Rule(values=lambda _: {"output": Between(0, 1, planted=(0, 1))}),
-    "tanh_backward": Rule(values=lambda _: {"output": Between(-1, 1, planted=(-1, 1))}),
+_NORMS = {
     **dict.fromkeys(
         ["native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"],
         Rule(values=lambda _: {"running_var": Positive()}, saves_statistics=True),
@@ -121,6 +130,17 @@ RULES = {
         "mean",
         "rstd",
     ),
+}
+
+RULES = {
+    **{name: replace(rule, is_searchable=_normalises_enough) for name, rule in _NORMS.items()},
+    "_softmax": Rule(oracle=_without_half_to_float),
+    "_log_softmax": Rule(oracle=_without_half_to_float, gives_log_scores=True),
+    "_softmax_backward_data": _softmax_backward(aten._softmax),
+    "_log_softmax_backward_data": _softmax_backward(aten._log_softmax),
+    "avg_pool2d_backward": Rule(accuracy=Accuracy.SUM, oracle=_on_contiguous_images),
+    "sigmoid_backward": Rule(values=lambda _: {"output": Between(0, 1, planted=(0, 1))}),
+    "tanh_backward": Rule(values=lambda _: {"output": Between(-1, 1, planted=(-1, 1))}),
     # After the output and the two states come cuDNN's own buffers.
     "_cudnn_rnn": Rule(values=_rnn_values, meaningful_outputs=3),
     "_cudnn_rnn_backward": Rule(

@@ -11,6 +11,9 @@ from opgauge.records.errors import Unjudgeable
 
 aten = torch.ops.aten
 
+# ATen follows the strides of these, and takes a bag's indices and offsets to be contiguous.
+_BAG_DATA = frozenset({"weight", "per_sample_weights", "grad"})
+
 
 def _rows_below(size: int, a: Named) -> dict[str, Domain]:
     return {"indices": Index(size, planted=(a.padding_idx,) if 0 <= a.padding_idx < size else ())}
@@ -77,13 +80,14 @@ RULES = {
     # Their other outputs are saved for the backward pass, and differ from one of ATen's paths to the next.
     **dict.fromkeys(
         ["_embedding_bag", "_embedding_bag_forward_only"],
-        Rule(values=_bags, meaningful_outputs=1, takes_any_strides=False),
+        Rule(values=_bags, meaningful_outputs=1, takes_any_strides=False, strided=_BAG_DATA),
     ),
     "_embedding_bag_per_sample_weights_backward": Rule(
         accuracy=Accuracy.SUM,
         values=_bags,
         derive=_bag_of_each_index,
         takes_any_strides=False,
+        strided=_BAG_DATA,
         terms=lambda a: a.weight.shape[1],
     ),
     **dict.fromkeys(["gather", "index_select", "index_fill"], Rule(accuracy=Accuracy.EXACT, values=_along_dim)),

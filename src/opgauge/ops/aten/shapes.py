@@ -3,14 +3,18 @@
 Most operators need no entry, because they check their arguments and the search learns from what they refuse. Backward
 operators and other internal ones trust their caller, and would read out of bounds. A function here gets a call whose
 leading arguments may have changed, and gives the dependent ones: a tuple is a tensor's shape, all else a value.
+It refuses only a call that is invalid. One that is valid but no fair test is for the rule's `is_searchable`.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from msgspec import structs
+
 from opgauge.ops.aten import attention
-from opgauge.ops.rule import LEAST_NORMALISED, Fit, Named
+from opgauge.ops.rule import Fit, Named
+from opgauge.records.arguments import Dtype
 from opgauge.records.errors import Unjudgeable
 
 
@@ -79,10 +83,7 @@ def _batch_norm(a: Named) -> dict[str, Any]:
     is_training = getattr(a, "training", getattr(a, "train", True))
     statistics = [getattr(a, name, None) is not None for name in ("running_mean", "running_var")]
     _require(all(statistics) or (is_training and not any(statistics)))
-    _require(
-        a.input.numel >= LEAST_NORMALISED * a.input.shape[1] > 0
-        and None not in (getattr(a, name, 0) for name in _SAVED)
-    )
+    _require(a.input.numel and len(a.input.shape) > 1 and None not in (getattr(a, name, 0) for name in _SAVED))
     vectors = ("weight", "bias", "running_mean", "running_var", *_SAVED)
     mask = {"output_mask": [a.output_mask[0], False, False]} if hasattr(a, "output_mask") and not a.weight else {}
     return dict.fromkeys(vectors, a.input.shape[1:2]) | dict.fromkeys(["grad_out", "grad_output"], a.input.shape) | mask
@@ -93,7 +94,7 @@ _SAVED = ("save_mean", "save_invstd", "save_var")
 
 def _row_norm(a: Named) -> dict[str, Any]:
     count = len(a.normalized_shape)
-    _require(count <= len(a.input.shape) and math.prod(a.input.shape[-count:]) >= LEAST_NORMALISED)
+    _require(count <= len(a.input.shape) and all(a.input.shape[-count:]))
     row, statistics = a.input.shape[-count:], (*a.input.shape[:-count], *[1] * count)
     fitted = {"normalized_shape": list(row), "weight": row, "bias": row, "grad_out": a.input.shape}
     return fitted | {"mean": statistics, "rstd": statistics} | _asked_gradients(a, "weight", "bias")
@@ -115,7 +116,7 @@ def _asked_gradients(a: Named, *names: str) -> dict[str, Any]:
 def _group_norm(a: Named) -> dict[str, Any]:
     batch, channels, *image = a.input.shape
     shape = (batch, channels := _up(channels, a.group), *image)
-    _require(math.prod(shape[1:]) >= LEAST_NORMALISED * a.group)
+    _require(all(shape[1:]))
     fitted = {"input": shape, "grad_out": shape, "N": batch, "C": channels, "HxW": math.prod(image)}
     vectors = dict.fromkeys(["weight", "bias"], (channels,)) | dict.fromkeys(["mean", "rstd"], (batch, a.group))
     return fitted | vectors | _asked_gradients(a, "weight", "weight")
@@ -231,6 +232,12 @@ def _grouped(a: Named) -> dict[str, Any]:
     return {"mat2": _with_size(a.mat2.shape, -2, a.self.shape[-1])} | ({"offs": (stacked[0],)} if stacked else {})
 
 
+def _from_half(a: Named) -> dict[str, Any]:
+    """As after a softmax with `half_to_float`."""
+    wide = {name: structs.replace(getattr(a, name), dtype=Dtype.f32) for name in ("grad_output", "output")}
+    return wide | {"input_dtype": Dtype.f16}
+
+
 def _like(source: str, *others: str) -> Fit:
     return lambda a: dict.fromkeys(others, getattr(a, source).shape)
 
@@ -240,6 +247,7 @@ _BATCH_NORMS = """
     _batch_norm_with_update
 """
 _CONVOLUTIONS = ("convolution", "convolution_backward")
+_SOFTMAX_GRADIENTS = ("_softmax_backward_data", "_log_softmax_backward_data")
 _ROW_NORMS = "native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward"
 _RESIZES = """
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
@@ -258,7 +266,7 @@ FITS: dict[str, Fit] = {
     **dict.fromkeys(["native_group_norm", "native_group_norm_backward"], _group_norm),
     **dict.fromkeys(["nll_loss_forward", "nll_loss_backward"], _nll_loss),
     "mse_loss_backward": lambda a: {"target": a.self.shape, "grad_output": () if a.reduction else a.self.shape},
-    **dict.fromkeys(["_softmax_backward_data", "_log_softmax_backward_data"], _like("grad_output", "output")),
+    **dict.fromkeys(_SOFTMAX_GRADIENTS, _like("grad_output", "output")),
     **dict.fromkeys(_ATTENTION, _attention),
     "embedding_dense_backward": lambda a: {"grad_output": (*a.indices.shape, a.grad_output.shape[-1])},
     **dict.fromkeys(
@@ -285,6 +293,7 @@ FITS: dict[str, Fit] = {
 # Forms of a call that no change of one size or argument reaches, each by a clause that describes it.
 VARIANTS: dict[str, Mapping[str, Fit]] = {
     **{name: {"transposed is flipped and the weight is square": _flipped} for name in _CONVOLUTIONS},
+    **{name: {"the gradient is float32 and input_dtype is float16": _from_half} for name in _SOFTMAX_GRADIENTS},
     **{
         name: {
             "the scales are 0.5": _rescaled(0.5, by_size=False),
