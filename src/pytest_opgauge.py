@@ -77,7 +77,7 @@ def _parts(
     Scope(tolerance=tolerance)
     found = [folder / source if (folder / source).exists() else source for source in sources]
     cases = listed_cases(load_cases(*found, seed=seed, **filters))
-    kernel_set = KernelSet(folder / kernels)
+    kernel_set = KernelSet(folder / kernels, cases=cases)
     assigned = kernel_set.assign_any(case.op for case in cases)
     # With `ops`, the other operators' folders are left out on purpose.
     if not filters.get("ops") and (unused := kernel_set.unused_folders({case.op for case in cases})):

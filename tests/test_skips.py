@@ -7,7 +7,7 @@ import torch
 from support import judge, make_case, write_kernel
 
 import opgauge as api
-from opgauge.judge.candidate.backend_flags import BackendFlags
+from opgauge.runtimes.backend_flags import BackendFlags
 
 RELU = ("aten.relu.default", "((T([300], f32),), {})", "x")
 MODES = """

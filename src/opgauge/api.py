@@ -1,14 +1,15 @@
 """The public functions and classes, which `opgauge` itself offers under the same names."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from opgauge.cases import Filters, read_sources
+from opgauge.cases import Filters
+from opgauge.definitions.sources import read_sources
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
-from opgauge.records.result import Result
+from opgauge.records.result import Result, raise_if_broken
 from opgauge.runs.execute import DEFAULT_OUT, Options, execute
 from opgauge.runs.jobs import Scope
 from opgauge.store import read_results
@@ -25,6 +26,7 @@ __all__ = [
     "OpgaugeError",
     "Result",
     "Submission",
+    "check",
     "disable",
     "enable",
     "load_cases",
@@ -32,6 +34,17 @@ __all__ = [
     "run",
     "trace",
 ]
+
+
+def check(kernel: Callable[..., Any], reference: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Submission:
+    """Judges a function or a module against its PyTorch reference, on these arguments and on calls near them.
+
+    If an argument requires a gradient, the backward pass is judged too. This imports torch.
+    """
+    from opgauge import checking
+    from opgauge.definitions.loaded import Example
+
+    return checking.check(kernel, reference, Example(args, kwargs))
 
 
 def load_cases(
@@ -46,7 +59,7 @@ def load_cases(
     seed: int = 0,
     synthetic: bool = False,
 ) -> list[Case]:
-    """The distinct cases of files, folders and bundled suites; with no source, the starter suite's."""
+    """The distinct cases of files, definitions, folders and bundled suites; with no source, the starter suite's."""
     filters = Filters(
         ops=ops,
         models=models,
@@ -57,7 +70,7 @@ def load_cases(
         sample=sample,
         seed=seed,
     )
-    return filters.apply(read_sources(sources or ["starter"], synthetic=synthetic))
+    return read_sources(sources or ["starter"], synthetic=synthetic, filters=filters)
 
 
 def run(
@@ -98,7 +111,9 @@ def run(
         rerun=rerun,
         ray=ray,
     )
-    return execute(cases, options, samples=True).results
+    summary = execute(cases, options, samples=True)
+    raise_if_broken(summary.results)
+    return summary.results
 
 
 def load_results(run: str | os.PathLike[str], *, superseded: bool = False) -> list[Result]:

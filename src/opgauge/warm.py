@@ -19,7 +19,7 @@ from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.job import Job
 from opgauge.records.kernel import Kernel, Kind
-from opgauge.records.result import Outcome, Result
+from opgauge.records.result import Outcome, Result, raise_if_broken
 from opgauge.report.feedback import USUAL_CHARACTERS, feedback_text
 from opgauge.runs.jobs import Scope, listed_cases, plan_jobs, result_of
 from opgauge.workers.options import DEFAULT_TIMEOUT_S, WorkerOptions
@@ -32,7 +32,7 @@ _NOT_TRIED = Outcome(status="skipped", message="not tried, since another case ha
 class Submission:
     """One candidate. Iterating gives its results as they finish; everything else waits for all of them."""
 
-    def __init__(self, judge: "Judge", jobs: list[Job], fail_fast: bool) -> None:
+    def __init__(self, judge: "Judge | None", jobs: list[Job], fail_fast: bool) -> None:
         # A judge that nothing refers to closes itself.
         self._judge = judge
         self._jobs, self._fail_fast = jobs, fail_fast
@@ -48,6 +48,7 @@ class Submission:
                     if self._error is not None:
                         raise self._error
                     self._changed.wait()
+            raise_if_broken(self._arrived[position])
             yield from self._arrived[position]
 
     def results(self) -> list[Result]:
@@ -62,6 +63,15 @@ class Submission:
     def feedback(self, max_characters: int = USUAL_CHARACTERS) -> str:
         """What went wrong, or how fast it is, for a prompt."""
         return feedback_text(self.results(), max_characters)
+
+    def __repr__(self) -> str:
+        """A notebook shows this, and so does a failed `assert`."""
+        is_done = len(self._arrived) == len(self._jobs) and not any(
+            each.is_definition_broken for rows in self._arrived for each in rows
+        )
+        return (
+            self.feedback() if is_done else f"<Submission: {len(self._arrived)} of {len(self._jobs)} jobs have ended>"
+        )
 
     def _add(self, job: Job, result: Result) -> bool:
         """Whether that was its last."""
@@ -131,7 +141,7 @@ class Judge:
         Where `own_kernels` is not given, the judge's own setting holds.
         """
         distinct = list({case.id: case for case in listed_cases(cases)}.values())
-        ops, ticket = [case.op for case in distinct], next(self._tickets)
+        ops = [case.op for case in distinct]
         found: dict[str, list[Kernel]]
         if isinstance(kernel, str):
             if language not in SOURCE_SUFFIXES:
@@ -141,8 +151,7 @@ class Judge:
             source, name = kernel.encode(errors="replace"), f"candidate{SOURCE_SUFFIXES[Kind(language)]}"
             found = {op: [kernel_from_source(f"{folder_names(op)[-1]}/{name}", source)] for op in set(ops)}
         else:
-            found = KernelSet(Path(kernel), is_remote=self._is_remote).assign_any(ops, self.device)
-        assigned = {op: [structs.replace(each, ticket=ticket) for each in kernels] for op, kernels in found.items()}
+            found = KernelSet(Path(kernel), is_remote=self._is_remote, cases=distinct).assign_any(ops, self.device)
         own_kernels = self.own_kernels if own_kernels is None else own_kernels
         scope = Scope(
             seed=seed,
@@ -153,7 +162,14 @@ class Judge:
             tolerance=tolerance,
             own_kernels=own_kernels,
         )
-        jobs = plan_jobs(distinct, assigned, scope)
+        return self._submit(found, distinct, scope, fail_fast=fail_fast)
+
+    def _submit(
+        self, found: dict[str, list[Kernel]], cases: list[Case], scope: Scope, *, fail_fast: bool
+    ) -> Submission:
+        ticket = next(self._tickets)
+        assigned = {op: [structs.replace(each, ticket=ticket) for each in kernels] for op, kernels in found.items()}
+        jobs = plan_jobs(cases, assigned, scope)
         submission = Submission(self, jobs, fail_fast)
         self._dispatcher.add(ticket, submission)
         return submission

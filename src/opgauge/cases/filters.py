@@ -47,6 +47,9 @@ class Filters:
             chosen = _keep(chosen, heapq.nsmallest(self.sample, chosen, key=self._sample_key))
         return chosen
 
+    def admits_op(self, op: str) -> bool:
+        return not (ops := _words(self.ops)) or _contains(op, ops)
+
     def _sample_key(self, case: Case) -> bytes:
         """Ranks a case by its id and not its position, so that every format and file order gives the same sample."""
         return hashlib.sha256(f"{self.seed} {case.id}".encode()).digest()

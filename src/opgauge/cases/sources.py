@@ -21,16 +21,23 @@ Source = str | os.PathLike[str]
 SUITES = {name: Path(__file__).parent / "suites" / name for name in ("starter", "modern", "opinfo")}
 # This suite has no file. The installed onnx package makes it.
 ONNX_SUITE = "onnx"
+# This one holds definitions, which `definitions.sources` reads.
+FUSED_SUITE = "fused"
+SUITE_NAMES = (*SUITES, ONNX_SUITE, FUSED_SUITE)
 _FILE_URI = "file://"
 
 
-def read_sources(sources: Sequence[Source], *, synthetic: bool = False) -> list[Case]:
-    """The distinct cases of these sources. A file that several of them name is read once."""
+def read_sources(sources: Sequence[Source], *, synthetic: bool = False, mixed: Sequence[Source] = ()) -> list[Case]:
+    """The distinct cases of these sources. A file that several of them name is read once.
+
+    `mixed` are folders of definitions, which may hold case files too, but also a project's other files.
+    """
     collector = CaseCollector()
     if ONNX_SUITE in sources:
         for row in read_onnx_suite():
             collector.add(row, ONNX_SUITE)
     found = [each for source in sources if source != ONNX_SUITE for each in files_of(source)]
+    found += [(file, source_of(file)) for each in mixed for file in _readable_files_under(Path(each))]
     files = {path.resolve(): (path, source) for path, source in found}
     for path, source in files.values():
         try:
@@ -60,7 +67,7 @@ def files_of(source: Source) -> Iterator[tuple[Path, str]]:
     except OSError as error:
         raise OpgaugeError(f"{path}: {error.strerror}") from None
     if found is None:
-        raise OpgaugeError(f"{path}: no such file or folder, and no bundled suite ({', '.join([*SUITES, ONNX_SUITE])})")
+        raise OpgaugeError(f"{path}: no such file or folder, and no bundled suite ({', '.join(SUITE_NAMES)})")
     if not found:
         raise OpgaugeError(f"{path}: the folder has no case file (*{', *'.join(CASE_SUFFIXES)})")
     for file in found:
@@ -73,14 +80,28 @@ def source_of(file: Path) -> str:
     return path if valid_text(path) == path else file.absolute().as_uri()
 
 
-def _case_files_under(folder: Path) -> Iterator[Path]:
+def _readable_files_under(folder: Path) -> Iterator[Path]:
+    left_out = []
+    for file in sorted(_case_files_under(folder, is_quiet=True)):
+        try:
+            _collect(file, "", CaseCollector(), synthetic=True)
+        except (CaseFileError, OSError):
+            left_out.append(file)
+        else:
+            yield file
+    if left_out:
+        more = f" and {len(left_out) - 1:,} more files" if len(left_out) > 1 else ""
+        log.warning("%s%s: left out, since no cases could be read there; name one to see why", left_out[0], more)
+
+
+def _case_files_under(folder: Path, *, is_quiet: bool = False) -> Iterator[Path]:
     for path in folder.rglob("*"):
         hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
         is_notes = path.stem.upper().startswith(("README", "LICENSE", "NOTICE"))
         if path.suffix.lower() in CASE_SUFFIXES and path.is_file() and not hidden and not is_notes:
             if may_hold_cases(path):
                 yield path
-            else:
+            elif not is_quiet:
                 log.warning("%s: left out, since it has no columns for an operator and arguments", path)
 
 

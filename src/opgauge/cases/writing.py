@@ -32,6 +32,8 @@ def write_case_file(cases: Sequence[Case], path: Path) -> None:
     check_writable(path)
     if not cases:
         raise OpgaugeError(f"{path}: there are no cases to write")
+    if defined := next((case for case in cases if case.definition is not None), None):
+        raise OpgaugeError(f"{path}: a case file holds only data, so it cannot hold the definition of {defined.op}")
     if any(case.expected or case.metric_bytes is not None for case in cases):
         log.warning("%s: expected outputs and bandwidth metrics are not written", path)
     if path.suffix.lower() == ".txt" and len({model for case in cases for model in case.models}) > 1:

@@ -16,6 +16,7 @@ from opgauge.cli.trace import trace_command
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.policy import Decision, Policy
+from opgauge.records.result import raise_if_broken
 from opgauge.report.summary import summary_text, unmet_demands
 from opgauge.runs.execute import DEFAULT_OUT, Options, execute
 from opgauge.runs.jobs import Scope
@@ -75,8 +76,8 @@ def run_command(
 ) -> None:
     """Judge kernels on cases.
 
-    A SOURCE is a case file, a folder of them, or a bundled suite: `starter`, the default,
-    `modern`, `opinfo` or `onnx`.
+    A SOURCE is a case file, a definition, a folder of them, or a bundled suite: `starter`, the default,
+    `modern`, `fused`, `opinfo` or `onnx`.
     Exits with 0 if nothing failed, 1 if a kernel failed or fell short of --fail-on or --min-coverage,
     and 2 for bad input or nothing judged.
     """
@@ -100,6 +101,7 @@ def run_command(
     with progress_bar() as progress:
         summary = execute(cases, Options(scope=scope, worker_options=worker_options, **options), progress)
     click.echo(summary_text(summary))
+    raise_if_broken(summary.results)
     decision, unmet = policy.decide(summary.results), list(unmet_demands(summary, policy))
     for sentence in unmet:
         click.echo(sentence)

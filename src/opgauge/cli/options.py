@@ -9,7 +9,8 @@ from typing import Any
 
 import click
 
-from opgauge.cases import Filters, read_sources
+from opgauge.cases import Filters
+from opgauge.definitions.sources import read_sources
 from opgauge.records.kernel import DEVICES
 from opgauge.records.policy import COMMAND, OPTIONAL_FAILURES
 from opgauge.records.result import Status
@@ -98,7 +99,7 @@ def with_cases(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def selecting(sources: tuple[str, ...], synthetic: bool, **options: Any) -> None:
         filters = Filters(**{name: options.pop(name) for name in Filters.__dataclass_fields__})
-        command(cases=filters.apply(read_sources(sources, synthetic=synthetic)), seed=filters.seed, **options)
+        command(cases=read_sources(sources, synthetic=synthetic, filters=filters), seed=filters.seed, **options)
 
     return _with_options(selecting, _SELECTION)
 

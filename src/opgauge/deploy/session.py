@@ -15,7 +15,6 @@ import torch
 from opgauge.deploy.call_key import CallKey, call_key
 from opgauge.deploy.evidence import Evidence
 from opgauge.deploy.router import Installed, Router
-from opgauge.judge.candidate.backend_flags import BackendFlags
 from opgauge.kernels.loaders import load_kernel
 from opgauge.kernels.peers import find_peer
 from opgauge.kernels.selection import KernelSet
@@ -26,6 +25,7 @@ from opgauge.records.arguments import Arguments
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.kernel import Kernel
 from opgauge.runtimes import hardware_name
+from opgauge.runtimes.backend_flags import BackendFlags
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from opgauge.judge.candidate.errors import describe, is_device_limit, is_out_of_
 from opgauge.judge.candidate.interface import KernelError, Patched
 from opgauge.judge.checks import Wrong
 from opgauge.judge.reference.setup import TooLarge
-from opgauge.records.errors import NotApplicable, Unjudgeable
+from opgauge.records.errors import BrokenDefinition, NotApplicable, Unjudgeable
 from opgauge.records.job import LOADING, Cause, Phase
 from opgauge.records.result import Outcome
 from opgauge.runtimes.runtime import Runtime
@@ -26,6 +26,8 @@ def blame(error: BaseException, phase: Phase, runtime: Runtime) -> tuple[Outcome
         Cause.TOO_LARGE: isinstance(error, TooLarge),
     }
     text, cause = describe(error), next((each for each in holds if holds[each]), None)
+    if isinstance(error, BrokenDefinition) and phase is not Phase.KERNEL and not holds[Cause.OUT_OF_MEMORY]:
+        return Outcome(status="skipped", check="definition", message=text), cause
     if isinstance(error, Unjudgeable) and (phase is not Phase.KERNEL or is_device_limit(error)):
         return Outcome(status="skipped", message=text, moot=isinstance(error, NotApplicable)), cause
     if phase is Phase.REFERENCE or (phase is Phase.COMPARE and holds[Cause.OUT_OF_MEMORY]):

@@ -6,10 +6,12 @@ from typing import TypeVar
 
 from msgspec import structs
 
+from opgauge.definitions.operators import Defined, DefinedCase
 from opgauge.judge.accuracy.compare import largest_errors
 from opgauge.judge.blame import blame
 from opgauge.judge.candidate.interface import BoundKernel, Candidate
 from opgauge.judge.checks.correctness import CorrectnessCheck
+from opgauge.judge.definitions import Definitions
 from opgauge.judge.progress import Progress
 from opgauge.judge.reference.reference import Effects, Reference
 from opgauge.judge.reference.setup import reference_for
@@ -18,6 +20,7 @@ from opgauge.judge.search.priming import prime
 from opgauge.judge.search.probe import Prober
 from opgauge.judge.timing.calls import CheckedCalls, UncheckedCalls
 from opgauge.judge.timing.measurement import Measurement
+from opgauge.ops.defined import defining
 from opgauge.records.argument_text import parse_arguments
 from opgauge.records.errors import NotApplicable, Unjudgeable
 from opgauge.records.job import Cause, Job, Phase
@@ -32,12 +35,22 @@ class Trial:
     jobs before it takes the device alone to time them. Neither raises: whatever happens becomes an outcome.
     """
 
-    def __init__(self, job: Job, candidate: Candidate, runtime: Runtime, progress: Progress) -> None:
+    def __init__(
+        self,
+        job: Job,
+        candidate: Candidate,
+        runtime: Runtime,
+        progress: Progress,
+        definitions: Definitions | None = None,
+    ) -> None:
         # Set if the worker may be harmed, or if another attempt may end otherwise.
         self.cause: Cause | None = None
+        # Whether it ended in KeyboardInterrupt, which outside a worker is the user's own.
+        self.was_interrupted = False
         # The device's memory that it keeps while it waits to be timed.
         self.held_bytes = 0
         self._job, self._candidate, self._runtime, self._progress = job, candidate, runtime, progress
+        self._definitions = definitions or Definitions(runtime)
         self._load_s = 0.0
         self._largest_errors: tuple[float, float] | None = None
         self._correctness: CorrectnessCheck | None = None
@@ -54,19 +67,30 @@ class Trial:
         return self._guarded(self._time)
 
     def _check(self) -> Outcome | None:
+        if (definition := self._job.case.definition) is None:
+            return self._check_with(None, None)
+        # A definition is loaded before any of the kernel's code runs.
+        with self._progress.during(Phase.REFERENCE):
+            defined = self._definitions.get(definition)
+            case = defined.case(self._job.case)
+        with defining(self._job.case.op, case.derived):
+            return self._check_with(defined, case)
+
+    def _check_with(self, defined: Defined | None, case: DefinedCase | None) -> Outcome | None:
         # 1. Build or import the kernel.
-        self._load()
+        self._load(defined)
         if self._job.search is not None:
             # A batch of the search goes through steps 2 and 3 for each of its generated calls.
             return self._search()
         # 2. Draw the inputs, and run the baseline and the oracle on them.
-        reference, kernel = self._set_up()
+        reference, kernel = self._set_up(case)
         # 3. Call the kernel, and compare.
         check = self._correctness = CorrectnessCheck(self._job, kernel, reference.operator, self._progress)
         first = check.call(reference.inputs)
         self._note_errors(reference, first)
         check.compare(reference, first)
         check.compare_draws(reference)
+        check.note_weak_dependence(reference)
         # 4. Call it again on new values, which catches a cached answer.
         if not self._job.is_called_once:
             check.second_call(reference.inputs, first)
@@ -103,25 +127,26 @@ class Trial:
             with self._candidate.patch_check(self._job.case.op):
                 ending = half()
         except BaseException as error:
+            self.was_interrupted = isinstance(error, KeyboardInterrupt) or getattr(error, "kind", None) == "interrupt"
             ending, self.cause = blame(error, self._progress.phase, self._runtime)
         if isinstance(ending, Outcome) and self._correctness is not None:
             share = self._correctness.stock_share
             return structs.replace(ending, largest_errors=self._largest_errors, stock_share=share)
         return ending
 
-    def _load(self) -> None:
+    def _load(self, defined: Defined | None) -> None:
         kernel = self._job.kernel
-        phase = Phase.REFERENCE if kernel.is_peer else Phase.BUILDING if kernel.is_compiled else Phase.IMPORT
+        phase = Phase.REFERENCE if kernel.is_peer else Phase.BUILDING if kernel.runs_a_compiler else Phase.IMPORT
         with self._progress.during(phase):
-            self._load_s = self._candidate.load()
+            self._load_s = self._candidate.load(defined)
             try:
                 self._candidate.require(self._job.case.op)
             except Unjudgeable as error:
                 raise error if self._job.edge is None else NotApplicable(str(error)) from None
 
-    def _set_up(self) -> tuple[Reference, BoundKernel]:
+    def _set_up(self, case: DefinedCase | None) -> tuple[Reference, BoundKernel]:
         with self._progress.during(Phase.REFERENCE):
-            reference, args = reference_for(self._job, self._runtime)
+            reference, args = reference_for(self._job, self._runtime, case)
             kernel = self._candidate.bind(reference.operator)
         if self._job.edge is not None:
             self._progress.announce(args)

@@ -44,8 +44,9 @@ class KernelDirectory:
         if not self._files:
             raise OpgaugeError(f"{choice}: no kernels; expected files like relu/relu_implementation_v1.py")
 
-    def assign(self, ops: Collection[str]) -> dict[str, list[Kernel]]:
-        """The kernels for each operator that has any."""
+    def assign(self, ops: Collection[str], defined: Collection[str] = ()) -> dict[str, list[Kernel]]:
+        """The kernels for each operator that has any. The library has none for those that are `defined` by users."""
+        ops = [op for op in ops if op not in defined] if self._is_library else ops
         if self._is_older_layout(ops):
             log.warning("no folder of %s names an overload, so each stands for all overloads", self.name)
         return {

@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from opgauge.records.definition import BACKWARD
 from opgauge.records.kernel import Kind
 
 log = logging.getLogger(__name__)
@@ -15,11 +16,15 @@ HEADER_SUFFIXES = (".h", ".hpp", ".cuh")
 
 
 def function_name(folder: str, suffix: str) -> str:
-    return f"{folder}_kernel_impl" if suffix == ".py" else folder
+    name = f"_{folder}" if folder[:1].isdigit() else folder
+    return f"{name}_kernel_impl" if suffix == ".py" else name
 
 
 def folder_names(op: str) -> list[str]:
     """The names of a folder that stands for the operator. The last is the usual one."""
+    if op.endswith(BACKWARD) and op.count(".") == 1:
+        # One kernel has both passes of a definition.
+        return [op.replace(".", "__"), op.removesuffix(BACKWARD)]
     name = op.removeprefix("aten.")
     return [each.replace(".", "__") for each in dict.fromkeys([name, name.removesuffix(".default")])]
 

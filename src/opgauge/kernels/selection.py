@@ -9,6 +9,8 @@ from msgspec import structs
 
 from opgauge.kernels.directory import KernelDirectory
 from opgauge.kernels.peers import Peer, find_peer
+from opgauge.kernels.solutions import Solutions
+from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.kernel import DEVICES, Kernel
 
@@ -16,13 +18,17 @@ Choice = str | os.PathLike[str]
 
 
 class KernelSet:
-    """Built-in peers and kernel directories, side by side. `is_remote` says that they will run on a cluster."""
+    """Built-in peers, kernel directories and solutions, side by side.
 
-    def __init__(self, *choices: Choice, is_remote: bool = False) -> None:
+    `is_remote` says that they will run on a cluster. Solutions are matched with the definitions of `cases`.
+    """
+
+    def __init__(self, *choices: Choice, is_remote: bool = False, cases: Iterable[Case] = ()) -> None:
         if not choices:
             raise OpgaugeError("nothing to judge: no kernels are named")
         self._is_remote = is_remote
-        self._members = [find_peer(choice) or KernelDirectory(choice) for choice in dict.fromkeys(choices)]
+        self._definitions = {case.op: case.definition for case in cases if case.definition is not None}
+        self._members = [_member(choice) for choice in dict.fromkeys(choices)]
 
     def __str__(self) -> str:
         return " or ".join(member.name for member in self._members)
@@ -31,7 +37,10 @@ class KernelSet:
         """The kernels for each operator that has any; with a `device`, only those that run there."""
         found: dict[str, dict[str | None, Kernel]] = defaultdict(dict)
         for member in self._members:
-            own = member.assign(ops, is_remote=self._is_remote) if isinstance(member, Peer) else member.assign(ops)
+            if isinstance(member, Peer):
+                own = member.assign(ops, is_remote=self._is_remote)
+            else:
+                own = member.assign(ops, self._definitions)
             for op, kernels in own.items():
                 found[op] |= {each.path or each.name: each for each in kernels}
         usable = {
@@ -52,7 +61,7 @@ class KernelSet:
 
     def unused_folders(self, ops: Collection[str]) -> str:
         """Names the kernel folders that stand for none of these operators."""
-        directories = [member for member in self._members if isinstance(member, KernelDirectory)]
+        directories = [member for member in self._members if not isinstance(member, Peer)]
         return ", or ".join(filter(None, (each.unused_folders(ops) for each in directories)))
 
     def device(self, asked: str | None) -> str | None:
@@ -70,6 +79,12 @@ class KernelSet:
         return device in kernel.devices
 
 
+def _member(choice: Choice) -> Peer | Solutions | KernelDirectory:
+    if peer := find_peer(choice):
+        return peer
+    return (Solutions.at(choice) if choice != "library" else None) or KernelDirectory(choice)
+
+
 def _told_apart(kernels: Collection[Kernel]) -> list[Kernel]:
     """A result names a kernel by its file's stem. Where two directories have one stem, each name gets its directory."""
 
@@ -85,4 +100,5 @@ def _told_apart(kernels: Collection[Kernel]) -> list[Kernel]:
 
 
 def _directory(kernel: Kernel) -> tuple[str, ...]:
-    return PurePath(kernel.path or "").parts[:-2]
+    """A solution has no folder that is named for its operator."""
+    return PurePath(kernel.path or "").parts[: -1 if kernel.is_solution else -2]

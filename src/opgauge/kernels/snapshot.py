@@ -15,6 +15,10 @@ from opgauge.records.kernel import DEVICES, Kernel, Kind, Snapshot
 
 def read_kernel(file: Path) -> Kernel:
     """The kernel in a file of a kernel directory, with all that it can load."""
+    return _kernel(read_snapshot(file))
+
+
+def read_snapshot(file: Path) -> Snapshot:
     try:
         found = Reachable(file)
     except OSError as error:
@@ -22,7 +26,7 @@ def read_kernel(file: Path) -> Kernel:
     origin = os.path.commonpath([file.parent.parent, *found.files, *found.folders])
     files = {str(path.relative_to(origin)): content for path, content in found.files.items()}
     files |= {f"{folder.relative_to(origin)}/": b"" for folder in found.folders}
-    return _kernel(Snapshot(origin=origin, entry=str(file.relative_to(origin)), files=tuple(sorted(files.items()))))
+    return Snapshot(origin=origin, entry=str(file.relative_to(origin)), files=tuple(sorted(files.items())))
 
 
 def kernel_from_source(entry: str, source: bytes) -> Kernel:
@@ -32,16 +36,29 @@ def kernel_from_source(entry: str, source: bytes) -> Kernel:
 
 def _kernel(snapshot: Snapshot) -> Kernel:
     entry = PurePath(snapshot.entry)
-    kind, named = KINDS[entry.suffix], [(os.fsencode(path), content) for path, content in snapshot.files]
+    kind = KINDS[entry.suffix]
     return Kernel(
         name=entry.stem,
         kind=kind,
         function=function_name(entry.parent.name, entry.suffix),
         snapshot=snapshot,
-        digest=hashlib.sha256(msgpack.encode((os.fsencode(entry), named))).hexdigest()[:32],
+        digest=digest_of(snapshot),
         devices=("cuda",) if kind is Kind.CUDA else DEVICES,
         selector=str(PurePath(snapshot.origin, entry)),
     )
+
+
+def digest_of(snapshot: Snapshot, *, wherever_it_is: bool = False) -> str:
+    """The hash of its files and their paths. `wherever_it_is` takes those from the entry's folder, without its name."""
+    start = PurePath("/", snapshot.entry).parent
+
+    def encoded(path: str) -> bytes:
+        return os.fsencode(os.path.relpath(f"/{path}", start) if wherever_it_is else path)
+
+    named = [(encoded(path), content) for path, content in snapshot.files]
+    return hashlib.sha256(
+        msgpack.encode((encoded(snapshot.entry), sorted(named) if wherever_it_is else named))
+    ).hexdigest()[:32]
 
 
 def cache_folder() -> Path:
@@ -57,13 +74,13 @@ def write_snapshot(kernel: Kernel, scratch: Path) -> Path:
     assert kernel.snapshot is not None
     files = kernel.snapshot.files
     if not any(path.endswith(NATIVE_SUFFIXES) or b"cpp_extension" in content for path, content in files):
-        _write(files, scratch)
+        write_files(files, scratch)
         return scratch
     folder = _lasting_folder(kernel)
     folder.mkdir(parents=True, exist_ok=True)
     with folder.with_suffix(".lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        _write(files, folder)
+        write_files(files, folder)
     return folder
 
 
@@ -79,7 +96,7 @@ def _lasting_folder(kernel: Kernel) -> Path:
     return cache_folder() / "snapshots" / kernel.digest
 
 
-def _write(files: tuple[tuple[str, bytes], ...], folder: Path) -> None:
+def write_files(files: tuple[tuple[str, bytes], ...], folder: Path) -> None:
     for name, content in files:
         path = folder / name
         (path if name.endswith("/") else path.parent).mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """What a call means: its baseline, its oracle, and the values that its arguments may hold."""
 
 from opgauge.ops.aten import aten_operator
+from opgauge.ops.defined import factory_of
 from opgauge.ops.onnx import onnx_operator
 from opgauge.ops.operator import Operator
 from opgauge.records.arguments import Arguments
@@ -8,4 +9,6 @@ from opgauge.records.arguments import Arguments
 
 def find_operator(name: str, arguments: Arguments, device: str) -> Operator:
     """The operator as this case calls it on this device. Raises Unjudgeable where there is none."""
+    if (factory := factory_of(name)) is not None:
+        return factory(arguments)
     return (onnx_operator if name.startswith("ai.onnx.") else aten_operator)(name, arguments, device)

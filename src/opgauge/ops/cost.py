@@ -27,6 +27,10 @@ class Cost:
     # How many elements are read or written, by parameter. A parameter that is left out counts whole.
     read: Mapping[str, int] = field(default_factory=dict)
     written: Mapping[str, int] = field(default_factory=dict)
+    # The dtype of the matrix products, where that is not the first input's.
+    matrix_dtype: torch.dtype | None = None
+    # What it reads besides its arguments, as a module does its parameters.
+    weight_bytes: int = 0
 
 
 # A function that gives the cost of a call from its arguments, as real tensors, and the baseline's outputs.

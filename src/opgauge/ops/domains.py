@@ -106,6 +106,13 @@ class GroupEnds(Domain):
 
 
 @dataclass(frozen=True)
+class Given(Domain):
+    """Values that are not drawn by the judge, but come from a definition through the operator's `given`."""
+
+    is_elementwise = False
+
+
+@dataclass(frozen=True)
 class Derived(Domain):
     """Values that are not drawn, but computed from the other arguments by the rule's `derive`."""
 

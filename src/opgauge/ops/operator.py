@@ -2,18 +2,34 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 from opgauge.ops.cost import CostModel, plain_cost
 from opgauge.ops.rule import Fit, Named, Rule
 from opgauge.records.arguments import Arguments
-from opgauge.records.errors import Unjudgeable
+from opgauge.records.errors import BrokenDefinition, Unjudgeable
 
 Function = Callable[..., Any]
 
 # Where PyTorch's own operators run.
 TORCH_DEVICES = ("cpu", "cuda")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chain:
+    """What sets apart an operator that is a chain of PyTorch's, as a definition's is."""
+
+    # Makes a user's function or module into a function of the judge's arguments, for the pass that is judged.
+    adapt: Callable[[Function], Function]
+    # The same for the reference, once the given compiler has had it.
+    compiled: Callable[[Callable[[Function], Function]], Function]
+    # Whether this code is the reference's, so that a kernel which runs it has delegated.
+    is_reference: Callable[[CodeType], bool]
+    # Puts an error of the reference down to its author. It is None for a call that the judge has made up.
+    blame: Callable[[BaseException], BrokenDefinition] | None
+    # The size of a module's parameters and buffers.
+    weight_bytes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +82,16 @@ class Operator:
     spare_outputs: int = 0
     # Calling one of these in PyTorch's dispatcher is calling the operator itself.
     dispatcher_names: frozenset[str] = frozenset()
+    # Gives the tensors whose domain is `Given`, by their labels, for a seed.
+    given: Callable[[str], Mapping[str, Any]] = lambda _: {}
+    # What messages call the outputs, where their positions would say little.
+    output_names: tuple[str, ...] = ()
+    chain: Chain | None = None
+
+    def output_label(self, position: int, count: int) -> str:
+        if position < len(self.output_names):
+            return self.output_names[position]
+        return "the output" if count == 1 else f"output {position}"
 
     def bind(self, positional: Sequence[Any], keyword: Mapping[str, Any]) -> Named:
         if len(positional) > len(self.parameters):

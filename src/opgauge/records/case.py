@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from msgspec import Struct, structs
 
 from opgauge.records.arguments import MAX_INTEGER
+from opgauge.records.definition import Definition
 
 
 class Expected(Struct, frozen=True):
@@ -20,7 +21,7 @@ class Expected(Struct, frozen=True):
 
 
 class Case(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A case is one distinct call. Only `op` and `args` make its identity, and the rest says where it was seen."""
+    """A case is one distinct call. Its identity is `op` and `args`, and for a definition also its code and position."""
 
     id: str
     op: str
@@ -39,10 +40,17 @@ class Case(Struct, frozen=True, kw_only=True, omit_defaults=True):
     expected: tuple[Expected, ...] = ()
     # Whether only the data set's synthetic rows have it, so that reading it again takes --synthetic.
     synthetic: bool = False
+    # For an operator that a user defines: its definition, and which of that one's cases this is, from 0.
+    definition: Definition | None = None
+    position: int = 0
 
     @property
     def models(self) -> list[str]:
         return [model for model, _ in self.calls]
+
+    def without_code(self) -> "Case":
+        """The case, with only the name and the digest of its definition."""
+        return structs.replace(self, definition=self.definition and structs.replace(self.definition, snapshot=None))
 
 
 def case_id(op: str, args: str) -> str:

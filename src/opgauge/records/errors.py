@@ -26,5 +26,9 @@ class Unjudgeable(Exception):
     """This is raised for a case that cannot be judged, through no fault of the kernel. Its result is `skipped`."""
 
 
+class BrokenDefinition(Unjudgeable):
+    """This is raised when a definition's own code fails. Its message names the file and the line."""
+
+
 class NotApplicable(Unjudgeable):
     """This is raised for a derived edge case that the baseline itself fails, and that therefore does not count."""

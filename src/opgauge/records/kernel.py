@@ -16,6 +16,8 @@ class Kind(StrEnum):
     PYTHON = "python"
     CUDA = "cuda"
     CPP = "cpp"
+    # A function or a module that was given to `check`.
+    CALLABLE = "callable"
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):
@@ -43,6 +45,8 @@ class Kernel(Struct, frozen=True, kw_only=True):
     selector: str = ""
     # Tells apart submissions of the same source, which must not share a worker.
     ticket: int = 0
+    # Whether it is in another benchmark's layout, and not in a kernel directory.
+    is_solution: bool = False
 
     @property
     def is_peer(self) -> bool:
@@ -51,6 +55,12 @@ class Kernel(Struct, frozen=True, kw_only=True):
     @property
     def is_compiled(self) -> bool:
         return self.kind in (Kind.CUDA, Kind.CPP)
+
+    @property
+    def runs_a_compiler(self) -> bool:
+        """Whether loading it may take a compiler's minutes, as a KernelBench solution's `load_inline` does."""
+        files = self.snapshot.files if self.snapshot and self.kind is Kind.PYTHON else ()
+        return self.is_compiled or any(b"load_inline" in content for _, content in files)
 
     @property
     def path(self) -> str | None:

@@ -1,8 +1,11 @@
 """What judging a job found."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct, structs
+
+from opgauge.records.errors import OpgaugeError
 
 Status = Literal["passed", "wrong", "error", "crashed", "timeout", "delegated", "declined", "skipped"]
 Verdict = Literal["faster", "slower", "same", "unclear"]
@@ -42,6 +45,9 @@ class Timing(Struct, frozen=True, kw_only=True, omit_defaults=True):
     memory_s: float | None = None
     compute_s: float | None = None
     bound: Bottleneck | None = None
+    # The most memory that a call held beyond its inputs. It is measured only for a definition.
+    kernel_peak_bytes: int | None = None
+    baseline_peak_bytes: int | None = None
 
     @property
     def gb_per_s(self) -> float | None:
@@ -89,6 +95,16 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def failed(self) -> bool:
         return self.status in FAILED
+
+    @property
+    def is_definition_broken(self) -> bool:
+        return self.status == "skipped" and self.check == "definition"
+
+
+def raise_if_broken(outcomes: Iterable[Outcome]) -> None:
+    """A broken definition is the user's to fix, whatever became of the kernels."""
+    if messages := list(dict.fromkeys(each.message for each in outcomes if each.is_definition_broken)):
+        raise OpgaugeError("\n".join(messages[:10]))
 
 
 class Finding(Struct, frozen=True, kw_only=True):

@@ -24,6 +24,7 @@ _WARNINGS = {
     "tf32": "passed at the precision of TF32, which PyTorch also uses for a float32 convolution",
     "tiles": "passed with a NaN, an infinity or a rounding error spread over a tile, as Winograd and FFT spread them",
     "strides": "passed with other strides than the baseline's",
+    "constant": "passed on a case whose output hardly depends on its input",
     "timing": "timed with launch gaps, because the call waits for the device",
 }
 

@@ -45,7 +45,7 @@ def execute(
 ) -> Summary:
     """The folder always gets the raw samples, but the summary only with `samples`, since they fill the memory."""
     cases = listed_cases(chosen)
-    kernels, folder = KernelSet(*options.kernels, is_remote=options.ray is not None), Path(options.out)
+    kernels, folder = KernelSet(*options.kernels, is_remote=options.ray is not None, cases=cases), Path(options.out)
     planned = plan_jobs(cases, kernels.assign_any(case.op for case in cases), options.scope)
     if unused := kernels.unused_folders({case.op for case in cases}):
         log.warning("not judged, since no case is for them: %s", unused)
@@ -103,5 +103,10 @@ def _by_key(jobs: Sequence[Job], environments: Sequence[Environment], store: Run
 
 
 def _still_holds(result: Result, options: Options) -> bool:
-    """A longer timeout gives the jobs that ran out of time another try, and leaves the rest alone."""
-    return not options.rerun and (result.timeout_s is None or result.timeout_s >= options.worker_options.timeout)
+    """A longer timeout gives the jobs that ran out of time another try, and leaves the rest alone.
+
+    A definition may have been broken by something outside its files, such as a package that was missing.
+    """
+    return not (options.rerun or result.is_definition_broken) and (
+        result.timeout_s is None or result.timeout_s >= options.worker_options.timeout
+    )

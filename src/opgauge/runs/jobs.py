@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from opgauge.cases.edges.bases import choose_bases, outlines, search_bases
-from opgauge.cases.edges.derive import EDGES, edge_names
+from opgauge.cases.edges.derive import EDGES, VARIED_PARAMETERS, edge_names
 from opgauge.records.argument_text import parse_arguments
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
@@ -83,6 +83,9 @@ def plan_jobs(cases: Sequence[Case], assigned: Mapping[str, Sequence[Kernel]], s
     by_kernel: dict[Kernel, list[Job]] = {}
     for case, edge, search in _subjects([case for case in cases if case.op in assigned], scope):
         for kernel in assigned[case.op]:
+            # Each generated call would cost torch.compile seconds, so it is searched only on request.
+            if search and kernel.is_peer and kernel.name == "compile" and not (scope.search or scope.edge == SEARCH):
+                continue
             by_kernel.setdefault(kernel, []).append(
                 Job(case=case, kernel=kernel, settings=settings, edge=edge, search=search)
             )
@@ -135,7 +138,8 @@ def _subjects(cases: Sequence[Case], scope: Scope) -> list[tuple[Case, str | Non
         return [(base, scope.edge, None) for base in bases]
     names = edge_names(dtypes=scope.other_dtypes, huge=scope.huge)
     recorded = [(case, None, None) for case in cases if scope.recorded]
-    return [*recorded, *((base, name, None) for base in bases for name in names), *batches]
+    varied = [(base, VARIED_PARAMETERS, None) for base in bases if base.definition is not None]
+    return [*recorded, *((base, name, None) for base in bases for name in names), *varied, *batches]
 
 
 def _batches(cases: Sequence[Case], calls: int) -> Iterator[tuple[Case, str, Search]]:

@@ -1,6 +1,8 @@
 """The runtime for kernels that run on the host's processor."""
 
 import ctypes
+import itertools
+import os
 import platform
 import re
 import time
@@ -47,6 +49,16 @@ class Cpu(Runtime):
 
     def free_bytes(self) -> int:
         return self._host.free_bytes()
+
+    def peak_bytes(self, work: Work) -> int:
+        """PyTorch's CPU allocator keeps no statistics, but it reports each block to the profiler."""
+        # It would print a line each time that it starts or stops.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+            work()
+        events = (each for each in profile.kineto_results.events() if each.name() == "[memory]")
+        changes = [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
+        return max(itertools.accumulate(changes, initial=0))
 
     def synchronize(self) -> None:
         """Calls on the host return only when their work is done."""

@@ -71,6 +71,12 @@ class Cuda(Runtime):
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
 
+    def peak_bytes(self, work: Work) -> int:
+        before = self._pool_bytes()[1]
+        torch.cuda.reset_peak_memory_stats(self.device)
+        work()
+        return torch.cuda.max_memory_allocated(self.device) - before
+
     def room_for_workers(self) -> int:
         return max(int(torch.cuda.get_device_properties(self.device).total_memory) // WORKER_BYTES, 1)
 

@@ -3,7 +3,7 @@
 import os
 import platform
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import metadata
@@ -30,6 +30,17 @@ class Reading(NamedTuple):
     host_s: float | None = None
     # False if the time is spoiled, so that the work must be timed again.
     counts: bool = True
+
+
+class Staged(ABC):
+    """A function with preparation that must not be timed, as a backward pass has in the forward one."""
+
+    @abstractmethod
+    def stage(self, positional: list[Any], keyword: Mapping[str, Any]) -> Work:
+        """Prepares one call, and returns the rest of it."""
+
+    def __call__(self, /, *positional: Any, **keyword: Any) -> Any:
+        return self.stage(list(positional), keyword)()
 
 
 class Stopwatch(ABC):
@@ -110,7 +121,13 @@ class Runtime(ABC):
 
     def stage(self, kernel: Callable[..., Any], positional: list[Any], keyword: dict[str, Any]) -> Work:
         """Prepares a call of the kernel, untimed. The work that it returns makes the call and gives tensors back."""
+        if isinstance(kernel, Staged):
+            return kernel.stage(positional, keyword)
         return partial(kernel, *positional, **keyword)
+
+    def peak_bytes(self, work: Work) -> int | None:
+        """Runs the work, and gives the most memory that it held at once. None if this device cannot tell."""
+        return None
 
     def stream(self, nbytes: int, *, reads: bool) -> Work:
         """Work that measures memory bandwidth. It reads half of `nbytes` and writes the rest, or else only writes."""

@@ -149,8 +149,9 @@ class RunWriter:
         """Makes these jobs, given by key, the current ones. Yields the results that they already have."""
         with _errors_named(self._folder):
             with self._database as database:
-                for case in cases:
-                    self._store_case(case)
+                for case in (listed := list(cases)):
+                    self._store_case(case.without_code())
+                self._supersede({each.name: each.digest for case in listed if (each := case.definition)})
                 database.executemany(_UPSERT_JOB, itertools.starmap(_job_row, jobs.items()))
             for key, record, environment in database.execute("SELECT key, record, environment FROM results"):
                 if key in jobs:
@@ -170,6 +171,14 @@ class RunWriter:
             database.execute(_UPSERT_JOB, _job_row(key, job))
             row = (key, _json(structs.replace(result, environment={})), job.kernel.digest, _json(environment))
             database.execute("REPLACE INTO results VALUES (?, ?, ?, ?)", row)
+
+    def _supersede(self, digests: Mapping[str, str]) -> None:
+        """An edit to a definition gives its cases new ids. The old cases go, and their results count as superseded."""
+        records = self._database.execute("SELECT record FROM cases").fetchall() if digests else []
+        for case in (_decode_case(record) for (record,) in records):
+            if (own := case.definition) and digests.get(own.name, own.digest) != own.digest:
+                self._database.execute("DELETE FROM jobs WHERE case_id = ?", (case.id,))
+                self._database.execute("DELETE FROM cases WHERE id = ?", (case.id,))
 
     def _store_case(self, case: Case) -> None:
         """Another source may have had the same case, and its models keep their calls."""

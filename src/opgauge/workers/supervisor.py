@@ -70,6 +70,8 @@ class Supervisor:
         self._ready: Ready | None = None
         # The kernel whose code the current worker has run.
         self._kernel: Kernel | None = None
+        # The digest of the definition that it has loaded.
+        self._definition: str | None = None
         # The current job's arguments, and the time that its reference took.
         self._args = ""
         self._reference_s = 0.0
@@ -240,11 +242,23 @@ class Supervisor:
                 bare = structs.replace(kernel, snapshot=None)
                 order = JudgeJob(structs.replace(order.job, kernel=bare), order.may_defer)
             self._kernel = kernel
-        reply = self._send(order)
+        reply = self._send_with_definition(order)
         if reply.outcome is None or not reply.outcome.message:
             return reply
         message = with_original_paths(reply.outcome.message, kernel, self._scratch)
         return replace(reply, outcome=structs.replace(reply.outcome, message=message))
+
+    def _send_with_definition(self, order: Order) -> _Reply:
+        """A definition may hold large example tensors, so the worker is sent each one's files only once."""
+        if isinstance(order, TimeNextJob) or (definition := order.job.case.definition) is None:
+            return self._send(order)
+        if is_loaded := definition.digest == self._definition:
+            order = structs.replace(order, job=structs.replace(order.job, case=order.job.case.without_code()))
+        self._definition = None
+        reply = self._send(order)
+        if self._process.is_running and (is_loaded or reply.outcome is None or reply.outcome.status != "skipped"):
+            self._definition = definition.digest
+        return reply
 
     def _send(self, order: Order) -> _Reply:
         """Sends the order and follows the worker through its phases. A worker that needs a restart is stopped."""
@@ -290,7 +304,7 @@ class Supervisor:
         return report
 
     def _stop(self) -> int:
-        self._kernel = None
+        self._kernel = self._definition = None
         self._to_repeat += [job for job, _ in self._deferred]
         self._deferred.clear()
         code = self._process.stop()

@@ -14,6 +14,7 @@ import psutil
 from opgauge.judge.candidate.in_process import InProcessCandidate
 from opgauge.judge.candidate.interface import Candidate
 from opgauge.judge.candidate.stand_in import StandIn
+from opgauge.judge.definitions import Definitions
 from opgauge.judge.progress import Progress
 from opgauge.judge.trial import Trial
 from opgauge.records.errors import OpgaugeError
@@ -84,6 +85,7 @@ class _Worker:
         self._channel, self._runtime, self._turns, self._scratch = channel, runtime, turns, scratch
         # A worker only ever has one kernel.
         self._candidate: Candidate | None = None
+        self._definitions = Definitions(runtime, scratch)
         self._shares_device = workers > 1
         self._share_bytes = runtime.free_bytes() // workers
         self._deferred: deque[Trial] = deque()
@@ -94,7 +96,7 @@ class _Worker:
         is_large = job.edge in HUGE_EDGES or job.case.nbytes * JUDGING_FACTOR > self._share_bytes
         self._turns.always_exclusive = is_large
         progress = Progress(self._runtime, self._turns.enter, self._announce_arguments)
-        trial = Trial(job, self._candidate_for(order), self._runtime, progress)
+        trial = Trial(job, self._candidate_for(order), self._runtime, progress, self._definitions)
         outcome = trial.check()
         may_defer = isinstance(order, JudgeJob) and order.may_defer
         if outcome is None and not (may_defer and self._shares_device and not is_large):

@@ -1,5 +1,6 @@
 """Edge cases: which ones an operator gets, and their arguments. A worker tries them on the baseline first."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -7,13 +8,16 @@ from msgspec.structs import replace
 
 from opgauge.cases.edges.resize import huge_versions, small_versions
 from opgauge.records.arguments import Arguments, Dtype, TensorSpec, contiguous_strides
+from opgauge.records.definition import PARAMETERS
 from opgauge.records.job import HUGE_EDGES
 
 LAYOUTS = ("transposed", "sliced", "broadcast", "channels_last", "misaligned")
 SIZES = ("odd_sizes", "long_rows", "empty")
 VALUES = ("large_values", "small_values", "positive_mean", "negative_mean", "ties", "zeros", "non_finite")
 DTYPES = {"float16": Dtype.f16, "bfloat16": Dtype.bf16, "float32": Dtype.f32}
-EDGES = (*LAYOUTS, *SIZES, *VALUES, *DTYPES, *HUGE_EDGES)
+# This is only for a definition whose reference is a module.
+VARIED_PARAMETERS = "parameters"
+EDGES = (*LAYOUTS, *SIZES, *VALUES, *DTYPES, *HUGE_EDGES, VARIED_PARAMETERS)
 # Those that change where a tensor's elements lie.
 STRIDED = (*LAYOUTS, "far_offsets")
 
@@ -25,13 +29,23 @@ def edge_names(*, dtypes: bool, huge: bool) -> list[str]:
     return [*LAYOUTS, *SIZES, *VALUES, *(DTYPES if dtypes else ()), *(HUGE_EDGES if huge else ())]
 
 
-def edge_arguments(name: str, recorded: Arguments, written: Sequence[int]) -> Iterator[Arguments]:
-    """Candidates, the best first. `written` are the positions of arguments that the operator writes."""
+def edge_arguments(
+    name: str, recorded: Arguments, written: Sequence[int], *, is_defined: bool = False
+) -> Iterator[Arguments]:
+    """Candidates, the best first. `written` are the positions of arguments that the operator writes.
+
+    A definition may allow no sizes but its own, so there the last candidate has those, however large they are.
+    """
+    if name == VARIED_PARAMETERS:
+        for each in edge_arguments(VALUES[0], recorded, written, is_defined=True) if is_defined else ():
+            yield Arguments(each.positional, each.keyword | {PARAMETERS: "varied"})
+        return
     if name == "huge":
         yield from huge_versions(recorded)
         return
     sizes: dict[str, Any] = {"long_rows": {"last": LONG_ROW}, "empty": {"first": 0}}.get(name, {})
-    for small in small_versions(recorded, **sizes):
+    versions = small_versions(recorded, **sizes, tries_subsets=is_defined)
+    for small in itertools.chain(versions, [recorded] if is_defined and name in VALUES else []):
         changed = _changed(name, small, written)
         if name in (*VALUES, "misaligned") or changed != (recorded if name in SIZES else small):
             yield changed

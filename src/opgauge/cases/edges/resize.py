@@ -4,7 +4,9 @@ Sizes that were equal stay equal, which is all that most operators ask. For the 
 each later candidate changes fewer dimensions, and the baseline shows which one is valid.
 """
 
-from collections.abc import Iterator, Mapping
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -19,9 +21,12 @@ LARGEST_PLAIN_NUMBER = 5
 SMALLEST_BATCH = 3
 MAX_SMALL_ELEMENTS = 2**22
 HUGE_ELEMENTS = 2**31
+MOST_SIZES_TRIED = 5
 
 
-def small_versions(recorded: Arguments, *, first: int | None = None, last: int | None = None) -> Iterator[Arguments]:
+def small_versions(
+    recorded: Arguments, *, first: int | None = None, last: int | None = None, tries_subsets: bool = False
+) -> Iterator[Arguments]:
     """With odd sizes; the largest tensor's `first` or `last` size, if given, is set to that."""
     main = _main_shape(recorded)
     every = [size for spec in recorded.tensors() for size in spec.shape]
@@ -29,15 +34,35 @@ def small_versions(recorded: Arguments, *, first: int | None = None, last: int |
     odd_sizes = _ODD_SIZES.get(len(main), _ODD_SIZES_BEYOND)
     wanted = {size: to for size, to in zip((*main[:1], *main[-1:]), (first, last), strict=False) if to is not None}
     batch = (SMALLEST_BATCH,) if len(every) > 1 else odd_sizes
-    seen = []
+    maps: list[dict[int, int]] = []
     for sizes, targets in ((every, odd_sizes), (leading, odd_sizes), (main[:1], batch), ((), odd_sizes)):
         large = sorted({size for size in sizes if size > LARGEST_PLAIN_NUMBER})
         # The order of sizes is kept, since one may have to fit in another.
         odd = sorted(targets[i % len(targets)] for i in range(len(large)))
-        version = _resized(recorded, dict(zip(large, odd, strict=True)) | wanted)
+        maps.append(dict(zip(large, odd, strict=True)))
+    maps[1:1] = size_maps(every, odd_sizes) if tries_subsets else ()
+    seen = []
+    for each in maps:
+        version = _resized(recorded, each | wanted)
         if version not in seen and sum(spec.numel for spec in version.tensors()) <= MAX_SMALL_ELEMENTS:
             seen.append(version)
             yield version
+
+
+def size_maps(sizes: Iterable[int], odd_sizes: Sequence[int]) -> Iterator[dict[int, int]]:
+    """Ways to lower some of the large sizes and keep the others, those that lower the most first.
+
+    A definition's sizes may be tied to its weights, or be multiples of each other. A common divisor keeps such ratios.
+    """
+    large = sorted({size for size in sizes if size > max(odd_sizes)}, reverse=True)[:MOST_SIZES_TRIED]
+    for count in range(len(large), 0, -1):
+        for lowered in itertools.combinations(large, count):
+            odd = sorted((odd_sizes[at % len(odd_sizes)] for at in range(count)), reverse=True)
+            yield dict(zip(lowered, odd, strict=True))
+            if (divisor := math.gcd(*lowered, 1 << max(min(lowered).bit_length() - 5, 0))) > 1:
+                yield {size: size // divisor for size in lowered}
+            if count == 1:
+                yield {lowered[0]: SMALLEST_BATCH}
 
 
 def huge_versions(recorded: Arguments) -> Iterator[Arguments]:

@@ -23,6 +23,10 @@ class Target:
     label: str
     oracle: torch.Tensor
     bound: Bound | None
+    # The least allowance of each element, where dithered runs have shown how far it can move.
+    spread: torch.Tensor | None = None
+    # An error up to this size counts as no more than one allowance, so a few elements may have it but not many.
+    rare_error: float = 0.0
 
     def scaled(self, factor: float) -> "Target":
         """Returns the target with its allowance multiplied by `factor`. An exact one stays exact."""
@@ -77,6 +81,8 @@ def measure_error(actual: torch.Tensor, target: Target, *, tolerated: torch.Tens
     count = sum(counts)
     is_random = target.bound is None or target.bound.coherence is None
     rms_limit = RMS_LIMIT + 1 / math.sqrt(count if is_random else 1)
+    # An integer that has flipped is a whole step off, so the mean says nothing.
+    rms_limit = 1.0 if target.bound is None and target.spread is not None else rms_limit
     error = Error(worst, math.sqrt(sum(squares) / count), rms_limit, int(sum(beyond)))
     if error.is_within_bound:
         return error
@@ -98,7 +104,11 @@ class _Compared:
         """Each element's error over its allowance, that allowance, and whether it counts towards the mean."""
         got, expected, bound = self._got, self._expected, self._target.bound
         right = _same(got, self._rounded)
-        if bound is None:
+        spread = None if self._target.spread is None else self._target.spread[self._block]
+        if bound is None and spread is not None:
+            allowance = spread
+            ratio = (expected.double() - got).abs().div_(spread).masked_fill_(right, 0).nan_to_num_(math.inf, math.inf)
+        elif bound is None:
             allowance = torch.zeros((), dtype=torch.float64, device=got.device).expand(got.shape)
             ratio = torch.where(right, allowance, math.inf)
         else:
@@ -107,7 +117,11 @@ class _Compared:
                 is_fixed = expected.isneginf() if bound.keeps_minus_infinity else False
                 right |= ~(got.isfinite() | expected.isfinite() | is_fixed)
             allowance = bound.allowance(expected, self._block)
-            ratio = (expected - got).abs().div_(allowance).masked_fill_(right, 0)
+            allowance = allowance if spread is None else allowance.maximum(spread * bound.factor)
+            errors = (expected - got).abs()
+            if self._target.rare_error:
+                allowance = allowance.maximum(errors.clamp_max(self._target.rare_error * bound.factor).nan_to_num_(0))
+            ratio = errors.div_(allowance).masked_fill_(right, 0)
             ratio = ratio.nan_to_num_(nan=math.inf, posinf=math.inf)
         if tolerated is not None:
             ratio.masked_fill_(ratio.isinf() & _same(got, _comparable(tolerated[self._block])), 0)

@@ -2,22 +2,23 @@
 
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator, OperatorBase
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from opgauge.judge.candidate.composites import composite_aliases, is_composite, reporting_calls
 from opgauge.judge.candidate.errors import mark_as_pytorchs
 from opgauge.judge.candidate.stock_work import StockMeter
 from opgauge.judge.inputs.guards import Guarded
-from opgauge.ops.aten.aliases import STOCK_OVERLOADS
+from opgauge.ops.dispatch import call_below_modes, is_stock
 from opgauge.ops.operator import Operator
 
 _ALLOCATORS = frozenset(
@@ -26,11 +27,7 @@ _ALLOCATORS = frozenset(
 )
 # Guarded memory is kept until the call ends, which a kernel with a long loop could not afford.
 MOST_GUARDED = 32
-# PyTorch's operators in these namespaces are Python functions that call ATen.
-_WRAPPERS = ("prims", "rngprims", "inductor", "inductor_prims")
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
-_Key = torch._C.DispatchKey
-_BELOW_MODES = torch._C._dispatch_keyset_full_after(_Key.Python).remove(_Key.BackendSelect)
 
 
 class DispatchWatch(TorchDispatchMode):
@@ -52,6 +49,7 @@ class DispatchWatch(TorchDispatchMode):
         self.guards: list[Guarded] = []
         self._names, self._backend = operator.dispatcher_names, device.type.upper()
         self._composites = composite_aliases(operator.name, self._names, self._backend)
+        self._is_reference = operator.chain.is_reference if operator.chain else None
         self._poison, self._meter = poison, meter
         self._thread = threading.current_thread()
 
@@ -77,15 +75,17 @@ class DispatchWatch(TorchDispatchMode):
         if isinstance(func, HigherOrderOperator):
             return self._run_higher_order(func, args, kwargs)
         name, overload = func._schema.name, func.name()
+        if self._is_reference is not None and self.called is None:
+            self.called = name if name in self._names else self._reference_on_the_stack()
         # Looking inside an operator would pass over a tensor subclass, which `types` names if there is one.
-        if not (types or _is_stock(overload)):
+        if not (types or is_stock(overload)):
             with self:
-                return _call_below_modes(func, args, kwargs)
+                return call_below_modes(func, args, kwargs)
         if is_composite(overload, self._backend) and not types:
             if overload in self._composites:
                 self._note_composite(func)
             with self, _as_pytorchs():
-                return _call_below_modes(func, args, kwargs)
+                return call_below_modes(func, args, kwargs)
         if name in _ALLOCATORS:
             return self._poisoned(_call_stock(func, args, kwargs), may_move=not kwargs.get("pin_memory"))
         if name == "aten::copy_" and _is_called_by_tritons_interpreter():
@@ -93,6 +93,11 @@ class DispatchWatch(TorchDispatchMode):
         if name in self._names:
             self.called = self.called or str(func)
         return self._meter.run(func, args, kwargs, partial(_call_stock, func, args, kwargs))
+
+    def _reference_on_the_stack(self) -> str | None:
+        assert self._is_reference is not None
+        codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+        return next((f"`{code.co_qualname}`" for code in codes if self._is_reference(code)), None)
 
     def _note_composite(self, func: Any) -> None:
         if threading.current_thread() is self._thread and not _is_tracing():
@@ -103,7 +108,7 @@ class DispatchWatch(TorchDispatchMode):
         operators = [each for each in args if isinstance(each, torch._ops.OpOverload)]
         if called := [str(each) for each in operators if each._schema.name in self._names]:
             self.called = self.called or called[0]
-        if func.name().startswith("flex_attention") or any(_is_stock(each.name()) for each in operators):
+        if func.name().startswith("flex_attention") or any(is_stock(each.name()) for each in operators):
             return self._meter.run(func, args, kwargs, partial(func, *args, **kwargs))
 
         def watched(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -130,31 +135,12 @@ def _is_tracing() -> bool:
     return torch._C._get_dispatch_mode(_FAKE) is not None
 
 
-@cache
-def _is_stock(overload: str) -> bool:
-    """An operator that the dispatcher does not know, such as `prim::device`, is built into PyTorch."""
-    if overload in STOCK_OVERLOADS:
-        return overload.partition("::")[0] not in _WRAPPERS
-    return not torch._C._dispatch_has_kernel(overload)
-
-
 def _is_called_by_tritons_interpreter() -> bool:
     """The interpreter copies each argument of a launch to the host and back, which is not the kernel's doing."""
     frame: Any = sys._getframe(2)
     while frame is not None and str(frame.f_globals.get("__name__")).startswith("torch."):
         frame = frame.f_back
     return frame is not None and frame.f_globals.get("__name__") == "triton.runtime.interpreter"
-
-
-def _call_below_modes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Runs an operator's implementation. A plain call would come back to the watch."""
-    keys = torch._C.DispatchKeySet(_Key.Undefined)
-    for each in tree_leaves((args, kwargs)):
-        if isinstance(each, torch.Tensor):
-            keys |= torch._C._dispatch_keys(each) & _BELOW_MODES
-    if func.has_kernel_for_dispatch_key(_Key.BackendSelect):
-        keys = keys.add(_Key.BackendSelect)
-    return func.redispatch(keys, *args, **kwargs)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ could slow the baseline, or break the reference so that a wrong kernel is skippe
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,8 +13,8 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from opgauge.judge.candidate.backend_flags import BackendFlags
 from opgauge.judge.candidate.patch_check import is_relied_on
+from opgauge.runtimes.backend_flags import BackendFlags
 
 _ABSENT = object()
 
@@ -40,6 +40,10 @@ class GlobalState:
         packet = getattr(torch.ops.aten, rest.partition(".")[0], None) if namespace == "aten" else None
         if isinstance(packet, OpOverloadPacket) and packet not in self._owners:
             self._owners.append(packet)
+
+    def cover_namespaces(self, owners: Iterable[object]) -> None:
+        """Also looks for patches of these modules and classes, which are a definition's."""
+        self._owners += [each for each in owners if not any(each is known for known in self._owners)]
 
     @contextmanager
     def applied(self) -> Iterator[None]:

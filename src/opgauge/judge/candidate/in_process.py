@@ -2,14 +2,17 @@
 
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+from opgauge.definitions.operators import Defined
 from opgauge.judge.accuracy.compare import same_values
 from opgauge.judge.candidate.dispatch_watch import DispatchWatch
 from opgauge.judge.candidate.errors import as_kernel_error
@@ -46,15 +49,23 @@ class InProcessCandidate:
         self.waited_s = 0.0
         self._scratch, self._enter = scratch, enter
         self._loaded: LoadedKernel | None = None
+        self._built_for: Callable[[], Defined | None] = lambda: None
         self._older_threads = frozenset(threading.enumerate())
 
-    def load(self) -> float:
-        if self._loaded is not None:
+    def load(self, defined: Defined | None = None) -> float:
+        if self._loaded is not None and self._built_for() is defined:
             return 0.0
         began, waited_s = time.perf_counter(), self.waited_s
         self.runtime.has_user_kernel = not self.kernel.is_peer
+        self.state.cover_namespaces(defined.namespaces if defined else ())
         with self.running(), self.tuning_alone():
-            self._loaded = load_kernel(self.kernel, self._scratch)
+            if self._loaded is None:
+                importing: AbstractContextManager[Any] = defined.importing_kernel() if defined else nullcontext()
+                with importing as shared_names:
+                    self._loaded = load_kernel(self.kernel, self._scratch, shared_names)
+            if defined is not None and self._loaded.entry is not None:
+                defined.build(self._loaded.entry, self._loaded.held)
+        self._built_for = weakref.ref(defined) if defined else lambda: None
         return time.perf_counter() - began - (self.waited_s - waited_s)
 
     def require(self, op: str) -> None:
@@ -63,7 +74,10 @@ class InProcessCandidate:
 
     def bind(self, operator: Operator) -> "_BoundKernel":
         assert self._loaded is not None
-        return _BoundKernel(self, self._loaded.function_for(operator), operator)
+        function = self._loaded.function_for(operator)
+        if operator.chain is not None and not self.kernel.is_peer:
+            function = operator.chain.adapt(function)
+        return _BoundKernel(self, function, operator)
 
     def close(self) -> None:
         if self._loaded is not None:

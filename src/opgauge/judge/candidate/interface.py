@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from opgauge.definitions.operators import Defined
 from opgauge.judge.inputs.inputs import Call
 from opgauge.ops.operator import Operator
 from opgauge.runtimes.runtime import Reading
@@ -65,6 +66,9 @@ class Sampler(Protocol):
     def caveat(self) -> str | None:
         """Set once its times mean less than the runtime's timer promises."""
 
+    def peak_bytes(self, call: Call) -> int | None:
+        """Makes one call, and gives the most memory that it held beyond its inputs."""
+
     def sample(self, arguments: Callable[[], Call]) -> Reading:
         """Times one call. If the reading does not count, the caller asks for another."""
 
@@ -84,8 +88,8 @@ class BoundKernel(Protocol):
 class Candidate(Protocol):
     """A candidate is one kernel, for the life of a worker. Whatever runs the kernel's code may raise KernelError."""
 
-    def load(self) -> float:
-        """Builds or imports the kernel, unless that is done. Gives the seconds that it took."""
+    def load(self, defined: Defined | None = None) -> float:
+        """Builds or imports the kernel, and its module for a definition, unless that is done. Gives the seconds."""
 
     def require(self, op: str) -> None:
         """Raises Unjudgeable if it is a peer that lacks the operator."""

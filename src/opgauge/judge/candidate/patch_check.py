@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-_OWN_MODULES = ("opgauge.judge", "opgauge.kernels", "opgauge.ops", "opgauge.runtimes", "opgauge.stats")
+_OWN_MODULES = tuple(f"opgauge.{name}" for name in ("definitions", "judge", "kernels", "ops", "runtimes", "stats"))
 _RELIED_ON: list[tuple[Any, str]] = [
     (time, "perf_counter perf_counter_ns monotonic time"),
     (statistics, "median"),

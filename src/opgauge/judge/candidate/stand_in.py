@@ -15,7 +15,7 @@ class StandIn:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 
-    def load(self) -> float:
+    def load(self, defined: object = None) -> float:
         return 0.0
 
     def require(self, op: str) -> None:

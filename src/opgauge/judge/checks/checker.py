@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from decimal import ROUND_CEILING, Context
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,9 +15,11 @@ from opgauge.judge.accuracy import tf32
 from opgauge.judge.accuracy.baseline_tolerance import tolerating_error, tolerating_error_elsewhere
 from opgauge.judge.accuracy.compare import Error, Target, measure_error, same_bits, same_values
 from opgauge.judge.accuracy.tiles import tiled_target
+from opgauge.judge.checks.chains import DitheredRuns
 from opgauge.judge.inputs.inputs import Input
 from opgauge.judge.inputs.layout import distinct_elements, fits_storage, same_strides, shares_memory
-from opgauge.judge.reference.reference import Effects, Reference, make_reference, output_label
+from opgauge.judge.reference.chains import is_roughly_right
+from opgauge.judge.reference.reference import Effects, Reference, make_reference
 from opgauge.ops.rule import Accuracy, Named, Rule
 from opgauge.records.errors import Unjudgeable
 from opgauge.records.result import Element
@@ -82,13 +84,15 @@ class Checker:
         return True
 
     def _label(self, position: int) -> str:
-        return output_label(position, len(self._baseline.outputs))
+        return self._reference.operator.output_label(position, len(self._baseline.outputs))
 
     def _metadata(self, kernel: Effects) -> None:
         if not 0 <= len(kernel.outputs) - len(self._baseline.outputs) <= self._reference.operator.spare_outputs:
             raise Wrong("outputs", f"{len(kernel.outputs)} outputs, expected {len(self._baseline.outputs)}")
         for position, expected in self._reference.defined_outputs.items():
             actual, label = kernel.outputs[position], self._label(position)
+            if actual is None and self._reference.operator.output_names:
+                raise Wrong("outputs", f"{label} is missing: the kernel's output has no backward pass that gives it")
             if type(actual) not in (torch.Tensor, torch.nn.Parameter):
                 raise Wrong("outputs", f"{label} is a {type(actual).__name__}, expected a plain tensor")
             for name in ("layout", "device", "shape", "dtype"):
@@ -140,17 +144,36 @@ class Checker:
         if error.is_within_bound:
             return
         loosest, least = target, error
+        if self._reference.operator.chain is not None:
+            loosest, least = self._as_a_chain(actual, target, error, pick(self._baseline))
+            if least.is_within_bound:
+                return
         for kind, loosest, warning in self._convolution_targets(actual, target, pick):
             least = measure_error(actual, loosest)
             if least.is_within_bound:
                 self.warnings[kind] = f"{target.label} {warning}"
                 return
-        if self._is_like_the_baseline(actual, target, error, pick):
+        if self._reference.operator.chain is None and self._is_like_the_baseline(actual, target, error, pick):
             if not same_values(actual, pick(self._baseline)):
                 self.to_probe[target.label] = least
         elif not self.accept_under_tolerance(target.label, least):
             advice = self._advice(actual, loosest, least)
             raise Wrong(check, f"{target.label} is wrong: {_describe(least, actual)}{advice}", least.element)
+
+    def _as_a_chain(
+        self, actual: torch.Tensor, target: Target, error: Error, eager: torch.Tensor
+    ) -> tuple[Target, Error]:
+        """Allows for all that rounding can do in a chain of operators, and warns where that is very much."""
+        loosest, least = target, Error()
+        if not same_values(actual, eager):
+            loosest, least = self._dithered.judged(actual, target.label, error, min(self._tolerance, 1))
+        if least.is_within_bound and not is_roughly_right(eager, target):
+            self.warnings["accuracy"] = f"{target.label} is far from the oracle, but so is the eager reference's"
+        return loosest, least
+
+    @cached_property
+    def _dithered(self) -> DitheredRuns:
+        return DitheredRuns(self._reference)
 
     def _convolution_targets(
         self, actual: torch.Tensor, target: Target, pick: _Pick

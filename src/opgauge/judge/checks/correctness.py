@@ -6,12 +6,13 @@ import torch
 
 from opgauge.judge.accuracy.compare import same_values
 from opgauge.judge.candidate.interface import BoundKernel, KernelError, StockWork
+from opgauge.judge.checks.chains import weak_dependence
 from opgauge.judge.checks.checker import Checker, Wrong, draw_statistics
 from opgauge.judge.checks.probes import Probing
 from opgauge.judge.checks.randomness import check_distribution, check_generator
 from opgauge.judge.inputs.inputs import Call, Inputs
 from opgauge.judge.progress import Progress
-from opgauge.judge.reference.reference import Effects, Reference, make_reference, output_label
+from opgauge.judge.reference.reference import Effects, Reference, make_reference
 from opgauge.ops.operator import Operator
 from opgauge.records.job import Job, Phase
 from opgauge.records.result import Outcome, Timing
@@ -48,7 +49,8 @@ class CorrectnessCheck:
     def delegation(self) -> str | None:
         """Says how the kernel has handed its work to PyTorch, if it has."""
         if self.delegated_to is not None and not self._job.kernel.is_peer:
-            return f"the kernel calls {self.delegated_to}, the operator that it replaces"
+            replaced = "reference" if self._operator.chain else "operator"
+            return f"the kernel calls {self.delegated_to}, the {replaced} that it replaces"
         if not self._job.settings.own_kernels or (work := self.stock_work) is None:
             return None
         # A derived case may be so small that a last step in PyTorch is most of its work, or leave nothing to change.
@@ -122,7 +124,7 @@ class CorrectnessCheck:
             self._progress.heartbeat()
             call = reference.inputs.copy()
             outputs = Effects.of(call, run(call)).outputs
-            labelled = {output_label(position, count): outputs[position] for position in reference.defined_outputs}
+            labelled = {self._operator.output_label(at, count): outputs[at] for at in reference.defined_outputs}
             return labelled | draw_statistics(self._operator.rule, arguments, outputs)
 
         with self._progress.during(Phase.KERNEL):
@@ -131,7 +133,15 @@ class CorrectnessCheck:
             check_distribution(
                 lambda: draw(self._kernel.call_unwatched),
                 lambda: draw(lambda call: call.run(self._operator.baseline)),
+                is_chain=self._operator.chain is not None,
             )
+
+    def note_weak_dependence(self, reference: Reference) -> None:
+        """For a definition's own case, whose author may not know."""
+        if self._operator.chain is not None and self._job.edge is None and not self._operator.is_backward:
+            with self._progress.during(Phase.COMPARE):
+                if warning := weak_dependence(reference):
+                    self.warnings["constant"] = warning
 
     def second_call(self, inputs: Inputs, first: Effects) -> None:
         """New values at the same addresses, so that an answer kept from the first call is wrong."""

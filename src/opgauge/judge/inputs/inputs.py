@@ -11,7 +11,7 @@ from msgspec import structs
 
 from opgauge.judge.inputs.guards import Guarded
 from opgauge.judge.inputs.values import Variation, draw_storage, torch_dtype
-from opgauge.ops.domains import Derived, Domain, Signed
+from opgauge.ops.domains import Derived, Domain, Given, Signed
 from opgauge.ops.operator import Operator
 from opgauge.records.arguments import DTYPES, GENERATOR, Constant, Dtype, TensorSpec
 from opgauge.records.errors import Unjudgeable
@@ -69,9 +69,13 @@ class Inputs:
         for parameter, value in given:
             for label, spec in _labelled(parameter, value):
                 domain = domains.get(label) or domains.get(parameter) or _default_domain(operator, parameter, spec)
+                if isinstance(domain, Given):
+                    self.originals.append(Input(label, parameter, spec, domain, torch.empty(0)))
+                    continue
                 own_seed = f"{seed} {label} {(spec.shape, spec.dtype.name) if spec.seed is None else spec.seed}"
                 storage = draw_storage(spec, domain, self.variation, own_seed, device, getattr(self.named, "dim", None))
                 self.originals.append(Input(label, parameter, spec, domain, storage))
+        self._take_given(str(seed))
         self._derive()
 
     @property
@@ -90,6 +94,7 @@ class Inputs:
         renewed.originals = [
             _turned(each, self.variation, f"{self._seed} {each.label}", turn) for each in self.originals
         ]
+        renewed._take_given(f"{self._seed} turn {turn}")
         renewed._derive()
         return renewed
 
@@ -118,6 +123,14 @@ class Inputs:
             tensors = [view.to(widen(view.dtype), copy=True, memory_format=torch.contiguous_format) for view in views]
             return self._call([tensor.view(-1) for tensor in tensors], tensors, wide=True)
         return self._call([each.storage.to(widen(each.storage.dtype), copy=True) for each in self.originals], wide=True)
+
+    def _take_given(self, seed: str) -> None:
+        if any(isinstance(each.domain, Given) for each in self.originals):
+            given, offset = self._operator.given(seed), self.variation.offset
+            self.originals = [
+                _laid_out(each, given[each.label], offset) if isinstance(each.domain, Given) else each
+                for each in self.originals
+            ]
 
     def _derive(self) -> None:
         """Fills the arguments that come from the forward operator, in whatever dtype it gives them here."""
@@ -161,7 +174,7 @@ def _turned(original: Input, variation: Variation, seed: str, turn: int) -> Inpu
     """A large tensor is rotated, by another distance in each turn, since that is quicker than a draw. Where signs are
     free, the part that wraps round is negated, so that even the sum changes. Any other tensor is drawn again."""
     spec, domain, count = original.spec, original.domain, len(original.storage)
-    if spec.values is not None or isinstance(domain, Derived):
+    if spec.values is not None or isinstance(domain, Derived | Given):
         return original
     if count < LEAST_ROTATED or not domain.is_elementwise:
         storage = draw_storage(spec, domain, variation, f"{seed} turn {turn}", original.storage.device)
@@ -171,6 +184,19 @@ def _turned(original: Input, variation: Variation, seed: str, turn: int) -> Inpu
     if isinstance(domain, Signed) and storage.is_floating_point() and storage.element_size() > 1:
         storage[-cut:].neg_()
     return replace(original, storage=storage)
+
+
+def _laid_out(slot: Input, values: torch.Tensor, offset: int) -> Input:
+    """With these values, in the slot's own dtype and layout."""
+    spec, dtype = slot.spec, torch_dtype(slot.spec.dtype)
+    offset = (offset or spec.offset) if spec.numel else 0
+    is_dense = spec.span == spec.numel and values.untyped_storage().nbytes() == spec.nbytes
+    if is_dense and not offset and (values.dtype, values.stride()) == (dtype, spec.strides):
+        return replace(slot, storage=values.as_strided((spec.span,), (1,), 0))
+    held = replace(slot, storage=torch.zeros(offset + spec.span, dtype=dtype, device=values.device))
+    stored = tuple(slice(None) if step else slice(1) for step in spec.strides)
+    held.view(held.storage)[stored] = values[stored].to(dtype)
+    return held
 
 
 def _holding(slot: Input, values: torch.Tensor) -> Input:

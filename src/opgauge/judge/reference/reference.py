@@ -11,7 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 from opgauge.judge.accuracy.bound import Bound, row_excess, typical_size
 from opgauge.judge.accuracy.compare import Target, same_bits
+from opgauge.judge.candidate.errors import is_out_of_memory
 from opgauge.judge.inputs.inputs import Call, Inputs, widen
+from opgauge.judge.reference.chains import require_fair
 from opgauge.judge.reference.sensitivity import measure_sensitivity
 from opgauge.ops.operator import Operator
 from opgauge.ops.rule import Accuracy
@@ -21,6 +23,10 @@ from opgauge.records.errors import Unjudgeable
 ROUGHLY = 0.05
 # With fewer, all of a tensor may have cancelled by chance, and its own size says nothing of its terms'.
 FEW_ELEMENTS = 16
+# A chain's usual bound allows for sums of at most this many terms. Dithered runs find what longer ones need, and they
+# stand in for the sensitivity of inputs with more elements than this, which would take many runs of the oracle.
+CHAIN_TERMS = 256
+MOST_NUDGED_IN_A_CHAIN = 2**22
 
 _SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
@@ -67,10 +73,6 @@ class Reference:
     other_dtypes: dict[int, torch.dtype] = field(default_factory=dict)
 
 
-def output_label(position: int, count: int) -> str:
-    return "the output" if count == 1 else f"output {position}"
-
-
 def make_reference(operator: Operator, inputs: Inputs, *, most_outputs: float = math.inf) -> Reference:
     if operator.fallback is None:
         return _reference(operator, inputs, most_outputs)
@@ -114,10 +116,13 @@ def _reference(operator: Operator, inputs: Inputs, most_outputs: float) -> Refer
         else [None] * len(wide)
     )
     terms = rule.terms(inputs.named) if rule.terms else _likely_terms(reference)
+    terms = terms if operator.chain is None else min(terms, CHAIN_TERMS)
     judged = [*reference.defined_outputs, *range(len(baseline.outputs), len(wide))]
     floats = {at: wide[at] for at in judged if wide[at] is not None and wide[at].is_floating_point()}
     few = {at for at, each in floats.items() if 0 < each.numel() < FEW_ELEMENTS and terms > 1}
     wanted = {at: each for at, each in floats.items() if inputs.are_sensitive or at in few}
+    if operator.chain is not None and sum(len(each.storage) for each in inputs.originals) > MOST_NUDGED_IN_A_CHAIN:
+        wanted = {}
     sensitivities = (
         measure_sensitivity(wanted, inputs, ask_oracle, both_ways=operator.is_pointwise)
         if rule.accuracy is Accuracy.ROUNDED
@@ -126,6 +131,8 @@ def _reference(operator: Operator, inputs: Inputs, most_outputs: float) -> Refer
 
     def target(label: str, at: int) -> Target:
         like, oracle = stock[at], wide[at].to(widen(wide[at].dtype))
+        if operator.chain is not None and like.is_floating_point() != oracle.is_floating_point():
+            raise Unjudgeable(f"the baseline and the float64 oracle differ in the dtype of {label}")
         if oracle.shape != like.shape:
             raise Unjudgeable(f"the baseline and the float64 oracle differ in the shape of {label}")
         if rule.accuracy is Accuracy.EXACT or not (like.is_floating_point() or like.is_complex()):
@@ -137,11 +144,14 @@ def _reference(operator: Operator, inputs: Inputs, most_outputs: float) -> Refer
         return Target(label, oracle, bound)
 
     count = len(baseline.outputs)
-    outputs = {i: target(output_label(i, count), i) for i in reference.defined_outputs if wide[i] is not None}
+    outputs = {i: target(operator.output_label(i, count), i) for i in reference.defined_outputs if wide[i] is not None}
     written = {
         i: target(f"argument `{inputs.originals[i].label}`", len(wide) - len(judged_inputs) + at)
         for at, i in enumerate(sorted(judged_inputs))
     }
+    if operator.chain is not None and inputs.variation.is_edge:
+        changed = ((baseline.call.tensors[i], each) for i, each in written.items())
+        require_fair(inputs, [*((stock[i], each) for i, each in outputs.items()), *changed])
     return replace(reference, outputs=outputs, written=written)
 
 
@@ -149,7 +159,14 @@ def _observe_baseline(operator: Operator, inputs: Inputs) -> Reference:
     call = inputs.copy()
     operator.rule.require_safe(operator.bind(call.positional, call.keyword))
     before = _generator_states(inputs) if operator.may_be_random else []
-    baseline = _effects("the baseline", operator.baseline, call)
+    try:
+        baseline = _effects("the baseline", operator.baseline, call)
+    except Unjudgeable as error:
+        cause, blame = error.__cause__, operator.chain and operator.chain.blame
+        # The reference is not at fault if this device lacks the memory for it, or one of its operators.
+        if blame and cause and not (is_out_of_memory(cause) or isinstance(cause, NotImplementedError)):
+            raise blame(cause) from cause
+        raise
     is_random = operator.may_be_random and not all(map(torch.equal, before, _generator_states(inputs)))
     if any(
         storage.untyped_storage().nbytes() > each.storage.nbytes

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from opgauge.cases.edges.derive import STRIDED, edge_arguments
+from opgauge.definitions.operators import DefinedCase
 from opgauge.judge.checks import Checker, Wrong
 from opgauge.judge.inputs.inputs import Inputs
 from opgauge.judge.inputs.values import Variation
@@ -45,10 +46,13 @@ class TooLarge(Unjudgeable):
     """A case that would not fit in the memory that is free."""
 
 
-def reference_for(job: Job, runtime: Runtime) -> tuple[Reference, str]:
+def reference_for(job: Job, runtime: Runtime, defined: DefinedCase | None = None) -> tuple[Reference, str]:
     """With the text of the arguments that it is for. Raises NotApplicable for an edge case that does not count."""
-    recorded = parse_arguments(job.case.args)
+    recorded = parse_arguments(args := job.case.args)
     if job.edge is None:
+        if defined is not None:
+            _require_room(job, recorded, job.case.nbytes, runtime)
+            return make_reference(defined.recorded, Inputs(defined.recorded, job.settings.seed, runtime.device)), args
         reference = _finite_reference(job, recorded, Variation(), runtime, job.case.nbytes)
         check_golden_outputs(reference, job.case.expected)
         return reference, job.case.args
@@ -64,7 +68,7 @@ def reference_for(job: Job, runtime: Runtime) -> tuple[Reference, str]:
     if job.edge in STRIDED and not operator.rule.takes_any_strides:
         raise NotApplicable("the operator does not take other strides")
     written = [i for i, name in enumerate(operator.parameters[: len(recorded.positional)]) if name in operator.writes]
-    for arguments in edge_arguments(job.edge, recorded, written):
+    for arguments in edge_arguments(job.edge, recorded, written, is_defined=defined is not None):
         try:
             reference = _finite_reference(job, arguments, variation, runtime, 0)
             Checker(reference, strict=True).check(reference.baseline)
@@ -81,9 +85,7 @@ def reference_for(job: Job, runtime: Runtime) -> tuple[Reference, str]:
 
 def _finite_reference(job: Job, arguments: Arguments, variation: Variation, runtime: Runtime, nbytes: int) -> Reference:
     operator = find_operator(job.case.op, arguments, runtime.name)
-    needed = _bytes_needed(arguments, nbytes) * (1 if job.is_called_once else 2)
-    if needed > (free := runtime.free_bytes()):
-        raise TooLarge(f"judging it needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
+    _require_room(job, arguments, nbytes, runtime)
     can_be_scaled = any(spec.dtype.is_float and spec.values is None for spec in arguments.tensors())
     for _ in range(MOST_CUTS):
         reference = make_reference(operator, Inputs(operator, job.settings.seed, runtime.device, variation))
@@ -91,6 +93,12 @@ def _finite_reference(job: Job, arguments: Arguments, variation: Variation, runt
             break
         variation = replace(variation, scale=variation.scale / SCALE_CUT)
     return reference
+
+
+def _require_room(job: Job, arguments: Arguments, nbytes: int, runtime: Runtime) -> None:
+    needed = _bytes_needed(arguments, nbytes) * (1 if job.is_called_once else 2)
+    if needed > (free := runtime.free_bytes()):
+        raise TooLarge(f"judging it needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
 
 
 def _bytes_needed(arguments: Arguments, nbytes: int) -> float:

@@ -11,7 +11,7 @@ from opgauge.judge.accuracy.compare import same_bits
 from opgauge.judge.checks import Wrong
 from opgauge.judge.inputs.inputs import Call, Inputs
 from opgauge.judge.inputs.layout import fits_storage
-from opgauge.judge.reference.reference import Effects, Reference, output_label
+from opgauge.judge.reference.reference import Effects, Reference
 from opgauge.judge.timing.screen import Screen, form_of
 from opgauge.judge.timing.shelf import Answer, Shelf
 from opgauge.records.result import Element
@@ -93,7 +93,7 @@ class CheckedCalls:
     def __init__(
         self, reference: Reference, first: Effects, examine: Callable[[Inputs, Effects], None], tolerance: float
     ) -> None:
-        self._baseline, self._examine = reference.operator.baseline, examine
+        self._operator, self._examine = reference.operator, examine
         self._screen = Screen(reference, tolerance)
         self._changing, self._usual_form = reference.changing, form_of(first)
         kept = list(reference.defined_outputs if reference.is_random else reference.outputs)
@@ -173,12 +173,12 @@ class CheckedCalls:
         if kernel is not None:
             assert self._inputs is not None
             call = self._inputs.copy()
-            effects = Effects.of(call, call.run(self._baseline))
+            effects = Effects.of(call, call.run(self._operator.baseline))
             self._compare(kernel, Answer(effects, {at: call.storages[at] for at in self._changing}))
 
     def _compare(self, kernel: Answer, baseline: Answer) -> None:
         if (position := self._screen.output_with_stray_nan(kernel, baseline)) is not None:
-            label = output_label(position, len(baseline.effects.outputs))
+            label = self._operator.output_label(position, len(baseline.effects.outputs))
             self._note(_Failure("values", f"{label} holds NaN, and the baseline's does not", None))
         elif not self._screen.passes(kernel, baseline) and self._is_right(kernel.restored()):
             self._screen.widen(kernel, baseline)

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import itemgetter
 
+from msgspec import structs
+
 from opgauge import stats
 from opgauge.judge.candidate.interface import Sampler
 from opgauge.judge.checks import Wrong
@@ -48,6 +50,9 @@ class Measurement:
     def __init__(self, reference: Reference, kernel: Sampler, runtime: Runtime, calls: TimedCalls) -> None:
         self._runtime, self._calls = runtime, calls
         self._work = bytes_and_flops(reference)
+        # ATen's operators hold little but their outputs, so only a chain's memory is worth a call.
+        self._measured_inputs = reference.inputs if reference.operator.chain else None
+        self._is_backward_of_chain = bool(reference.operator.chain) and reference.operator.is_backward
         self._kernel = _Side("kernel", kernel)
         self._sides = {"kernel": self._kernel}
         if reference.operator.is_stock:
@@ -59,7 +64,11 @@ class Measurement:
             floor = measure_floor(self._work, self._runtime, heartbeat)
             self._take_rounds(heartbeat)
         self._calls.finish()
-        return self._summarise(floor, self._work.nbytes if stated_bytes is None else stated_bytes)
+        timing = self._summarise(floor, self._work.nbytes if stated_bytes is None else stated_bytes)
+        if (inputs := self._measured_inputs) is None:
+            return timing
+        kernel, baseline = (side.sampler.peak_bytes(inputs.copy()) for side in self._sides.values())
+        return structs.replace(timing, kernel_peak_bytes=kernel, baseline_peak_bytes=baseline)
 
     @property
     def caveat(self) -> str:
@@ -67,7 +76,12 @@ class Measurement:
         return "; ".join(f"the {name} {side.sampler.caveat}" for name, side in sides if side.sampler.caveat)
 
     def check_believable(self, timing: Timing) -> None:
-        """An operator may skip most of its input, but never its output, so only that share of the floor counts."""
+        """An operator may skip most of its input, but never its output, so only that share of the floor counts.
+
+        A backward pass is let off, since a fused loss may find its gradients in the forward one, which is timed too.
+        """
+        if self._is_backward_of_chain:
+            return
         assert timing.memory_s is not None
         writing_s = timing.memory_s * self._work.written_bytes / max(self._work.nbytes, 1)
         least_s = min(writing_s, timing.baseline_s or writing_s)

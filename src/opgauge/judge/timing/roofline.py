@@ -61,6 +61,8 @@ def bytes_and_flops(reference: Reference) -> BytesAndFlops:
     outputs = [each for i in judged if (each := reference.baseline.outputs[i]).layout is torch.strided]
     fresh = [each for each in outputs if not any(shares_memory(each, storage) for storage in call.storages)]
     changed = () if operator.changes_only_metadata else reference.changing
+    # A chain may write a few rows of a large cache, and need not write its scratch arguments at all.
+    counts = {at: _changed_elements(reference, at) for at in changed} if operator.chain else {}
     if not any(each.numel() for each in (*fresh, *(call.tensors[position] for position in changed))):
         return BytesAndFlops()
     cost = operator.cost(operator.bind(call.positional, call.keyword), reference.baseline.outputs)
@@ -70,14 +72,22 @@ def bytes_and_flops(reference: Reference) -> BytesAndFlops:
         whole = distinct_elements(tensor)
         return min(partly.get(parameter, whole), whole) * tensor.element_size()
 
-    read = sum(size(position, cost.read) for position in range(len(call.tensors)))
-    written = sum(each.nbytes for each in fresh) + sum(size(position, cost.written) for position in changed)
+    read = sum(size(position, cost.read) for position in range(len(call.tensors))) + cost.weight_bytes
+    written = sum(each.nbytes for each in fresh) + sum(
+        counts[at] * call.tensors[at].element_size() if counts else size(at, cost.written) for at in changed
+    )
     if cost.matrix_flops:
-        dtype = call.tensors[0].dtype
+        dtype = cost.matrix_dtype or call.tensors[0].dtype
         # Integer, complex and 8-bit products are counted, but no rate is measured for them.
         has_rate = dtype.is_floating_point and dtype.itemsize > 1
         return BytesAndFlops(read, written, cost.matrix_flops, dtype if has_rate else None, cost.is_convolution)
     return BytesAndFlops(read, written, _elementwise_flops(cost, operator.rule.accuracy, [*call.tensors, *outputs]))
+
+
+def _changed_elements(reference: Reference, position: int) -> int:
+    before, after = reference.inputs.originals[position].storage, reference.baseline.call.storages[position]
+    differs = before.view(torch.uint8) != after.view(torch.uint8)
+    return int(differs.view(-1, before.element_size()).any(1).count_nonzero())
 
 
 def _elementwise_flops(cost: Cost, accuracy: Accuracy, tensors: list[torch.Tensor]) -> int:

@@ -25,6 +25,10 @@ class FunctionSampler:
     def caveat(self) -> str | None:
         return self._stopwatch.caveat
 
+    def peak_bytes(self, call: Call) -> int | None:
+        with self._around():
+            return self._runtime.peak_bytes(lambda: call.run(self._function))
+
     def sample(self, arguments: Callable[[], Call]) -> Reading:
         def prepare() -> Work:
             call = arguments()

@@ -8,6 +8,8 @@ import os
 import re
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -73,6 +75,22 @@ class CppKernel(LoadedKernel):
             return function(*(given[name] if name in given else defaults[name] for name in taken))
 
         return kernel
+
+
+@contextmanager
+def own_extension_folder(kernel: Kernel) -> Iterator[None]:
+    """Meanwhile, PyTorch builds extensions in a folder of this kernel's. Many solutions give theirs the same name."""
+    import ninja
+
+    folder = cache_folder() / "builds" / f"{kernel.digest}-{torch.__version__}-{sys.implementation.cache_tag}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "opgauge.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for left_by_a_killed_build in folder.glob("*/lock"):
+            left_by_a_killed_build.unlink()
+        path = os.pathsep.join([os.environ.get("PATH", ""), ninja.BIN_DIR])
+        with mock.patch.dict(os.environ, PATH=path, TORCH_EXTENSIONS_DIR=str(folder)):
+            yield
 
 
 def _extension(kernel: Kernel, scratch: Path) -> Any:

@@ -1,12 +1,19 @@
 """What every loader gives."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
 
 from opgauge.ops.operator import Function, Operator
 
 
 class LoadedKernel(ABC):
     """A kernel whose code is in this process."""
+
+    # What its author wrote, if that is Python: a function, a module, or a module's class.
+    entry: Any = None
+    # The tensors that a function holds, as a closure does, each with its name in the reference if it has one.
+    held: Sequence[tuple[str, Any]] = ()
 
     @abstractmethod
     def function_for(self, operator: Operator) -> Function:

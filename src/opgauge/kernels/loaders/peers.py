@@ -28,6 +28,8 @@ class PeerKernel(LoadedKernel):
         match self._name:
             case "aten" if operator.is_stock:
                 return operator.baseline
+            case "compile" if operator.chain is not None:
+                return operator.chain.compiled(_compiled_chain)
             case "compile" if operator.is_stock and operator.is_pytorch:
                 return _compiled(operator.baseline)
             case "flag_gems":
@@ -58,6 +60,17 @@ def _compiled(baseline: Function) -> Function:
             raise NotImplementedError(f"torch.compile cannot trace it: {str(error).splitlines()[0]}") from None
 
     return kernel
+
+
+def _compiled_chain(reference: Function) -> Function:
+    """torch.compile of a definition's reference, as its user would call it: with graph breaks where it needs them."""
+    from torch._dynamo import config as dynamo
+    from torch._inductor import config
+
+    config.compile_threads = 1
+    # Past these limits, a later case would quietly run eagerly.
+    dynamo.recompile_limit = dynamo.accumulated_recompile_limit = 2**20
+    return torch.compile(reference, dynamic=False)
 
 
 def _gems_function(op: str) -> Function:

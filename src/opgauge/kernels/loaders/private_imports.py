@@ -12,7 +12,7 @@ import importlib
 import itertools
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path, PurePath
@@ -27,14 +27,20 @@ _numbers = itertools.count()
 class PrivateImports:
     """The modules of the kernel in `entry`, a file under `snapshot`. `directory` is the user's kernel directory."""
 
-    def __init__(self, snapshot: Path, entry: Path, directory: PurePath) -> None:
+    def __init__(
+        self, snapshot: Path, entry: Path, directory: PurePath, shared_names: Mapping[str, Any] | None = None
+    ) -> None:
         self._snapshot, self._entry, self._directory = snapshot.resolve(), entry, directory
         self._root = f"opgauge_kernel_{next(_numbers)}"
-        self._builtins = vars(builtins) | {"__import__": self._import}
+        self._builtins = vars(builtins) | dict(shared_names or {}) | {"__import__": self._import}
         self._importlib = _stand_in("importlib", import_module=self._import_module, __import__=self._import)
         # By the name of each top-level package, the folder that it stands for.
         self._packages = {self._root: entry.parent.parent}
         self._own_package = f"{self._root}.{entry.parent.name}"
+        if not re.fullmatch(r"[^.]+", entry.parent.name):
+            # A run folder may be named for a model, such as `gpt-4.1`, and Python would split that name.
+            self._own_package = f"{self._root}_own"
+            self._packages[self._own_package] = entry.parent
         self._path_before = list(sys.path)
         self._added_to_path: list[str] = []
         self._resolved: dict[tuple[str, int], tuple[str, int] | None] = {}
@@ -44,9 +50,14 @@ class PrivateImports:
         # Triton makes the name of a compiled function from its module's.
         name = f"{self._own_package}.{re.sub(r'[^A-Za-z0-9_]', '_', self._entry.stem)}"
         try:
-            return importlib.import_module(name) if name.endswith(f".{self._entry.stem}") else self._run_as(name)
+            is_importable = name.endswith(f".{self._entry.stem}") and self._entry.suffix == ".py"
+            return importlib.import_module(name) if is_importable else self._run_as(name)
         finally:
             self._added_to_path = [each for each in sys.path if each not in self._path_before]
+
+    def modules(self) -> list[ModuleType]:
+        """Those that have been imported so far."""
+        return [module for name, module in list(sys.modules.items()) if name.partition(".")[0] in self._packages]
 
     def close(self) -> None:
         if self in sys.meta_path:

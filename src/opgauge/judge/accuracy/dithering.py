@@ -1,0 +1,165 @@
+"""Finds how far rounding can move the answer of a chain of operators, by running it with exaggerated rounding errors.
+
+No formula bounds the error of an arbitrary chain, and one tiny error may flip a discrete choice, such as which expert a
+token goes to. So the eager reference is run again with noise added to the result of each inexact operator, of about
+seven times its usual rounding error. An element may be as far from the oracle as those runs show that it can move.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opgauge.judge.accuracy.bound import TF32_EPS
+from opgauge.judge.accuracy.compare import Error, Target, measure_error
+from opgauge.judge.accuracy.tf32 import TF32_DEVICES
+from opgauge.ops.dispatch import StockMode, described, family_of, tensors_in
+from opgauge.ops.rule import Accuracy
+
+# The noise, in steps of the result's dtype. Rounding itself is off by about a fifth of a step, in RMS.
+STEPS = 1.5
+# No kernel adds more terms than this one after another in float32.
+LONGEST_SUM = 2**16
+# An element may be off by this many times its own largest move, or its row's largest RMS move.
+ELEMENT_FACTOR = 2
+ROW_FACTOR = 4
+# This share of the elements may miss the usual bound even if no run's do.
+RARE_SHARE = 1e-3
+# Exact, though no rule says so.
+_EXACT = ("round", "trunc", "index_put", "scatter", "masked_scatter", "repeat_interleave", "_local_scalar_dense")
+_CASTS = ("_to_copy", "copy")
+_IN_TF32 = ("convolution", "convolution_backward", "_cudnn_rnn", "_cudnn_rnn_backward")
+
+
+class Dithering(StockMode):
+    """A dispatch mode that adds the noise. With the other `sign`, the same seed moves every value the other way."""
+
+    def __init__(self, seed: int, sign: int) -> None:
+        super().__init__()
+        self._seed, self._sign = seed, sign
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        family = family_of(func)
+        if family in ("topk", "sort") and not kwargs.get("stable") and args[0].dim() and not func._schema.is_mutable:
+            return self._with_other_ties(func, args, kwargs)
+        if _is_exact(func, args, kwargs):
+            return func(*args, **kwargs)
+        before = args[0].clone() if func._schema.name.endswith("_") and isinstance(args[0], Tensor) else None
+        result = func(*args, **kwargs)
+        inputs = list(tensors_in((args, kwargs)))
+        for output in tensors_in(result):
+            # Whole numbers, such as positions and quantised values, are exact however they were computed.
+            if output.dtype.is_floating_point and output.element_size() > 1 and not torch.equal(output, output.round()):
+                moved = self.nudged(output, *_noise_sizes(func, inputs, output))
+                output.copy_(moved if before is None else moved.where(output != before, output))
+        return result
+
+    def nudged(self, tensor: Tensor, relative: float, absolute: float = 0.0) -> Tensor:
+        """Zeros and infinities stay as they are, since masks make them."""
+        wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+        noise = torch.empty_like(wide).bernoulli_(0.5, generator=self._generator(tensor.device))
+        noise.mul_(2 * self._sign).sub_(self._sign).mul_(wide.abs().nan_to_num_(0, 0).mul_(relative).add_(absolute))
+        return noise.masked_fill_(wide == 0, 0).add_(wide).to(tensor.dtype)
+
+    def _with_other_ties(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """These may break a tie either way, so they get their input in another order."""
+        source, operator = args[0], described(func)
+        dim, device = operator.bind(args, kwargs).dim, source.device
+        order = torch.arange(source.shape[dim], device=device)
+        if self._seed:
+            order = torch.randperm(len(order), generator=self._generator(device), device=device)
+        order = order if self._sign > 0 else order.flip(0)
+        values, indices = func(source.index_select(dim, order), *args[1:], **kwargs)
+        return values, order[indices]
+
+    def _generator(self, device: torch.device) -> torch.Generator:
+        if device not in self._generators:
+            self._generators[device] = torch.Generator(device).manual_seed(self._seed)
+        return self._generators[device]
+
+
+@dataclass
+class Spread:
+    """How far the runs so far have moved one tensor from the oracle."""
+
+    target: Target
+    allowance: Tensor | None = None
+    # The most elements that any one run put beyond the usual bound.
+    most_beyond: int = 0
+
+    def add(self, answer: Tensor) -> None:
+        oracle = self.target.oracle
+        if answer.shape != oracle.shape or not answer.numel():
+            return
+        self.most_beyond = max(self.most_beyond, measure_error(answer, self.target).beyond)
+        moves = (answer.to(oracle.dtype if self.target.bound else torch.float64) - oracle.to(_signed(oracle))).abs()
+        moves = moves.nan_to_num_(0, 0).to(torch.float64 if answer.element_size() > 4 else torch.float32)
+        if self.target.bound is not None:
+            rows = torch.linalg.vector_norm(moves, dim=-1, keepdim=moves.dim() > 0).nan_to_num_(0, 0)
+            moves = moves.mul_(ELEMENT_FACTOR).maximum(rows * (ROW_FACTOR / math.sqrt(_row_length(moves))))
+        elif answer.element_size() > 1:
+            # An index that can change at all can become any other.
+            moves = moves.masked_fill_(moves > 0, math.inf)
+        else:
+            moves = moves.mul_(ELEMENT_FACTOR)
+        self.allowance = moves if self.allowance is None else self.allowance.maximum(moves)
+
+    def judged(self, actual: Tensor, usual: Error, factor: float) -> tuple[Target, Error]:
+        """The target that these runs give, and the error against it. `usual` is the error against the usual bound.
+
+        Each element of a wrong answer might be one that some run had moved, so it may not have more of them than a run.
+        """
+        target = self.target.scaled(factor)
+        if usual.beyond > self.most_beyond + 2 * _row_length(actual) + RARE_SHARE * actual.numel():
+            return target, usual
+        # Where terms cancel, a kernel may have rounded them to the output's dtype although eager does not.
+        is_rounded = target.bound is not None and actual.element_size() > 1
+        largest = float(target.oracle.abs().nan_to_num_(0, 0).max()) if is_rounded else 0.0
+        target = replace(target, spread=self.allowance, rare_error=largest and largest * torch.finfo(actual.dtype).eps)
+        return target, measure_error(actual, target)
+
+
+def _signed(oracle: Tensor) -> torch.dtype:
+    return oracle.dtype if oracle.is_floating_point() or oracle.is_complex() else torch.float64
+
+
+def _row_length(tensor: Tensor) -> int:
+    return tensor.shape[-1] if tensor.dim() else 1
+
+
+def _is_exact(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    family = family_of(func)
+    if family in _CASTS:
+        source, made = (args[1], args[0].dtype) if family == "copy" else (args[0], kwargs.get("dtype"))
+        return made is None or not isinstance(source, Tensor) or made.itemsize >= source.element_size()
+    if (
+        func.is_view
+        or family in _EXACT
+        or torch.Tag.inplace_view in func.tags
+        or not any(True for _ in tensors_in(args))
+    ):
+        return True
+    accuracy = described(func).rule.accuracy
+    return accuracy in (Accuracy.EXACT, Accuracy.METADATA) or family.startswith("new_") or family.endswith("_like")
+
+
+def _noise_sizes(func: Any, inputs: list[Tensor], output: Tensor) -> tuple[float, float]:
+    """The noise for one result, as a share of each element and as a size. A sum's grows with the root of its length."""
+    family, rounding = family_of(func), STEPS * torch.finfo(output.dtype).eps
+    if described(func).is_pointwise or family in _CASTS:
+        return rounding, 0.0
+    longest = max(size for each in inputs for size in (1, *each.shape))
+    terms = max(each.numel() for each in inputs) // output.numel()
+    if family.startswith("convolution"):
+        longest = inputs[1][0].numel() if family == "convolution" else inputs[0].numel() // inputs[0].shape[1]
+    summing = math.sqrt(min(max(terms, longest), LONGEST_SUM)) * min(torch.finfo(output.dtype).eps, 2**-23)
+    if family in _IN_TF32 and output.dtype is torch.float32 and output.device.type in TF32_DEVICES:
+        summing += STEPS * TF32_EPS
+    finite = output.nan_to_num(0, 0, 0)
+    # Where terms of both signs cancel, a small element has the errors of a typical one.
+    has_cancelled = finite.min() < 0 < finite.max()
+    typical = float(torch.linalg.vector_norm(finite.float())) / math.sqrt(output.numel()) if has_cancelled else 0.0
+    return rounding + summing, summing * typical

@@ -1,0 +1,86 @@
+"""The checks that only a chain of operators gets, as a definition's reference is."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from opgauge.judge.accuracy.compare import Error, Target
+from opgauge.judge.accuracy.dithering import STEPS, Dithering, Spread
+from opgauge.judge.reference.reference import Effects, Reference
+
+# The runs come in pairs with opposite noise. One pair covers plain rounding, and a rare flip may take many.
+MOST_PAIRS = 16
+# After this many pairs, more of them cannot save a large tensor that is wrong in many places.
+FEWEST_PAIRS = 2
+LARGE = 4096
+# An output that changes by less than this share of itself between two draws hardly depends on its inputs.
+HARDLY = 0.01
+
+_Pick = Callable[[Effects], Tensor]
+
+
+class DitheredRuns:
+    """The dithered runs of one reference. They are made only as a kernel needs them, and all its tensors share them."""
+
+    def __init__(self, reference: Reference) -> None:
+        self._reference, self._pairs = reference, 0
+        self._outputs = {at: Spread(target) for at, target in reference.outputs.items()}
+        self._written = {at: Spread(target) for at, target in reference.written.items()}
+        self._add(reference.baseline)
+
+    def judged(self, actual: Tensor, label: str, usual: Error, factor: float) -> tuple[Target, Error]:
+        """The loosest target for a tensor that misses the usual bound by `usual`, and its error against that."""
+        spreads = (*self._outputs.values(), *self._written.values())
+        spread = next(each for each in spreads if each.target.label == label)
+        while True:
+            if self._pairs:
+                target, error = spread.judged(actual, usual, factor)
+                is_hopeless = actual.numel() >= LARGE and not 0 < error.beyond < actual.numel() / 4
+                if error.is_within_bound or self._pairs >= (FEWEST_PAIRS if is_hopeless else MOST_PAIRS):
+                    return target, error
+            for sign in (1, -1):
+                self._run(Dithering(self._pairs, sign))
+            self._pairs += 1
+
+    def _run(self, dithering: Dithering) -> None:
+        call = self._reference.inputs.copy()
+        # A kernel's own steps round in float32, however the reference is written.
+        for storage in (each for each in call.storages if each.dtype in (torch.float32, torch.float64)):
+            if not torch.equal(storage, storage.round()):
+                storage.copy_(dithering.nudged(storage, STEPS * torch.finfo(storage.dtype).eps))
+        try:
+            with dithering:
+                returned = call.run(self._reference.operator.baseline)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, AssertionError, ValueError, IndexError):
+            # The reference may check a value that the noise has moved out of range.
+            return
+        self._add(Effects.of(call, returned))
+
+    def _add(self, effects: Effects) -> None:
+        for at, spread in self._outputs.items():
+            spread.add(effects.outputs[at])
+        for at, spread in self._written.items():
+            spread.add(effects.call.tensors[at])
+
+
+def weak_dependence(reference: Reference) -> str | None:
+    """A warning, if the reference gives nearly the same outputs for other inputs, so that a constant might pass."""
+    if reference.is_random or not reference.outputs or not reference.inputs.originals:
+        return None
+    call = reference.inputs.redrawn().copy()
+    others, shares = Effects.of(call, call.run(reference.operator.baseline)).outputs, []
+    for at in reference.outputs:
+        first, second = reference.baseline.outputs[at], others[at]
+        if first.shape != second.shape or not first.numel():
+            return None
+        first, second = (each.flatten()[: 2**22].double().nan_to_num(0, 0, 0) for each in (first, second))
+        size, change = (float(torch.linalg.vector_norm(each)) for each in (first, first - second))
+        shares.append(change / size if size else math.inf if change else 0.0)
+    if max(shares) >= HARDLY:
+        return None
+    extent = f"changes by only {max(shares):.1e} of its size" if max(shares) else "does not change at all"
+    return f"the reference's output hardly depends on its input: with other inputs, it {extent}"
