@@ -3,7 +3,7 @@
 import json
 import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,6 +13,9 @@ import opgauge
 
 from .originals import Original
 from .sampling import Mutant
+
+WORKERS_FOR_A_SEARCH = 3
+LEAST_SEARCH_LANES = 2
 
 
 @dataclass(frozen=True)
@@ -51,27 +54,37 @@ class Verdicts:
             print(json.dumps(asdict(verdict)), file=file)
 
 
-def judge_all(judge: opgauge.Judge, mutants: Sequence[Mutant], verdicts: Verdicts, lanes: int, seconds: float) -> None:
-    """Judges `lanes` kernels at a time, in order, so that a run which is cut off is still a fair sample.
+def judge_all(
+    judge: opgauge.Judge, mutants: Sequence[Mutant], verdicts: Verdicts, workers: int, seconds: float
+) -> None:
+    """Judges the mutants in order. The originals come first: a kill means nothing unless they pass, and they fill
+    Triton's cache for their mutants.
 
-    The originals come first. A kill means nothing unless they pass, and they fill Triton's cache for their mutants.
+    Most mutants die on their first case, while a search may compile hundreds of variants. So the searches have lanes
+    of their own, and only a few. They then hold no quick kill up, and the workers share each one and end it soon.
     """
     deadline = monotonic() + seconds
 
-    def judge_one(name: str, original: Original, files: Mapping[str, str]) -> None:
-        for with_search in (False, True):
-            own = verdicts.final(original.name)
-            if not (verdicts.final(name) or verdicts.get(name, with_search=with_search) or (own and own.status)):
-                verdicts.add(_verdict(judge, name, original, files, with_search))
+    def judge_one(name: str, original: Original, files: Mapping[str, str], *, with_search: bool) -> None:
+        own = verdicts.final(original.name)
+        if not (verdicts.final(name) or verdicts.get(name, with_search=with_search) or (own and own.status)):
+            verdicts.add(_verdict(judge, name, original, files, with_search))
 
-    with ThreadPoolExecutor(lanes) as threads:
-        originals = dict.fromkeys(mutant.original for mutant in mutants)
-        futures = [threads.submit(judge_one, each.name, each, each.files) for each in originals]
-        futures += [threads.submit(judge_one, each.id, each.original, each.files) for each in mutants]
+    def search_after(plain: Future[None], name: str, original: Original, files: Mapping[str, str]) -> None:
+        plain.result()
+        judge_one(name, original, files, with_search=True)
+
+    subjects = [(each.name, each, each.files) for each in dict.fromkeys(mutant.original for mutant in mutants)]
+    subjects += [(each.id, each.original, each.files) for each in mutants]
+    search_lanes = max(workers // WORKERS_FOR_A_SEARCH, LEAST_SEARCH_LANES)
+    with ThreadPoolExecutor(workers) as quick, ThreadPoolExecutor(search_lanes) as slow:
+        plain = [quick.submit(judge_one, *each, with_search=False) for each in subjects]
+        futures = [slow.submit(search_after, first, *each) for first, each in zip(plain, subjects, strict=True)]
         try:
             finished, _ = wait(futures, deadline - monotonic(), "FIRST_EXCEPTION")
         finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+            for lanes in (slow, quick):
+                lanes.shutdown(wait=False, cancel_futures=True)
             judge.close()
     for future in finished:
         future.result()
