@@ -4,6 +4,7 @@ The values to try come from each parameter's type in the schema, and from its na
 Numbers are ones that bfloat16 holds exactly, so that no answer depends on how a kernel rounds its arguments.
 """
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -113,6 +114,15 @@ def with_fitting_numbers(base: Base, option: Option) -> Option:
     counts = [each for each in counts if not AXIS.fullmatch(each.subject)]
     options = [option, (*option, *axes), *((*option, *axes, count) for count in counts)]
     return next((each for each in options if base.accepts(base.build(each))), ())
+
+
+def padded_windows(base: Base) -> Iterator[Option]:
+    """For an operator that slides a window, each small size of it with each stride over 1, and with padding."""
+    names = ("kernel_size", "stride", "padding")
+    if all(base.operator.types.get(name) == "List[int]" for name in names):
+        count = len(usual) if isinstance(usual := base.draft[Slot("kernel_size")], list) else 1
+        for numbers in itertools.product((2, 3), (2, 3), (1,)):
+            yield tuple(_set(name, [number] * count) for name, number in zip(names, numbers, strict=True))
 
 
 def recorded_numbers(base: Base) -> Option:

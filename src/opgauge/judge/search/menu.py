@@ -6,7 +6,14 @@ from dataclasses import dataclass
 
 from opgauge.judge.inputs.fills import Trait
 from opgauge.judge.search import layouts, tensors
-from opgauge.judge.search.arguments import AXIS, NewTensor, argument_options, recorded_numbers, variant_options
+from opgauge.judge.search.arguments import (
+    AXIS,
+    NewTensor,
+    argument_options,
+    padded_windows,
+    recorded_numbers,
+    variant_options,
+)
 from opgauge.judge.search.base import Base
 from opgauge.judge.search.draft import Aspect, Change, Option, Slot
 from opgauge.records.arguments import Dtype
@@ -167,8 +174,8 @@ def _flags_with_sizes(base: Base, arguments: list[Option]) -> Iterator[Option]:
     flags = [option for option in arguments if option[0].value is True]
     for flag, dimension in itertools.product(flags, base.dimensions):
         yield *flag, tensors.resize(base, dimension, 70)
-    strides = [option for option in arguments if option[0].subject == "stride" and isinstance(option[0].value, list)]
+    strides = [option for option in arguments if option[0].subject == "stride"]
     yield from ((*flag, *stride) for flag, stride in itertools.product(flags, strides))
-    # With the base's own sizes, these leave every remainder by the longest stride.
-    for flag, stride, more in itertools.product(flags, sorted(strides, key=lambda each: each[0].value)[-1:], (1, 2)):
-        yield *flag, *stride, *tensors.lengthened(base, more)
+    # Whether the last window starts in the padding depends on its size and its stride, and on the remainder by that.
+    for flag, windows, more in itertools.product(flags, padded_windows(base), range(3)):
+        yield *flag, *windows, *tensors.lengthened(base, more)
