@@ -19,6 +19,7 @@ from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.job import Job
 from opgauge.records.kernel import Kernel, Kind
+from opgauge.records.ranking import with_ranks
 from opgauge.records.result import Outcome, Result, raise_if_broken
 from opgauge.report.feedback import USUAL_CHARACTERS, feedback_text
 from opgauge.runs.jobs import Scope, listed_cases, plan_jobs, result_of
@@ -54,7 +55,7 @@ class Submission:
     def results(self) -> list[Result]:
         """In the order of the cases, with the edge cases last."""
         list(self)
-        return [result for job in self._jobs for result in self._finished[job]]
+        return with_ranks([result for job in self._jobs for result in self._finished[job]])
 
     def passed(self) -> bool:
         """Whether it passed a recorded case, and was nowhere at fault or delegated. It may decline edge cases."""

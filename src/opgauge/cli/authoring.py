@@ -50,9 +50,12 @@ def new_command(targets: tuple[str, ...], language: str, out: Path) -> None:
     if errors:
         raise OpgaugeError("\n".join(errors))
     if any(found.values()):
-        source = file.with_name(CASES_FILE) if len(found) == 1 else out
+        # A definition's cases are code, so they stay where they are.
+        sources = list(dict.fromkeys(cases[0].source for cases in found.values() if cases and cases[0].definition))
+        if any(cases and cases[0].definition is None for cases in found.values()):
+            sources.append(str(file.with_name(CASES_FILE) if len(found) == 1 else out))
         device = ["--device", "webgpu"] if language == "wgsl" else []
-        tell(f"judge it with: {shell_command(['opgauge', 'run', str(source), '--kernels', str(out), *device])}")
+        tell(f"judge it with: {shell_command(['opgauge', 'run', *sources, '--kernels', str(out), *device])}")
     else:
         tell("no case of it is bundled; `opgauge trace` records some")
 

@@ -10,6 +10,7 @@ from opgauge.cli.backendbench import backendbench_command
 from opgauge.cli.cases import cases_command
 from opgauge.cli.ending import EXIT_FAILED
 from opgauge.cli.explore import report_command, sql_command
+from opgauge.cli.kernelbench import kernelbench_command
 from opgauge.cli.options import own_kernels_option, search_option, with_cases, with_policy, with_worker_options
 from opgauge.cli.results import compare_command, results_command, scores_command
 from opgauge.cli.trace import trace_command
@@ -25,7 +26,7 @@ from opgauge.workers.options import WorkerOptions
 
 @click.group(
     commands=[
-        *(cases_command, trace_command, new_command, generate_command, backendbench_command),
+        *(cases_command, trace_command, new_command, generate_command, backendbench_command, kernelbench_command),
         *(results_command, scores_command, compare_command, sql_command, report_command),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from opgauge.cases import read_sources
 from opgauge.cli.options import format_option
+from opgauge.definitions.sources import read_sources
 from opgauge.records.case import Case, merged_cases
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.result import Result

@@ -74,6 +74,11 @@ class LoadedDefinition(ABC):
     def require_allowed(self, position: int, shapes: Mapping[str, tuple[int, ...]]) -> None:  # noqa: B027
         """Raises Unjudgeable if the definition rules out these shapes, which are given by the tensors' labels."""
 
+    def source(self) -> str:
+        """The text that tells a kernel's author what to compute."""
+        snapshot = self.definition.snapshot
+        return dict(snapshot.files)[snapshot.entry].decode(errors="replace") if snapshot and snapshot.origin else ""
+
     @property
     def path(self) -> str:
         snapshot = self.definition.snapshot

@@ -15,12 +15,13 @@ from msgspec import structs
 from opgauge.generate import prompts
 from opgauge.generate.attempts import Attempt, Attempts, Evaluation, open_attempts
 from opgauge.generate.llm import Budget, LLMClient, Messages, estimate_tokens
-from opgauge.kernels.layout import IMPLEMENTATION, SOURCE_SUFFIXES, folder_names, function_name
+from opgauge.kernels.layout import IMPLEMENTATION, SOURCE_SUFFIXES, folder_names
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.files import replacing
 from opgauge.scaffold.languages import LANGUAGES
 from opgauge.scaffold.signature import signature_of
+from opgauge.scaffold.skeleton import entry_name
 from opgauge.stats import mean_of_known
 from opgauge.warm import Judge
 
@@ -68,13 +69,12 @@ class _AttemptLoop:
     def __init__(self, writer: KernelWriter, op: str, cases: list[Case], attempts: Attempts) -> None:
         self._writer, self._op, self._attempts = writer, op, attempts
         self._suffix = LANGUAGES[writer.language].suffix
-        self._function = function_name(folder_names(op)[-1], self._suffix)
         self._shown, self._held_out = _split(cases, attempts)
         if others := {each.language for each in attempts} - {writer.language}:
             raise OpgaugeError(f"{attempts.folder} has attempts in {others.pop()}; choose another --out")
-        self._task = prompts.task_text(
-            op, signature_of(op, self._shown), self._shown, writer.language, writer.judge.device
-        )
+        signature = signature_of(op, self._shown)
+        self._function = entry_name(op, signature, writer.language)
+        self._task = prompts.task_text(op, signature, self._shown, writer.language, writer.judge.device)
         if writer.judge.own_kernels:
             self._task += f"\n\n{prompts.OWN_KERNELS}"
 
@@ -218,6 +218,9 @@ def _split(cases: list[Case], attempts: Attempts) -> tuple[list[Case], list[Case
     seen = {case_id for attempt in attempts for case_id in attempt.cases}
     weighed = sorted(cases, key=lambda case: (-case.count * case.nbytes, case.id))
     shown = [case for case in weighed if case.id in seen] or weighed[: min(MAX_SHOWN, max(len(cases) // 2, 1))]
+    # A definition's backward pass must be learnt from feedback too, so it is shown with its forward pass.
+    positions = {case.position for case in shown if case.definition}
+    shown += [case for case in weighed if case.definition and case.position in positions and case not in shown]
     rest = [case for case in weighed if case not in shown]
     return shown, random.Random(0).sample(rest, min(len(rest), MAX_HELD_OUT))
 

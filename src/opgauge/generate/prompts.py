@@ -28,17 +28,19 @@ _BLOCK = re.compile(r"^(?P<indent> *)(?P<fence>`{3,}|~{3,})[^\n`]*\n(?P<code>.*?
 
 
 def task_text(op: str, signature: KernelSignature, shown: list[Case], language: str, device: str) -> str:
-    lines = "\n".join(case_lines(shown))
+    lines, entry = "\n".join(case_lines(shown)), "function" if signature.constructor is None else "class"
     return (
         f"Write {op} in {LANGUAGES[language].title}, for the device `{device}`.\n\n{signature.schema}\n\n"
         f"These calls matter most. Each is (positional, keyword), and T(shape, dtype) is a tensor:\n{lines}\n\n"
-        f"Keep this skeleton's last function, with its name:\n```\n{skeleton(op, signature, language)}```"
+        f"Keep this skeleton's last {entry}, with its name:\n```\n{skeleton(op, signature, language)}```"
     )
 
 
 def code_in(reply: str, function: str) -> str | None:
     """The last whole block that defines the function. One that only calls it, as an example does, will not do."""
-    defines = re.compile(rf"(^ *def |^(?=\w)[^\n=(#]*[ &*>]){re.escape(function)} *\(|^{re.escape(function)} *=", re.M)
+    defines = re.compile(
+        rf"(^ *def |^class |^(?=\w)[^\n=(#]*[ &*>]){re.escape(function)} *\(|^{re.escape(function)} *=", re.M
+    )
     blocks = [
         re.sub(f"(?m)^{match['indent']}", "", match["code"]) for match in _BLOCK.finditer(reply.replace("\r\n", "\n"))
     ]

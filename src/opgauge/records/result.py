@@ -58,6 +58,12 @@ class Timing(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.flops / self.kernel_s / 1e12 if self.flops else None
 
     @property
+    def peak_memory_share(self) -> float | None:
+        if self.kernel_peak_bytes is None or not self.baseline_peak_bytes:
+            return None
+        return self.kernel_peak_bytes / self.baseline_peak_bytes
+
+    @property
     def over_floor(self) -> float | None:
         """None where no byte has to move: there the hardware sets no limit."""
         return self.kernel_s / self.floor_s if self.nbytes else None
@@ -131,6 +137,8 @@ class Result(Outcome, frozen=True, kw_only=True, omit_defaults=True):
     reproduce: str
     # The timer, the driver, versions and precision flags. A run folder stores them beside the record.
     environment: dict[str, str] = {}
+    # Its place among the kernels that were timed on its case, from 1. It is worked out when a run is read.
+    rank: int | None = None
 
     def rows(self) -> list["Result"]:
         """As users see it: nothing for an edge case that does not count, and one more result for each finding."""

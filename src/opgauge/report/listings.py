@@ -12,7 +12,7 @@ from opgauge.records.case import Case
 from opgauge.records.result import Result
 from opgauge.report.comparison import Change
 from opgauge.report.scores import Score
-from opgauge.report.text import duration, filled_table, interval, percent, ratio, table_lines
+from opgauge.report.text import duration, filled_table, interval, percent, ratio, size, table_lines
 
 FORMATS = ("table", "jsonl", "csv")
 
@@ -22,6 +22,8 @@ _MORE_TIMING_FIELDS = (
     *("speedup_low", "speedup_high", "kernel_host_s", "baseline_host_s", "compile_s", "launches_nothing"),
     *("nbytes", "flops", "tflop_per_s", "memory_s", "compute_s", "bound"),
 )
+# A table has these columns only if some result has a value for them.
+_WHERE_KNOWN = ("rank", "peak memory", "baseline's")
 RESULT_FIELDS = (
     *("case_id", "op", "args", "kernel", "edge", "status", "check", "message"),
     *_TIMING_FIELDS,
@@ -31,6 +33,7 @@ RESULT_FIELDS = (
     "tolerance",
     "stock_share",
     *("condition", "cause", "generated"),
+    *("rank", "kernel_peak_bytes", "baseline_peak_bytes"),
 )
 
 
@@ -51,8 +54,10 @@ def write_results(results: Sequence[Result], format: str, out: TextIO, *, sample
     records = (result_record(result, samples) for result in results)
     if format == "table":
         header = ("case", "op", "kernel", "edge", "status", "time", "host", "speedup", "interval", "verdict")
-        rows = [(*header, "GB/s", "over floor", "bound", "message"), *map(_result_cells, records)]
-        _write_table(rows, {5, 6, 7, 8, 10, 11}, out)
+        rows = [(*header, "GB/s", "over floor", "bound", *_WHERE_KNOWN, "message"), *map(_result_cells, records)]
+        kept = [at for at, name in enumerate(rows[0]) if name not in _WHERE_KNOWN or any(row[at] for row in rows[1:])]
+        right = {5, 6, 7, 8, 10, 11, *range(13, len(kept) - 1)}
+        _write_table([tuple(row[at] for at in kept) for row in rows], right, out)
     else:
         _write_records((*RESULT_FIELDS, *(["samples"] if samples else [])), records, format, out)
 
@@ -103,10 +108,11 @@ def score_table(scores: Sequence[Score], grouping: str, p: float) -> Iterator[st
             duration(score.kernel_host_s),
             _rate(score.gb_per_s),
             ratio(score.over_floor),
+            percent(score.peak_memory_share),
         ]
         for score in scores
     ]
-    return filled_table([[*header, "time saved", "host", "GB/s", "over floor"], *rows], left=names)
+    return filled_table([[*header, "time saved", "host", "GB/s", "over floor", "peak memory"], *rows], left=names)
 
 
 def write_changes(changes: Sequence[Change], format: str, out: TextIO) -> None:
@@ -159,6 +165,9 @@ def _result_cells(record: dict[str, Any]) -> tuple[str, ...]:
         _rate(record["gb_per_s"]),
         ratio(record["over_floor"]),
         record["bound"] or "",
+        str(record["rank"] or ""),
+        size(record["kernel_peak_bytes"]),
+        size(record["baseline_peak_bytes"]),
         record["message"],
     )
 

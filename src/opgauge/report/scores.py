@@ -40,6 +40,8 @@ class Score(Struct, frozen=True, kw_only=True):
     kernel_host_s: float | None
     baseline_host_s: float | None
     hardware: str
+    # The kernels' peak memory as a share of the baseline's, where that was measured.
+    peak_memory_share: float | None = None
 
 
 def scorers(results: Sequence[Result], cases: Sequence[Case], p: float = 1.0) -> list["Scorer"]:
@@ -133,6 +135,7 @@ class Scorer:
             kernel_host_s=stats.mean_of_known(each.kernel_host_s for each in timings),
             baseline_host_s=stats.mean_of_known(each.baseline_host_s for each in timings),
             hardware=self.hardware,
+            peak_memory_share=stats.mean_of_known(each.peak_memory_share for each in timings),
         )
 
 

@@ -30,7 +30,9 @@ _CASES = pyarrow.schema(
 )
 _RESULT_TYPES = {
     **dict.fromkeys(["speedup", "speedup_low", "speedup_high", "over_floor", "tolerance", "stock_share"], _REAL),
-    **dict.fromkeys(["seed", "nbytes", "flops", "generated"], _WHOLE),
+    **dict.fromkeys(
+        ["seed", "nbytes", "flops", "generated", "rank", "kernel_peak_bytes", "baseline_peak_bytes"], _WHOLE
+    ),
     **dict.fromkeys(["warnings", "environment"], pyarrow.map_(_TEXT, _TEXT)),
     "launches_nothing": _FLAG,
 }

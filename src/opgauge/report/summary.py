@@ -12,6 +12,7 @@ from opgauge.records.text import shell_command
 from opgauge.report.causes import trouble_groups, unsupported
 from opgauge.report.comparison import Comparison
 from opgauge.report.listings import score_table
+from opgauge.report.rivals import ranking_lines
 from opgauge.report.scores import Score, Scorer, scorers
 from opgauge.report.text import counted, duration, escape_controls, percent
 
@@ -99,6 +100,8 @@ def _unsupported(results: Iterable[Result]) -> Iterator[str]:
 def _scored(scorer: Scorer) -> Iterator[str]:
     overall, results = scorer.overall(), scorer.results
     yield "\n".join(score_table([*scorer.by_operator(), overall], "operator", 1))
+    if ranking := "\n".join(ranking_lines(results)):
+        yield ranking
     yield "\n".join([*_counts(results, overall), *_times(results, overall), *_savings(scorer.by_model())])
 
 
@@ -154,6 +157,9 @@ def _notes(summary: Summary) -> Iterator[str]:
     results = summary.results
     for kind, number in Counter(kind for result in results for kind in result.warnings).items():
         yield f"Warning: {counted(number, 'job')} {_WARNINGS.get(kind, kind)}."
+    if constant := list(dict.fromkeys(result.op for result in results if "constant" in result.warnings)):
+        more = f" and {len(constant) - EXAMPLES_SHOWN:,} more" if len(constant) > EXAMPLES_SHOWN else ""
+        yield f"A nearly constant answer would be close for {', '.join(constant[:EXAMPLES_SHOWN])}{more}."
     if edges := sum(result.edge is not None for result in results):
         more = f" {summary.moot:,} more did not apply, or the baseline did not pass them." if summary.moot else ""
         yield f"Derived edge cases: {edges:,} of those jobs.{more}"

@@ -40,6 +40,13 @@ def duration(seconds: float | None) -> str:
     return f"{seconds * factor:.1f} {unit}"
 
 
+def size(nbytes: float | None) -> str:
+    if nbytes is None:
+        return ""
+    factor, unit = next((each for each in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if nbytes >= each[0]), (0, ""))
+    return f"{nbytes / factor:.1f} {unit}" if factor else f"{nbytes:.0f} B"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

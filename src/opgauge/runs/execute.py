@@ -11,6 +11,7 @@ from opgauge.kernels.selection import Choice, KernelSet
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.job import Environment, Job
+from opgauge.records.ranking import with_ranks
 from opgauge.records.result import Result
 from opgauge.records.summary import Summary
 from opgauge.runs.jobs import Scope, listed_cases, plan_jobs, result_of
@@ -86,7 +87,7 @@ def execute(
             progress(len(results), len(jobs), failed)
 
     return Summary(
-        results=[row for key in jobs for row in results[key].rows()],
+        results=with_ranks([row for key in jobs for row in results[key].rows()]),
         cases=cases,
         ops_with_kernel={job.case.op for job in jobs.values()},
         moot=sum(result.moot for result in results.values()),

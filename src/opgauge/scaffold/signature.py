@@ -4,16 +4,23 @@ import difflib
 import inspect
 import keyword
 import re
+import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from opgauge.definitions.draws import LISTING_SEED, drawing
+from opgauge.definitions.loading import load_definition
+from opgauge.definitions.template import declared_parameters
 from opgauge.ops import find_operator
 from opgauge.ops.aten.dropped import DROPPED
 from opgauge.records.argument_text import parse_arguments
 from opgauge.records.case import Case
+from opgauge.records.definition import BACKWARD, GRADIENTS, Form, definition_name
 from opgauge.records.errors import OpgaugeError, Unjudgeable
 
 _CPP_TYPES = {
@@ -39,9 +46,13 @@ class KernelSignature:
     python_parameters: str
     cpp_parameters: str
     cpp_returns: str
+    # For a KernelBench task, whose solution is a module: the parameters of its constructor.
+    constructor: str | None = None
 
 
 def signature_of(op: str, cases: list[Case]) -> KernelSignature:
+    if cases and cases[0].definition is not None:
+        return _from_definition(cases)
     if op.startswith("aten.") and op not in DROPPED:
         return _from_schema(_schema(op))
     if not cases:
@@ -58,6 +69,56 @@ def signature_of(op: str, cases: list[Case]) -> KernelSignature:
     python = ", ".join(f"{name}={operator.defaults[name]!r}" if name in operator.defaults else name for name in names)
     cpp = ", ".join(f"{_ANYTHING} {name}" for name in names if name.isidentifier())
     return KernelSignature(f"{op}({python})", python, cpp, _ANYTHING)
+
+
+def _from_definition(cases: list[Case]) -> KernelSignature:
+    """Its `schema` is the definition's own text, with a line on what the kernel must do beyond the obvious."""
+    definition = cases[0].definition
+    assert definition is not None
+    with tempfile.TemporaryDirectory(prefix="opgauge-") as scratch:
+        try:
+            loaded = load_definition(definition, Path(scratch))
+            with drawing(loaded, torch.device("meta"), LISTING_SEED):
+                reference = loaded.reference()
+        except Unjudgeable as error:
+            raise OpgaugeError(str(error)) from None
+    declared, arguments = declared_parameters(reference), parse_arguments(cases[0].args)
+    kinds, notes = inspect.Parameter, [loaded.source().strip()]
+    parameters = [_plain(each) for each in declared] or [
+        kinds(name, kinds.POSITIONAL_OR_KEYWORD)
+        for name in (*(f"arg{at}" for at in range(len(arguments.positional))), *arguments.keyword)
+        if name != GRADIENTS
+    ]
+    constructor = None
+    if definition.form is Form.KERNELBENCH:
+        constructor = _text(map(_plain, inspect.signature(type(reference)).parameters.values()))
+        notes.append("ModelNew must create the same parameters in the same order. Their values are varied.")
+    elif isinstance(reference, torch.nn.Module):
+        weights = [definition_name(name) for name, _ in (*reference.named_parameters(), *reference.named_buffers())]
+        weights = [
+            f"_{name}" if name[0].isdigit() or name in {each.name for each in parameters} else name for name in weights
+        ]
+        given = len(arguments.positional)
+        parameters[given:given] = [kinds(name, kinds.POSITIONAL_OR_KEYWORD) for name in weights]
+        notes += (
+            ["The kernel gets the module's parameters and buffers after its positional arguments."] if weights else []
+        )
+    if any(case.op.endswith(BACKWARD) for case in cases):
+        notes.append("The backward pass is judged too, so the kernel needs a torch.autograd.Function.")
+    cpp = ", ".join(f"{_ANYTHING} {each.name}" for each in parameters)
+    return KernelSignature("\n\n".join(filter(None, notes)), _text(parameters), cpp, _ANYTHING, constructor)
+
+
+def _plain(parameter: inspect.Parameter) -> inspect.Parameter:
+    """Without what the kernel's file has not imported: its annotation, and a default that is no literal."""
+    default = parameter.default
+    is_literal = default is parameter.empty or isinstance(default, bool | int | float | str | tuple | torch.dtype)
+    kind = max(parameter.kind, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    return parameter.replace(annotation=parameter.empty, default=default if is_literal else None, kind=kind)
+
+
+def _text(parameters: Iterable[inspect.Parameter]) -> str:
+    return str(inspect.Signature(list(parameters), __validate_parameters__=False))[1:-1]
 
 
 def _schema(op: str) -> Any:
@@ -83,7 +144,7 @@ def _from_schema(schema: Any) -> KernelSignature:
     returns = [_cpp_type(str(each.type)) for each in schema.returns] or ["void"]
     return KernelSignature(
         str(schema),
-        str(inspect.Signature(parameters, __validate_parameters__=False))[1:-1],
+        _text(parameters),
         ", ".join(f"{_cpp_type(str(each.type), each.name)} {each.name}" for each in schema.arguments),
         returns[0] if len(returns) == 1 else f"std::tuple<{', '.join(returns)}>",
     )

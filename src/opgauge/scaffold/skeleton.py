@@ -6,7 +6,9 @@ from string import Template
 
 from opgauge.cases.writing import write_case_file
 from opgauge.kernels.layout import IMPLEMENTATION, folder_names, function_name
+from opgauge.kernels.solutions import MODULE_CLASS
 from opgauge.records.case import Case
+from opgauge.records.definition import BACKWARD
 from opgauge.records.errors import OpgaugeError
 from opgauge.scaffold.languages import LANGUAGES
 from opgauge.scaffold.signature import KernelSignature
@@ -18,26 +20,47 @@ ARGUMENT_CHARACTERS = 400
 
 def skeleton(op: str, signature: KernelSignature, language: str) -> str:
     suffix = LANGUAGES[language].suffix
-    return Template((Path(__file__).parent / "templates" / f"{language}.txt").read_text()).substitute(
+    text = Template((Path(__file__).parent / "templates" / f"{language}.txt").read_text()).substitute(
         function=function_name(folder_names(op)[-1], suffix),
         parameters=signature.python_parameters if suffix == ".py" else signature.cpp_parameters,
         returns=signature.cpp_returns,
     )
+    if signature.constructor is None:
+        return text
+    if suffix != ".py":
+        raise OpgaugeError(f"{op} is a module, so its solution is Python; that may build {language} with load_inline")
+    helpers, _, function = text.rpartition("\ndef ")
+    forward = f"def forward(self, {signature.python_parameters}):\n{function.partition(chr(10))[2]}"
+    constructor = ", ".join(filter(None, ["self", signature.constructor]))
+    methods = f"def __init__({constructor}):\n    super().__init__()\n\n{forward}"
+    return f"{helpers}\nclass {MODULE_CLASS}(torch.nn.Module):\n{textwrap.indent(methods, '    ')}"
+
+
+def entry_name(op: str, signature: KernelSignature, language: str) -> str:
+    """What a kernel's file must define."""
+    is_module = signature.constructor is not None
+    return MODULE_CLASS if is_module else function_name(folder_names(op)[-1], LANGUAGES[language].suffix)
 
 
 def case_lines(cases: list[Case]) -> list[str]:
     return [
         f"{case.count:,} calls: {textwrap.shorten(case.args, ARGUMENT_CHARACTERS, placeholder=' ...')}"
-        for case in cases
+        for case in _forward(cases)
     ]
+
+
+def _forward(cases: list[Case]) -> list[Case]:
+    """A definition's backward cases have the same text again."""
+    return [case for case in cases if case.definition is None or not case.op.endswith(BACKWARD)] or cases
 
 
 def write_folder(root: Path, op: str, signature: KernelSignature, cases: list[Case], language: str) -> Path:
     """Gives the new kernel's file, which takes the first free version number. Nothing is overwritten."""
-    folder, suffix, kept = root / folder_names(op)[-1], LANGUAGES[language].suffix, cases[:CASES_KEPT]
+    folder, suffix, kept = root / folder_names(op)[-1], LANGUAGES[language].suffix, _forward(cases)[:CASES_KEPT]
     listed = ["", "Its most-used cases. T(shape, dtype) is a tensor:", *case_lines(kept)] if kept else []
     mark = "#" if suffix == ".py" else "//"
-    header = "".join(f"{mark} {line}".rstrip() + "\n" for line in [signature.schema, *listed])
+    header = "".join(f"{mark} {line}".rstrip() + "\n" for line in [*signature.schema.splitlines(), *listed])
+    text = f"{header}\n{skeleton(op, signature, language)}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         version = 1
@@ -45,9 +68,9 @@ def write_folder(root: Path, op: str, signature: KernelSignature, cases: list[Ca
             version += 1
         file = folder / f"{folder.name}{IMPLEMENTATION}_v{version}{suffix}"
         with file.open("x", encoding="utf-8") as opened:
-            opened.write(f"{header}\n{skeleton(op, signature, language)}")
+            opened.write(text)
     except OSError as error:
         raise OpgaugeError(f"{folder}: cannot write there: {error.strerror}") from None
-    if kept and not (folder / CASES_FILE).exists():
+    if kept and kept[0].definition is None and not (folder / CASES_FILE).exists():
         write_case_file(kept, folder / CASES_FILE)
     return file

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterable, Sequence
 
-from opgauge.cases import read_sources
 from opgauge.cases.hub import PREFIX
 from opgauge.cases.readers.formats import CASE_SUFFIXES
-from opgauge.cases.sources import ONNX_SUITE, SUITES
+from opgauge.cases.sources import ONNX_SUITE, SUITE_NAMES
+from opgauge.definitions.sources import read_sources
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 
@@ -34,16 +34,19 @@ def cases_by_operator(targets: Sequence[str]) -> dict[str, list[Case]]:
 
 
 def by_operator(cases: Iterable[Case]) -> dict[str, list[Case]]:
-    """Groups cases by operator, with the most-used first, and of those the largest."""
+    """Groups cases by operator, with the most-used first, and of those the largest.
+
+    One kernel has both passes of a definition, so they are one group.
+    """
     groups: dict[str, list[Case]] = {}
     for case in sorted(cases, key=lambda case: (case.op, -case.count, -case.nbytes, case.id)):
-        groups.setdefault(case.op, []).append(case)
+        groups.setdefault(case.definition.name if case.definition else case.op, []).append(case)
     return groups
 
 
 def _is_source(target: str) -> bool:
-    looks_like_one = target.startswith(PREFIX) or "/" in target or target.lower().endswith(CASE_SUFFIXES)
-    return target in (*SUITES, ONNX_SUITE) or looks_like_one or os.path.exists(target)  # noqa: PTH110
+    looks_like_one = target.startswith(PREFIX) or "/" in target or target.lower().endswith((*CASE_SUFFIXES, ".py"))
+    return target in SUITE_NAMES or looks_like_one or os.path.exists(target)  # noqa: PTH110
 
 
 def _spelt_out(name: str) -> str:
@@ -53,4 +56,5 @@ def _spelt_out(name: str) -> str:
 
 def _stands_for(name: str, op: str) -> bool:
     """A name without an overload stands for all of them."""
-    return op == name or op.startswith(f"{name}.")
+    # A definition is in no namespace.
+    return any(op == each or op.startswith(f"{each}.") for each in (name, name.removeprefix("aten.")))

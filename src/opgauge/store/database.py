@@ -18,6 +18,7 @@ from msgspec import structs
 from opgauge.records.case import Case, merged_cases
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.job import Environment, Job
+from opgauge.records.ranking import with_ranks
 from opgauge.records.result import Result
 from opgauge.store.journal import is_on_network
 
@@ -60,7 +61,8 @@ def read_results(folder: Path, *, superseded: bool = False, samples: bool = True
     query = "results ORDER BY rowid" if superseded else "jobs JOIN results USING (key) ORDER BY jobs.rowid"
     with _rows(folder, f"SELECT record, environment FROM {query}") as rows:
         results = (_result(*row) for row in rows)
-        return [row if samples else without_samples(row) for result in results for row in result.rows()]
+        listed = [row if samples else without_samples(row) for result in results for row in result.rows()]
+    return listed if superseded else with_ranks(listed)
 
 
 def read_results_by_digest(folder: Path) -> list[tuple[str, Result]]:

@@ -96,7 +96,8 @@ def _finite_reference(job: Job, arguments: Arguments, variation: Variation, runt
 
 
 def _require_room(job: Job, arguments: Arguments, nbytes: int, runtime: Runtime) -> None:
-    needed = _bytes_needed(arguments, nbytes) * (1 if job.is_called_once else 2)
+    # A definition's outputs may be tiny. If memory runs out there, it does so first in the oracle, which is a skip too.
+    needed = _bytes_needed(arguments, nbytes) * (1 if job.is_called_once or job.case.definition else 2)
     if needed > (free := runtime.free_bytes()):
         raise TooLarge(f"judging it needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
 

@@ -98,6 +98,7 @@ def _result(result: Result, case: Case, position: int) -> dict[str, Any]:
     record["reproduce"] = result.reproduce if result.failed else None
     if timing := result.timing:
         record |= {name: float(f"{value:.4g}") for name in _TIMES if (value := getattr(timing, name))}
+        record |= {"rank": result.rank, "peak": timing.kernel_peak_bytes, "baseline_peak": timing.baseline_peak_bytes}
         record |= {"verdict": timing.verdict, "bound": timing.bound}
         record["intensity"] = float(f"{timing.flops / timing.nbytes:.3g}") if timing.flops and timing.nbytes else None
     return {name: value for name, value in record.items() if value not in (None, "")}

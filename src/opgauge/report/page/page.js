@@ -96,6 +96,9 @@ function caseSection(data, rows) {
   const columns = [
     text("id", "id"), text("operator", "op"), text("arguments", "args", "long"), { ...text("status", "status"), show: status },
     figure("time", "kernel_s", duration), ...speedupColumns, text("verdict", "verdict"), figure("over floor", "over_floor", ratio),
+    ...[figure("rank", "rank", whole), figure("peak memory", "peak", bytes), figure("baseline's", "baseline_peak", bytes)].filter(
+      (column) => rows.some((row) => row[column.key] != null),
+    ),
     text("bound", "bound"), figure("host", "kernel_host_s", duration), figure("calls", "count", whole), figure("size", "nbytes", bytes),
     text("models", "model"), text("kernel", "kernel"), text("edge", "edge"), text("hardware", "hardware"),
   ];
