@@ -1,9 +1,11 @@
 """`opgauge.check` judges callables from a test, a script or a notebook."""
 
 import os
+import re
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -93,3 +95,9 @@ def test_a_triton_kernel_in_a_notebook_is_sent_to_a_worker(device):
     done = subprocess.run(command, capture_output=True, text=True, env=env)
     assert done.stdout.startswith("passed True"), done.stdout + done.stderr
     assert "wrong" in done.stdout and "sliced" in done.stdout
+
+
+def test_the_guides_first_example_runs_as_it_is_written(capsys):
+    guide = Path(__file__).parents[1] / "docs" / "guides" / "definitions.md"
+    exec(re.search(r"```python\n(.*?)```", guide.read_text(), re.DOTALL)[1], {"__name__": "__main__"})
+    assert "wrong (values), edge case large_values" in capsys.readouterr().out
