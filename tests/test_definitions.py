@@ -287,6 +287,8 @@ def test_however_its_cases_are_made_a_cached_answer_is_caught(tmp_path, cases):
 def test_calling_the_reference_is_delegated(tmp_path):
     rows = judge_defined(tmp_path, FORWARD, FORWARD + "\n    kernel = lambda gate, up: reference(gate, up)")
     assert {row.status for row in rows} == {"delegated"}
+    imported = "import op\nfrom op import reference\nkernel = lambda gate, up: op.reference(gate, up)"
+    assert {row.status for row in judge_defined(tmp_path, FORWARD, imported)} == {"delegated"}
     assert not troubles(judge_defined(tmp_path, FORWARD, FORWARD.replace("reference", "kernel")))
 
 

@@ -89,6 +89,17 @@ def test_a_solution_with_other_weights_is_wrong(tmp_path):
 def test_the_task_as_its_own_solution_passes_and_a_subclass_is_delegated(tmp_path):
     assert not troubles(judge_defined(tmp_path, TASK, TASK.replace("Model", "ModelNew")))
     assert [row.status for row in judge_defined(tmp_path, TASK, "class ModelNew(Model): pass")] == ["delegated"]
+    with_own_norm = """
+        class Norm(nn.LayerNorm):
+            def forward(self, x):
+                return F.layer_norm(x, x.shape[-1:]) * self.weight + self.bias
+
+        class ModelNew(Model):
+            def __init__(self, width):
+                super().__init__(width)
+                self.norm = Norm(width)
+    """
+    assert not troubles(judge_defined(tmp_path, TASK, with_own_norm))
 
 
 def test_state_is_put_back_before_each_call(tmp_path, device):

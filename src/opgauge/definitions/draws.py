@@ -47,15 +47,14 @@ class Draws:
         self._device, self._ways = device, list(_Way)
         self.template, tensors = self._draw(LISTING_SEED)
         self._fingerprints = {label: _fingerprint(tensor) for label, tensor in tensors.items()}
-        self._first_seed: str | None = None
 
     def tensors(self, seed: str) -> dict[str, torch.Tensor]:
         """By label, on the device."""
         _, tensors = self._draw(seed)
-        self._first_seed = self._first_seed or seed
         floats = {label: each for label, each in tensors.items() if each.is_floating_point()}
         repeated = [label for label, each in floats.items() if self._is_repeated(label, each)]
-        if seed == self._first_seed or not repeated:
+        # A job's first draw has the run's seed itself, and gets the author's values as they are.
+        if seed.isdigit() or not repeated:
             return tensors
         generator = torch.Generator(self._device).manual_seed(_number(seed))
         free = [label for label in repeated if not is_table(tensors[label], is_alone=len(tensors) == 1)]

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ class Identity:
     """What gives a reference away: the operator that it is, or else its code.
 
     A kernel imports its own copy of the definition's file, so the code is compared by its name and its content. The
-    same steps under another name are the kernel's own work.
+    same steps under another name are the kernel's own work. So is a module of the same class with other parts.
     """
 
     def __init__(self, reference: Callable[..., Any]) -> None:
@@ -26,9 +26,19 @@ class Identity:
         code = getattr(inspect.unwrap(getattr(function, "_init_fn", function)), "__code__", None)
         self._name: str | None = code.co_qualname if code else None
         self._content = _content(code) if code else None
+        self._parts = _parts(reference)
 
-    def has_code(self, code: CodeType) -> bool:
-        return code.co_qualname == self._name and _content(code) == self._content
+    def is_running_in(self, frame: FrameType) -> bool:
+        code = frame.f_code
+        if code.co_qualname != self._name or _content(code) != self._content:
+            return False
+        return not self._parts or _parts(frame.f_locals.get(code.co_varnames[0])) == self._parts
+
+
+def _parts(module: object) -> list[object]:
+    """What each of a module's submodules runs."""
+    parts = list(module.modules())[1:] if isinstance(module, torch.nn.Module) else []
+    return [(code := getattr(each.forward, "__code__", None)) and (code.co_qualname, code.co_code) for each in parts]
 
 
 def _content(code: CodeType) -> tuple[object, ...]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -44,6 +45,8 @@ class LoadedDefinition(ABC):
         self.definition, self.folder = definition, folder
         # The arguments that a kernel may overwrite.
         self.scratch: frozenset[str] = frozenset()
+        # Its Python file, which a kernel may import by the file's name.
+        self.module: ModuleType | None = None
         # Names that a kernel's file may use without defining them.
         self.shared_names: Mapping[str, Any] = {}
         # The modules and classes of its code, which no kernel may change.

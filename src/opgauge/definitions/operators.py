@@ -22,6 +22,7 @@ from opgauge.definitions.modules import Original, noting_creation
 from opgauge.definitions.survey import Counting, Limiting
 from opgauge.definitions.template import declared_parameters, spec_of
 from opgauge.definitions.widening import Widening
+from opgauge.kernels.loaders.private_imports import DEFINITION
 from opgauge.ops.cost import Cost
 from opgauge.ops.dispatch import tensors_in
 from opgauge.ops.domains import Given
@@ -75,7 +76,7 @@ class Defined:
         """Yields the names that its file may use. A module that it builds starts from the reference's seed."""
         with seeds_kept():
             torch.manual_seed(SEED)
-            yield self.loaded.shared_names
+            yield {**self.loaded.shared_names, DEFINITION: self.loaded.module}
 
     @cached_property
     def baseline(self) -> Implementation:
@@ -228,7 +229,7 @@ class DefinedCase:
         chain = Chain(
             adapt=lambda kernel: Caller(defined.implementation(kernel, len(template.parameters)), plan),
             compiled=compiled,
-            is_reference=defined.identity.has_code,
+            is_reference=defined.identity.is_running_in,
             blame=self._loaded.broken if not is_limited else None,
             weight_bytes=defined.original.nbytes if defined.original else 0,
         )

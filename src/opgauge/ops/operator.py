@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import CodeType, SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 from opgauge.ops.cost import CostModel, plain_cost
@@ -24,8 +24,8 @@ class Chain:
     adapt: Callable[[Function], Function]
     # The same for the reference, once the given compiler has had it.
     compiled: Callable[[Callable[[Function], Function]], Function]
-    # Whether this code is the reference's, so that a kernel which runs it has delegated.
-    is_reference: Callable[[CodeType], bool]
+    # Whether this frame is the reference's, so that a kernel which has it on its stack has delegated.
+    is_reference: Callable[[FrameType], bool]
     # Puts an error of the reference down to its author. It is None for a call that the judge has made up.
     blame: Callable[[BaseException], BrokenDefinition] | None
     # The size of a module's parameters and buffers.

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePath
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ class ImportedDefinition(LoadedDefinition):
         imports = PrivateImports(folder, folder / definition.snapshot.entry, PurePath(self.path).parent.parent)
         with seeds_kept(), self.running():
             torch.manual_seed(SEED)
-            self.module: ModuleType = imports.run_entry()
+            self.module = imports.run_entry()
         own = imports.modules()
         classes = (each for module in own for each in vars(module).values() if isinstance(each, type))
         self.namespaces = [*own, *{each for each in classes if each.__module__ in {module.__name__ for module in own}}]

@@ -50,7 +50,9 @@ class Dithering(StockMode):
         before = args[0].clone() if func._schema.name.endswith("_") and isinstance(args[0], Tensor) else None
         result = func(*args, **kwargs)
         inputs = list(tensors_in((args, kwargs)))
-        for output in tensors_in(result):
+        # cuDNN's RNN returns its own weights among its outputs.
+        given = {each.untyped_storage().data_ptr() for each in inputs} if before is None else set()
+        for output in (each for each in tensors_in(result) if each.untyped_storage().data_ptr() not in given):
             # Whole numbers, such as positions and quantised values, are exact however they were computed.
             if output.dtype.is_floating_point and output.element_size() > 1 and not torch.equal(output, output.round()):
                 moved = self.nudged(output, *_noise_sizes(func, inputs, output))

@@ -96,8 +96,8 @@ class DispatchWatch(TorchDispatchMode):
 
     def _reference_on_the_stack(self) -> str | None:
         assert self._is_reference is not None
-        codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
-        return next((f"`{code.co_qualname}`" for code in codes if self._is_reference(code)), None)
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        return next((f"`{frame.f_code.co_qualname}`" for frame in frames if self._is_reference(frame)), None)
 
     def _note_composite(self, func: Any) -> None:
         if threading.current_thread() is self._thread and not _is_tracing():

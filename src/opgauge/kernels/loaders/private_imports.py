@@ -21,6 +21,9 @@ from typing import Any
 
 from opgauge.kernels.mentions import is_installed, package_depth
 
+# Among the shared names, this one holds the module of the definition that the kernel implements.
+DEFINITION = "__definition__"
+
 _numbers = itertools.count()
 
 
@@ -90,6 +93,8 @@ class PrivateImports:
         return module
 
     def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        if not level and (definition := self._definition_named(name, fromlist)) is not None:
+            return definition
         if level or (found := self._resolve(name)) is None:
             module = builtins.__import__(name, globals, locals, fromlist, level)
             return self._importlib if module is importlib else module
@@ -103,6 +108,13 @@ class PrivateImports:
         for at in range(depth - 1, 0, -1):
             top = _stand_in(".".join(parts[:at]), **{parts[at]: top})
         return top
+
+    def _definition_named(self, name: str, fromlist: Any) -> ModuleType | None:
+        """In `swiglu/`, the import of `swiglu` means `swiglu.py`, unless it asks for a helper from the folder."""
+        module: ModuleType | None = self._builtins.get(DEFINITION)
+        if module is None or name != module.__name__.rpartition(".")[2] or is_installed(name):
+            return None
+        return module if all(hasattr(module, each) or each in ("*", "_") for each in fromlist or ()) else None
 
     def _import_module(self, name: str, package: str | None = None) -> Any:
         return importlib.import_module(name, package) if name.startswith(".") else self._import(name, fromlist=["_"])
