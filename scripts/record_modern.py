@@ -15,44 +15,26 @@ import torch
 
 from opgauge.cases import read_sources
 from opgauge.cases.sources import SUITES
+from opgauge.cases.suites.fused.modern_steps import MODELS, MODES, Model
 from opgauge.cases.writing import write_case_file
 from opgauge.tracing.models import Step, Workload, record_faked, record_model, with_fake_weights
 from opgauge.tracing.recording import Recording
 
 
-def language(kind: str, width: int, inner: int, layers: int, heads: int, shared: int, words: int, **rest: Any) -> dict:
-    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers, "vocab_size": words}
-    return {"model_type": kind, "num_attention_heads": heads, "num_key_value_heads": shared, **sizes, **rest}
+def language(model: Model) -> dict:
+    sizes = {"hidden_size": model.width, "intermediate_size": model.inner, "num_hidden_layers": model.layers}
+    heads = {"num_attention_heads": model.heads, "num_key_value_heads": model.kv_heads}
+    return {"model_type": model.kind, "vocab_size": model.vocabulary, **sizes, **heads, **model.settings}
 
 
 def encoder(kind: str, width: int, layers: int, heads: int, **rest: Any) -> dict:
     return {"model_type": kind, "hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads, **rest}
 
 
-TIED = {"tie_word_embeddings": True}
-LANGUAGE_MODELS = {
-    "llama-3.1-8b": language("llama", 4096, 14336, 32, 32, 8, 128256),
-    "mistral-nemo-12b": language("mistral", 5120, 14336, 40, 32, 8, 131072, head_dim=128, sliding_window=None),
-    "qwen2.5-7b": language("qwen2", 3584, 18944, 28, 28, 4, 152064),
-    "qwen3-4b": language("qwen3", 2560, 9728, 36, 32, 8, 151936, head_dim=128, **TIED),
-    "gemma-2-2b": language("gemma2", 2304, 9216, 26, 8, 4, 256000, head_dim=256),
-    "gemma-3-1b": language("gemma3_text", 1152, 6912, 26, 4, 1, 262144, head_dim=256, sliding_window=512),
-    "phi-3-mini": language("phi3", 3072, 8192, 32, 32, 32, 32064),
-    "olmo-2-7b": language("olmo2", 4096, 11008, 32, 32, 32, 100352),
-    "smollm3-3b": language("smollm3", 2048, 11008, 36, 16, 4, 128256, **TIED),
-    "mixtral-8x7b": language("mixtral", 4096, 14336, 32, 32, 8, 32000, num_local_experts=8, num_experts_per_tok=2),
-    "qwen3-30b-a3b": language(
-        *("qwen3_moe", 2048, 6144, 48, 32, 4, 151936),
-        head_dim=128,
-        num_experts=128,
-        num_experts_per_tok=8,
-        moe_intermediate_size=768,
-        norm_topk_prob=True,
-    ),
-    "olmoe-1b-7b": language("olmoe", 2048, 1024, 16, 16, 16, 50304, num_experts=64, num_experts_per_tok=8),
-}
+# The suite `fused` has the shapes of these models too, so the two share one table.
+LANGUAGE_MODELS = {name: language(model) for name, model in MODELS.items()}
 # Each with the name of its mode in the suite.
-LANGUAGE_WORKLOADS = {"train": ("train", 2, 1024), "prefill": ("infer", 1, 2048), "decode": ("decode", 16, 1024)}
+LANGUAGE_WORKLOADS = {mode: ("infer" if mode == "prefill" else mode, *sizes) for mode, sizes in MODES.items()}
 
 WHISPER = {"d_model": 1280, "num_mel_bins": 128, "vocab_size": 51866} | {
     f"{side}_{name}": size

@@ -31,9 +31,9 @@ def cases_at(source, scratch):
     return [case for each in found for case in cases_of(each, listed(load_definition(each, scratch)), str(source))]
 
 
-def judge_files(source, kernels, scratch, *, device="cpu", timing=False, edge=False, **scope):
-    """Gives the rows of a run."""
-    cases, on, rows = cases_at(source, scratch / "listing"), runtime(device), []
+def judge_files(source, kernels, scratch, *, device="cpu", timing=False, edge=False, only=None, **scope):
+    """Gives the rows of a run. `only` chooses among the cases."""
+    cases, on, rows = list(filter(only, cases_at(source, scratch / "listing"))), runtime(device), []
     assigned = KernelSet(kernels, cases=cases).assign_any(case.op for case in cases)
     jobs = plan_jobs(cases, assigned, Scope(timing=timing, edge=edge, **scope))
     for number, kernel in enumerate(dict.fromkeys(job.kernel for job in jobs)):

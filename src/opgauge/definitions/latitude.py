@@ -125,6 +125,9 @@ class Latitude:
             if type(old := usual.get(name)) is int and value != old:
                 is_free = not (self._integers or self._loaded.fixes_sizes)
                 _require(is_free and (_AXIS.fullmatch(name) or value >= min(old, 1)), f"has another `{name}`")
+            elif type(old) is float and 0 < old < 1:
+                # It may be a probability or a rate of decay, which means nothing from 1 up.
+                _require(type(value) in (int, float) and 0 <= value < 1, f"has a `{name}` that is no fraction")
 
     def _named(self, arguments: Arguments) -> dict[str, Any]:
         return dict(zip(self._template.parameters, arguments.positional, strict=False)) | arguments.keyword
