@@ -27,6 +27,8 @@ MAX_CASES = 10_000
 LIMIT_S = 600
 # The size of a reference's outputs is not worth a longer run than this.
 MOST_OPERATORS = 300
+# Nor is it for inputs this small, since the first run on the meta device imports Dynamo, which takes seconds.
+SMALL_BYTES = 2**20
 
 
 def main(scratch: str) -> None:
@@ -63,7 +65,7 @@ def describe(example: Example, reference: Callable[..., Any]) -> Listed:
     nbytes = sum(each.nbytes for each in template.arguments.tensors()) + sum(each.tensor.nbytes for each in weights)
     return Listed(
         args=str(template.arguments),
-        nbytes=max(nbytes, _output_bytes(example, reference)),
+        nbytes=max(nbytes, _output_bytes(example, reference) if nbytes > SMALL_BYTES else 0),
         has_gradients=bool(template.gradients),
         calls=example.calls,
         name=example.name,

@@ -40,8 +40,8 @@ class PrivateImports:
         # By the name of each top-level package, the folder that it stands for.
         self._packages = {self._root: entry.parent.parent}
         self._own_package = f"{self._root}.{entry.parent.name}"
-        if not re.fullmatch(r"[^.]+", entry.parent.name):
-            # A run folder may be named for a model, such as `gpt-4.1`, and Python would split that name.
+        if not re.fullmatch(r"[^.]+", entry.parent.name) or Path(f"{entry.parent}.py").exists():
+            # Python would split a name such as `gpt-4.1`, and would take `swiglu.py` for the folder beside it.
             self._own_package = f"{self._root}_own"
             self._packages[self._own_package] = entry.parent
         self._path_before = list(sys.path)
