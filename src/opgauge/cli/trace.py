@@ -1,5 +1,6 @@
-"""`opgauge trace` records the operator calls of a script or a model as a case file."""
+"""`opgauge trace` records the operator calls of a script or a model as a case file, or its modules as definitions."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,16 @@ from opgauge.report.text import counted, escape_controls
 @click.argument("target")
 @click.argument("script_arguments", nargs=-1, metavar="[-- ARGUMENT...]")
 @click.option(
-    "--out", type=click.Path(path_type=Path), metavar="FILE", help="Its suffix is its format. [default: NAME.jsonl]"
+    "--out",
+    type=click.Path(path_type=Path),
+    metavar="PATH",
+    help="A file, whose suffix is its format, or a folder for --modules. [default: NAME.jsonl, or NAME-modules]",
+)
+@click.option(
+    "--modules",
+    multiple=True,
+    metavar="WORDS",
+    help="Write a definition for each module whose class's name holds one of these, such as RMSNorm,MLP.",
 )
 @click.option("--name", metavar="NAME", help="The model's name in the cases. [default: from TARGET]")
 @click.option("--mode", type=click.Choice(["train", "infer", "decode"]), default="train", help="For a model by name.")
@@ -33,9 +43,14 @@ from opgauge.report.text import counted, escape_controls
     "--dtype", type=click.Choice(["bfloat16", "float16", "float32"]), default="bfloat16", help="For a model by name."
 )
 def trace_command(
-    target: str, script_arguments: tuple[str, ...], out: Path | None, name: str | None, **workload: Any
+    target: str,
+    script_arguments: tuple[str, ...],
+    out: Path | None,
+    modules: tuple[str, ...],
+    name: str | None,
+    **workload: Any,
 ) -> None:
-    """Record a model's operators as cases.
+    """Record a model's operators as cases, or its modules as definitions.
 
     TARGET is script.py, model.onnx, transformers:NAME or timm:NAME. A model by name needs no weights and no GPU.
     """
@@ -46,6 +61,10 @@ def trace_command(
     if script_arguments and (is_named or path.suffix.lower() != ".py"):
         raise click.UsageError("only a script takes arguments")
     name = name or (Path(model).name if is_named else path.stem)
+    if modules:
+        folder = (out or Path(f"{name.replace('/', '_')}-modules")).absolute()
+        _trace_modules(target, script_arguments, modules, name, folder, workload if is_named else None)
+        return
     out = (out or Path(f"{name.replace('/', '_')}.jsonl")).absolute()
     check_writable(out)
     if is_named:
@@ -68,5 +87,40 @@ def trace_command(
         write_case_file(cases, out)
         operators = counted(len({case.op for case in cases}), "operator")
         click.echo(escape_controls(f"{counted(len(cases), 'case')} of {operators} in {out}"), err=True)
+    if failure:
+        raise OpgaugeError(f"{target} {failure}, so the recording ends there")
+
+
+def _trace_modules(
+    target: str,
+    script_arguments: tuple[str, ...],
+    modules: tuple[str, ...],
+    name: str,
+    folder: Path,
+    workload: dict[str, Any] | None,
+) -> None:
+    """`workload` is None for a file."""
+    if not (patterns := [each.strip() for each in ",".join(modules).split(",") if each.strip()]):
+        raise click.UsageError("--modules needs part of a class's name, such as RMSNorm")
+    if workload is None and Path(target).suffix.lower() != ".py":
+        raise click.UsageError("an ONNX file has no modules")
+    if os.path.lexists(folder) and not os.path.isdir(folder):  # noqa: PTH112
+        raise OpgaugeError(f"{folder}: --modules writes into a folder, and this is not one")
+    from opgauge.tracing.models import Workload, run_model
+    from opgauge.tracing.modules.recording import ModuleRecording
+    from opgauge.tracing.modules.writing import write_definitions
+    from opgauge.tracing.script import run_script
+
+    recording, failure = ModuleRecording(patterns), None
+    with recording.constructions.noting():
+        if workload is None:
+            failure = run_script(Path(target), script_arguments, recording.watching())
+        else:
+            library, _, model = target.partition(":")
+            run_model(library, model, Workload(**workload), recording.watching())
+    if recording.recorded or not failure:
+        files = write_definitions(recording, name, folder)
+        stems = ", ".join(file.stem for file in files)
+        click.echo(escape_controls(f"{counted(len(files), 'definition')} in {folder}: {stems}"), err=True)
     if failure:
         raise OpgaugeError(f"{target} {failure}, so the recording ends there")

@@ -3,6 +3,7 @@
 import importlib
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,13 +35,19 @@ class Workload:
 
 
 def record_model(library: str, name: str, workload: Workload, label: str) -> Recording:
+    run_model(library, name, workload, recording := _recording(label))
+    return recording
+
+
+def run_model(library: str, name: str, workload: Workload, watching: AbstractContextManager[object]) -> None:
+    """Builds the model, and runs one step of it inside `watching`."""
     try:
         module = importlib.import_module(library)
     except (ImportError, RuntimeError) as error:
         raise OpgaugeError(f"tracing a {library} model needs {library}, which does not import: {error}") from None
     build = _transformers if library == "transformers" else _timm
     try:
-        return record_faked(build(module, name, workload, getattr(torch, workload.dtype)), workload, label)
+        _run_faked(build(module, name, workload, getattr(torch, workload.dtype)), workload, watching)
     except OpgaugeError:
         raise
     except Exception as error:
@@ -52,20 +59,26 @@ def record_model(library: str, name: str, workload: Workload, label: str) -> Rec
 
 def record_faked(prepare: Callable[[str], Step], workload: Workload, label: str) -> Recording:
     """Records the step that `prepare` returns. It is given the device, and whatever tensor it makes there is fake."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu":
+    _run_faked(prepare, workload, recording := _recording(label))
+    return recording
+
+
+def _recording(label: str) -> Recording:
+    if not torch.cuda.is_available():
         log.warning(
             "no CUDA device, so these are a CPU's operators: attention is the CPU's fused kernel or its parts, "
             "batch norm is not cuDNN's, dropout is not fused, and some strides differ"
         )
-    recording = Recording(label)
+    return Recording(label)
+
+
+def _run_faked(prepare: Callable[[str], Step], workload: Workload, watching: AbstractContextManager[object]) -> None:
     with FakeTensorMode(allow_non_fake_inputs=True), torch.set_grad_enabled(workload.mode == "train"):
-        step = prepare(device)
-        with recording:
+        step = prepare("cuda" if torch.cuda.is_available() else "cpu")
+        with watching:
             loss = step()
             if workload.mode == "train":
                 loss.backward()
-    return recording
 
 
 def with_fake_weights(model: torch.nn.Module, device: str, workload: Workload) -> torch.nn.Module:
