@@ -31,7 +31,7 @@ class Call:
 
 @dataclass
 class Recorded:
-    """Modules of one class that are built alike, with their calls. `place` is the first one's name in its caller."""
+    """Modules of one class that are built alike, with their calls. `place` is the first one's path in the model."""
 
     kind: str
     place: str
@@ -119,7 +119,7 @@ class ModuleRecording:
         return self.recorded[self._keys[instance][1]]
 
     def _place(self, module: nn.Module) -> str:
-        names = (name for caller in reversed(self._callers) for name, each in caller.named_modules() if each is module)
+        names = (name for caller in self._callers for name, each in caller.named_modules() if each is module)
         return next(names, "")
 
     def _is_importable(self, module: str) -> bool:

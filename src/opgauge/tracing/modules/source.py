@@ -113,7 +113,7 @@ class Source:
     def _named(self, thing: Any) -> str:
         """For a class or a function."""
         name, home = thing.__name__, getattr(thing, "__module__", None) or ""
-        for public in (nn, nn.functional, torch):
+        for public in (torch, nn, nn.functional):
             if is_name(name) and getattr(public, name, None) is thing:
                 return f"{public.__name__}.{name}"
         if not is_name(name) or inspect.ismethod(thing):

@@ -4,7 +4,6 @@ import json
 import logging
 import re
 import textwrap
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -53,7 +52,8 @@ def write_definitions(recording: ModuleRecording, model: str, folder: Path) -> l
 
 
 def _text(recorded: Recorded, model: str) -> str:
-    about = f"{recorded.kind}, as {model} calls it. Its weights and inputs are random."
+    place = f", first at {recorded.place}" if recorded.place else ""
+    about = f"{recorded.kind}, as {model} calls it{place}. Its weights and inputs are random."
     if cast := recorded.source.cast:
         about += f" It ran under autocast, so what was float32 is {cast} here."
     # JSON's escapes are Python's too, so no name can end the docstring.
@@ -67,14 +67,21 @@ def _text(recorded: Recorded, model: str) -> str:
 
 
 def _names(modules: Sequence[Recorded]) -> list[str]:
-    """A class that has several definitions adds each one's name in its caller, and then a number."""
-    kinds = Counter(each.kind for each in modules)
+    """A class that has several definitions adds the end of each one's path in the model, or else a number."""
     names: list[str] = []
     for each in modules:
         words = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[0-9])(?=[A-Z]{2})|(?<=[A-Z0-9])(?=[A-Z][a-z])", "_", each.kind)
-        text = f"{words}_{each.place}" if kinds[each.kind] > 1 else words
+        others = [other.place for other in modules if other.kind == each.kind and other is not each]
+        text = f"{words}_{_telling_end(each.place, others)}" if others else words
         name = stem = definition_name(text).lower().strip("_")[:NAME_CHARACTERS] or "module"
         for number in range(2, len(modules) + 2):
             name = f"{stem}_{number}" if name in names else name
         names.append(name)
     return names
+
+
+def _telling_end(path: str, others: Sequence[str]) -> str:
+    """The shortest end of a dotted path that starts with a word, and that no other path has."""
+    parts = path.split(".")
+    ends = (".".join(parts[at:]) for at in reversed(range(len(parts))) if not parts[at].isdigit())
+    return next((end for end in ends if not any(f".{other}".endswith(f".{end}") for other in others)), path)
