@@ -190,3 +190,9 @@ def test_a_kernel_that_drops_a_term_fails(tmp_path, name):
     _, term, rest = KERNELS[name]
     rows = judge_small(tmp_path, name, honest(name).replace(term, rest))
     assert failures(rows) == rows and {row.status for row in rows} == {"wrong"}
+
+
+def test_a_router_may_break_every_tie_its_own_way(tmp_path):
+    tied = "((T([2049, 37], bf16, fill='rising'), 3, True), {'_gradients': ['logits']})"
+    forward, *_ = judge_small(tmp_path, "expert_routing", honest("expert_routing"), edge=tied)
+    assert forward.status == "passed"

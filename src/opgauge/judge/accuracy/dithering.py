@@ -115,7 +115,12 @@ class Spread:
         Each element of a wrong answer might be one that some run had moved, so it may not have more of them than a run.
         """
         target = self.target.scaled(factor)
-        if usual.beyond > self.most_beyond + 2 * _row_length(actual) + RARE_SHARE * actual.numel():
+        # The runs break ties at random, and so half as the oracle does. A kernel may break them all the other way.
+        is_index = target.bound is None and actual.element_size() > 1
+        if (
+            usual.beyond
+            > self.most_beyond * (2 if is_index else 1) + 2 * _row_length(actual) + RARE_SHARE * actual.numel()
+        ):
             return target, usual
         # Where terms cancel, a kernel may have rounded them to the output's dtype although eager does not.
         is_rounded = target.bound is not None and actual.element_size() > 1
