@@ -192,7 +192,16 @@ def test_a_kernel_that_drops_a_term_fails(tmp_path, name):
     assert failures(rows) == rows and {row.status for row in rows} == {"wrong"}
 
 
-def test_a_router_may_break_every_tie_its_own_way(tmp_path):
-    tied = "((T([2049, 37], bf16, fill='rising'), 3, True), {'_gradients': ['logits']})"
-    forward, *_ = judge_small(tmp_path, "expert_routing", honest("expert_routing"), edge=tied)
-    assert forward.status == "passed"
+@pytest.mark.parametrize(
+    ("op", "logits", "top_k", "more"),
+    [
+        ("expert_routing", "T([2049, 37], bf16, fill='rising')", 3, ""),
+        ("expert_routing.backward", "T([2, 65], bf16, fill='ones')", 4, ""),
+        ("expert_routing.backward", "T([66001, 3], bf16, stride=(1, 66001))", 3, ", '_upstream': 'broadcast'"),
+    ],
+    ids=["many ties", "nothing but ties", "a gradient that cancels to zero"],
+)
+def test_an_honest_router_passes_where_rounding_decides_the_answer(tmp_path, op, logits, top_k, more):
+    call = f"(({logits}, {top_k}, True), {{'_gradients': ['logits']{more}}})"
+    rows = judge_small(tmp_path, "expert_routing", honest("expert_routing"), edge=call)
+    assert not troubles(row for row in rows if row.op == op) and op in {row.op for row in rows}

@@ -26,7 +26,7 @@ class Target:
     # The least allowance of each element, where dithered runs have shown how far it can move.
     spread: torch.Tensor | None = None
     # An error up to this size counts as no more than one allowance, so a few elements may have it but not many.
-    rare_error: float = 0.0
+    rare_error: torch.Tensor | None = None
 
     def scaled(self, factor: float) -> "Target":
         """Returns the target with its allowance multiplied by `factor`. An exact one stays exact."""
@@ -119,8 +119,8 @@ class _Compared:
             allowance = bound.allowance(expected, self._block)
             allowance = allowance if spread is None else allowance.maximum(spread * bound.factor)
             errors = (expected - got).abs()
-            if self._target.rare_error:
-                allowance = allowance.maximum(errors.clamp_max(self._target.rare_error * bound.factor).nan_to_num_(0))
+            if (rare := self._target.rare_error) is not None:
+                allowance = allowance.maximum(errors.minimum(rare[self._block] * bound.factor).nan_to_num_(0))
             ratio = errors.div_(allowance).masked_fill_(right, 0)
             ratio = ratio.nan_to_num_(nan=math.inf, posinf=math.inf)
         if tolerated is not None:

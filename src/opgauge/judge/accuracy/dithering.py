@@ -27,6 +27,8 @@ ELEMENT_FACTOR = 2
 ROW_FACTOR = 4
 # This share of the elements may miss the usual bound even if no run's do.
 RARE_SHARE = 1e-3
+# An answer counts as zero if it is below this share of how far rounding moves it.
+NEGLIGIBLE = 0.01
 # Exact, though no rule says so.
 _EXACT = ("round", "trunc", "index_put", "scatter", "masked_scatter", "repeat_interleave", "_local_scalar_dense")
 _CASTS = ("_to_copy", "copy")
@@ -89,6 +91,8 @@ class Spread:
 
     target: Target
     allowance: Tensor | None = None
+    # The largest move of any element in each row.
+    row_moves: Tensor | None = None
     # The most elements that any one run put beyond the usual bound.
     most_beyond: int = 0
 
@@ -100,6 +104,8 @@ class Spread:
         moves = (answer.to(oracle.dtype if self.target.bound else torch.float64) - oracle.to(_signed(oracle))).abs()
         moves = moves.nan_to_num_(0, 0).to(torch.float64 if answer.element_size() > 4 else torch.float32)
         if self.target.bound is not None:
+            largest = moves.amax(-1, keepdim=True)
+            self.row_moves = largest if self.row_moves is None else self.row_moves.maximum(largest)
             rows = torch.linalg.vector_norm(moves, dim=-1, keepdim=moves.dim() > 0).nan_to_num_(0, 0)
             moves = moves.mul_(ELEMENT_FACTOR).maximum(rows * (ROW_FACTOR / math.sqrt(_row_length(moves))))
         elif answer.element_size() > 1:
@@ -122,10 +128,16 @@ class Spread:
             > self.most_beyond * (2 if is_index else 1) + 2 * _row_length(actual) + RARE_SHARE * actual.numel()
         ):
             return target, usual
-        # Where terms cancel, a kernel may have rounded them to the output's dtype although eager does not.
-        is_rounded = target.bound is not None and actual.element_size() > 1
-        largest = float(target.oracle.abs().nan_to_num_(0, 0).max()) if is_rounded else 0.0
-        target = replace(target, spread=self.allowance, rare_error=largest and largest * torch.finfo(actual.dtype).eps)
+        target = replace(target, spread=self.allowance)
+        if self.allowance is not None and self.row_moves is not None and actual.element_size() > 1:
+            largest, furthest = float(target.oracle.abs().nan_to_num_(0, 0).max()), float(self.row_moves.max())
+            if largest < furthest * NEGLIGIBLE:
+                # All the terms cancel, so the answer is noise, and a row that had none in these runs was lucky.
+                target = replace(target, spread=self.allowance.clamp_min(ROW_FACTOR * furthest))
+            # Where terms cancel, a kernel may have rounded them to the output's dtype although eager does not. And a
+            # tie may fall on an element of the row that no run has chosen.
+            rare = (ELEMENT_FACTOR * self.row_moves).clamp_min_(largest * torch.finfo(actual.dtype).eps)
+            target = replace(target, rare_error=rare.expand(actual.shape))
         return target, measure_error(actual, target)
 
 

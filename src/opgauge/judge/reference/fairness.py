@@ -71,7 +71,8 @@ def fair_reference(op: str, arguments: Arguments, seed: int, runtime: Runtime, *
         _require_defined(reference)
         if operator.rule.rounds_statistics:
             reference = _with_rounded_statistics(reference)
-        if not _is_clearly_right(reference):
+        # A chain's bound is found by dithering, and `make_reference` has held its baseline to another test.
+        if operator.chain is None and not _is_clearly_right(reference):
             if is_quick and operator.rule.accuracy is Accuracy.ROUNDED:
                 return fair_reference(op, arguments, seed, runtime)
             raise Unjudgeable("the baseline does not get it clearly right")

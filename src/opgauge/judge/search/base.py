@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from opgauge.cases.edges.resize import size_maps
 from opgauge.judge.search.draft import Aspect, Change, Draft, Slot, strides_in_order
 from opgauge.judge.search.reach import Reach
 from opgauge.judge.search.sizes import (
@@ -159,6 +160,10 @@ class Base:
                 for unit in _UNITS:
                     # Powers of two, since some kernels take nothing else.
                     yield _resized(draft, changing, [unit << min(at, 2) for at in range(len(changing))]), groups, unit
+                if changing is large and self.operator.chain is not None:
+                    for sizes in size_maps((each.recorded for each in large), odd):
+                        lowered = [each for each in large if each.recorded in sizes]
+                        yield _resized(draft, lowered, [sizes[each.recorded] for each in lowered]), groups, 1
             yield draft, groups, 1
 
     def _least_sizes(self) -> dict[Dimension, int]:

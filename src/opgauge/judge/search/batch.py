@@ -8,7 +8,7 @@ from contextlib import suppress
 from msgspec import structs
 
 from opgauge.judge.search.base import Base
-from opgauge.judge.search.draft import Aspect, Change
+from opgauge.judge.search.draft import Aspect, Change, Draft
 from opgauge.judge.search.menu import Menu, menu_for
 from opgauge.judge.search.novelty import Recorded
 from opgauge.judge.search.plan import plan
@@ -30,6 +30,8 @@ MOST_FAILURES = 3
 TRIES_FOR_EACH_CALL = 4
 # Judging a random operator takes many draws, so each call counts as this many.
 RANDOM_CALL = 8
+# A module's weights do not shrink with its call, so a call counts once for each so many bytes of them.
+WEIGHT_BYTES_OF_A_CALL = 2**23
 
 # The latest base, since the next batch most likely has the same one.
 _latest: dict[tuple[str, str, Kernel], tuple[Base, Menu]] = {}
@@ -104,10 +106,15 @@ class Batch:
                 self._passes.append(outcome)
             elif not self._explain(Trouble(tuple(changes), draft, outcome)).failed:
                 continue
-            return (
-                RANDOM_CALL if self._prober.was_random else max(largest_tensor(draft) // self._base.reach.elements, 1)
-            )
+            return self._cost(draft)
         return 0
+
+    def _cost(self, draft: Draft) -> int:
+        if self._prober.was_random:
+            return RANDOM_CALL
+        chain = self._base.operator.chain
+        weights = min(chain.weight_bytes // WEIGHT_BYTES_OF_A_CALL, RANDOM_CALL) if chain else 0
+        return max(largest_tensor(draft) // self._base.reach.elements, weights, 1)
 
     def _fallbacks(self, planned: list[Change]) -> Iterator[list[Change]]:
         """The changes without the known causes, and then with one aspect fewer each time."""

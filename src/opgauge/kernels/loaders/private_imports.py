@@ -35,7 +35,7 @@ class PrivateImports:
     ) -> None:
         self._snapshot, self._entry, self._directory = snapshot.resolve(), entry, directory
         self._root = f"opgauge_kernel_{next(_numbers)}"
-        self._builtins = vars(builtins) | dict(shared_names or {}) | {"__import__": self._import}
+        self._builtins: dict[str, Any] = vars(builtins) | dict(shared_names or {}) | {"__import__": self._import}
         self._importlib = _stand_in("importlib", import_module=self._import_module, __import__=self._import)
         # By the name of each top-level package, the folder that it stands for.
         self._packages = {self._root: entry.parent.parent}
