@@ -1,6 +1,6 @@
 """This module decides whose fault it is when a job ends in an exception."""
 
-from opgauge.judge.candidate.errors import describe, is_device_limit, is_out_of_memory
+from opgauge.judge.candidate.errors import describe, is_device_limit, is_out_of_memory, is_unmet_need
 from opgauge.judge.candidate.interface import KernelError, Patched
 from opgauge.judge.checks import Wrong
 from opgauge.judge.reference.setup import TooLarge
@@ -21,14 +21,17 @@ def blame(error: BaseException, phase: Phase, runtime: Runtime) -> tuple[Outcome
     holds = {
         Cause.OUT_OF_MEMORY: is_out_of_memory(error),
         Cause.DEVICE_FAULT: not runtime.is_usable(),
+        Cause.UNMET_NEED: is_unmet_need(error),
         Cause.LOAD_FAILED: phase in LOADING,
         Cause.INTERRUPTED: kind in ("exit", "interrupt") or not isinstance(error, Exception),
         Cause.TOO_LARGE: isinstance(error, TooLarge),
     }
     text, cause = describe(error), next((each for each in holds if holds[each]), None)
-    if isinstance(error, BrokenDefinition) and phase is not Phase.KERNEL and not holds[Cause.OUT_OF_MEMORY]:
+    # The search binds a kernel in the kernel's own phase, and binding may find a need that is not met.
+    is_judges = phase is not Phase.KERNEL or holds[Cause.UNMET_NEED]
+    if isinstance(error, BrokenDefinition) and is_judges and not holds[Cause.OUT_OF_MEMORY]:
         return Outcome(status="skipped", check="definition", message=text), cause
-    if isinstance(error, Unjudgeable) and (phase is not Phase.KERNEL or is_device_limit(error)):
+    if isinstance(error, Unjudgeable) and (is_judges or is_device_limit(error)):
         return Outcome(status="skipped", message=text, moot=isinstance(error, NotApplicable)), cause
     if phase is Phase.REFERENCE or (phase is Phase.COMPARE and holds[Cause.OUT_OF_MEMORY]):
         return Outcome(status="skipped", message=f"{phase}: {text}"), cause

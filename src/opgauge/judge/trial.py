@@ -22,7 +22,7 @@ from opgauge.judge.timing.calls import CheckedCalls, UncheckedCalls
 from opgauge.judge.timing.measurement import Measurement
 from opgauge.ops.defined import defining
 from opgauge.records.argument_text import parse_arguments
-from opgauge.records.errors import NotApplicable, Unjudgeable
+from opgauge.records.errors import NotApplicable, Unjudgeable, UnmetNeed
 from opgauge.records.job import Cause, Job, Phase
 from opgauge.records.result import Outcome, Timing
 from opgauge.runtimes.runtime import Runtime
@@ -141,6 +141,8 @@ class Trial:
             self._load_s = self._candidate.load(defined)
             try:
                 self._candidate.require(self._job.case.op)
+            except UnmetNeed:
+                raise
             except Unjudgeable as error:
                 raise error if self._job.edge is None else NotApplicable(str(error)) from None
 

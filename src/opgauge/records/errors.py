@@ -30,5 +30,13 @@ class BrokenDefinition(Unjudgeable):
     """This is raised when a definition's own code fails. Its message names the file and the line."""
 
 
+class UnmetNeed(Unjudgeable):
+    """This is raised when a kernel declares a need that is not met, such as for a package that is not installed."""
+
+
+class MisdeclaredOutputs(UnmetNeed, BrokenDefinition):
+    """This is raised for a kernel that fills a definition's declared outputs, if its reference gives other ones."""
+
+
 class NotApplicable(Unjudgeable):
     """This is raised for a derived edge case that the baseline itself fails, and that therefore does not count."""

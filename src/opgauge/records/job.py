@@ -118,6 +118,7 @@ LOADING = (Phase.BUILDING, Phase.IMPORT)
 class Cause(StrEnum):
     """Why an attempt at a job may have harmed its worker, or may end otherwise on another try."""
 
+    UNMET_NEED = "the kernel declares a need that is not met"
     TOO_LARGE = "the case needs more memory than is free"
     OUT_OF_MEMORY = "an allocation failed"
     DEVICE_FAULT = "the device's context broke"

@@ -74,7 +74,7 @@ def after_attempt(attempt: Attempt) -> Step:
         # It ran out of memory under contention, so it may fit when it has all of it.
         case Attempt(cause=Cause.TOO_LARGE | Cause.OUT_OF_MEMORY, has_contention=True):
             return Step.RETRY_ON_EMPTY_DEVICE
-        case Attempt(cause=None | Cause.TOO_LARGE):
+        case Attempt(cause=None | Cause.TOO_LARGE | Cause.UNMET_NEED):
             return Step.FINAL
         # The judge's own work broke down, perhaps because of what an earlier job did to the process.
         case Attempt(is_skipped=True, worker=WorkerState.USED):
@@ -86,12 +86,14 @@ def after_attempt(attempt: Attempt) -> Step:
             return Step.FINAL
 
 
-def is_doubtful_skip(outcome: Outcome, phase: Phase, kernel: Kernel) -> bool:
+def is_doubtful_skip(outcome: Outcome, phase: Phase, kernel: Kernel, cause: Cause | None) -> bool:
     """Whether this is a skip that counts only if it reproduces without the kernel, which may have caused it.
 
-    A peer is trusted. While the kernel runs, only the runtime can skip a job, for a limit of the device.
+    A peer is trusted. A need that is not met is the kernel's alone, and its code has no say in that. While the
+    kernel runs, only the runtime can skip a job, for a limit of the device.
     """
-    return outcome.status == "skipped" and not kernel.is_peer and phase is not Phase.KERNEL
+    is_trusted = kernel.is_peer or cause is Cause.UNMET_NEED or phase is Phase.KERNEL
+    return outcome.status == "skipped" and not is_trusted
 
 
 def blamed_for_skip(outcome: Outcome) -> Outcome:
@@ -102,7 +104,8 @@ def blamed_for_skip(outcome: Outcome) -> Outcome:
 
 def blames_one_call(cause: Cause | None, phase: Phase) -> bool:
     """Whether a batch of a search is tried again in a fresh worker, leaving out the call that it had got to."""
-    return needs_restart(cause) and cause not in (Cause.LOAD_FAILED, Cause.TAMPERED) and phase not in LOADING
+    is_for_every_call = cause in (Cause.LOAD_FAILED, Cause.TAMPERED, Cause.UNMET_NEED) or phase in LOADING
+    return needs_restart(cause) and not is_for_every_call
 
 
 def after_device_loss(losses: int, *, was_alone: bool) -> Step:

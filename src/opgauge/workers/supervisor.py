@@ -158,7 +158,7 @@ class Supervisor:
     def _unless_doubtful(self, ended: JobOutcome, reply: _Reply) -> list[JobOutcome]:
         """Holds a skip back for `_confirm_skips`, if its kernel may have caused it."""
         is_doubtful = ended.next_step is Step.FINAL and retry.is_doubtful_skip(
-            ended.outcome, reply.phase, ended.job.kernel
+            ended.outcome, reply.phase, ended.job.kernel, reply.cause
         )
         if not is_doubtful or structs.replace(ended.job, kernel=_NO_KERNEL) in self._confirmed_skips:
             return [ended]

@@ -10,7 +10,7 @@ import torch
 
 from opgauge.judge.candidate.interface import KernelError
 from opgauge.kernels.loaders.cpp import BuildError
-from opgauge.records.errors import Unjudgeable
+from opgauge.records.errors import Unjudgeable, UnmetNeed
 from opgauge.records.kernel import Kernel
 from opgauge.records.text import ends_of
 
@@ -51,6 +51,12 @@ def is_device_limit(error: BaseException) -> bool:
         return False
     modules = [_module_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
     return modules[-1].startswith("opgauge.runtimes.") and all(each.startswith(_JUDGES_MODULES) for each in modules)
+
+
+def is_unmet_need(error: BaseException) -> bool:
+    """Whether a loader found such a need. One that comes from the kernel's own code does not count."""
+    modules = (_module_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+    return isinstance(error, UnmetNeed) and all(each.startswith(("opgauge.", "contextlib")) for each in modules)
 
 
 def describe(error: BaseException) -> str:
