@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import unquote_to_bytes
 
@@ -27,17 +27,20 @@ SUITE_NAMES = (*SUITES, ONNX_SUITE, FUSED_SUITE)
 _FILE_URI = "file://"
 
 
-def read_sources(sources: Sequence[Source], *, synthetic: bool = False, mixed: Sequence[Source] = ()) -> list[Case]:
+def read_sources(
+    sources: Sequence[Source], *, synthetic: bool = False, mixed: Sequence[Source] = (), others: Collection[Path] = ()
+) -> list[Case]:
     """The distinct cases of these sources. A file that several of them name is read once.
 
-    `mixed` are folders of definitions, which may hold case files too, but also a project's other files.
+    `mixed` are folders of definitions, which may hold case files too, but also a project's other files. Those that
+    are known to be `others` are passed over in silence.
     """
     collector = CaseCollector()
     if ONNX_SUITE in sources:
         for row in read_onnx_suite():
             collector.add(row, ONNX_SUITE)
     found = [each for source in sources if source != ONNX_SUITE for each in files_of(source)]
-    found += [(file, source_of(file)) for each in mixed for file in _readable_files_under(Path(each))]
+    found += [(file, source_of(file)) for each in mixed for file in _readable_files_under(Path(each), others)]
     files = {path.resolve(): (path, source) for path, source in found}
     for path, source in files.values():
         try:
@@ -80,9 +83,9 @@ def source_of(file: Path) -> str:
     return path if valid_text(path) == path else file.absolute().as_uri()
 
 
-def _readable_files_under(folder: Path) -> Iterator[Path]:
+def _readable_files_under(folder: Path, others: Collection[Path]) -> Iterator[Path]:
     left_out = []
-    for file in sorted(_case_files_under(folder, is_quiet=True)):
+    for file in sorted(each for each in _case_files_under(folder, is_quiet=True) if each not in others):
         try:
             _collect(file, "", CaseCollector(), synthetic=True)
         except (CaseFileError, OSError):

@@ -4,9 +4,11 @@ import ast
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+from opgauge.definitions.forms.tasks.finding import belongs_to_a_task, is_definition, read_tasks
 from opgauge.kernels.snapshot import digest_of, read_snapshot
 from opgauge.records.definition import Definition, Form, definition_name
 from opgauge.records.errors import OpgaugeError
@@ -14,21 +16,47 @@ from opgauge.records.errors import OpgaugeError
 _FORMS = {Form.PYTHON: {"reference", "cases"}, Form.KERNELBENCH: {"Model", "get_inputs", "get_init_inputs"}}
 # These hold an environment or a cache, with thousands of Python files that are no one's definitions.
 _SKIPPED_FOLDERS = ("__pycache__", "site-packages", "node_modules")
+_SUFFIXES = (".py", ".json", ".jsonl")
 MAX_FILE_BYTES = 16 * 2**20
 
 
+class Found(NamedTuple):
+    """What a file or a folder stands for."""
+
+    # Each with its file.
+    definitions: list[tuple[Path, Definition]]
+    # The JSON files that define tasks, even those that have no cases, and the other files of such tasks.
+    task_files: list[Path]
+
+
 def definitions_at(path: Path) -> Iterator[tuple[Path, Definition]]:
-    """Each definition that a file or a folder stands for, with its file. A Python file that is named must be one."""
+    """Each definition that a file or a folder stands for, with its file."""
+    return iter(find_definitions(path).definitions)
+
+
+def find_definitions(path: Path, is_wanted: Callable[[str], bool] = lambda _: True) -> Found:
+    """A Python file that is named must be a definition. A JSON task whose name is not wanted is read no further."""
     if path.is_dir():
-        files = (Path(folder, name) for folder, names in _walk(path) for name in names if name.endswith(".py"))
-        yield from ((file, _read(file, form)) for file in sorted(files, key=_in_number_order) if (form := _form(file)))
-    elif path.suffix.lower() == ".py" and path.exists():
+        files = [Path(folder, name) for folder, names in _walk(path) for name in names]
+        files = sorted((each for each in files if each.suffix.lower() in _SUFFIXES), key=_in_number_order)
+        found = [(file, _read(file, form)) for file in files if file.suffix == ".py" and (form := _form(file))]
+        tasks = list(filter(is_definition, files))
+        others = list(filter(belongs_to_a_task, files)) if tasks or found else []
+        return Found(found + read_tasks(tasks, is_wanted), tasks + others)
+    if path.suffix.lower() == ".py" and path.exists():
         if (form := _form(path)) is None:
             raise OpgaugeError(
                 f"{path}: a definition needs `reference` and `cases`, and a KernelBench task needs `Model`, "
                 "`get_inputs` and `get_init_inputs`"
             )
-        yield path, _read(path, form)
+        return Found([(path, _read(path, form))], [])
+    tasks = [path] if path.is_file() and is_definition(path) else []
+    if not tasks and path.is_file() and belongs_to_a_task(path):
+        raise OpgaugeError(
+            f"{path} is a part of a task, but not its definition; give the definition or its folder as the source, "
+            "and a solution with --kernels"
+        )
+    return Found(read_tasks(tasks, is_wanted), tasks)
 
 
 def top_level_names(file: Path) -> set[str]:

@@ -69,6 +69,7 @@ def describe(example: Example, reference: Callable[..., Any]) -> Listed:
         has_gradients=bool(template.gradients),
         calls=example.calls,
         name=example.name,
+        count=example.count,
     )
 
 

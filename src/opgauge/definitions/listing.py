@@ -31,6 +31,7 @@ class Listed(Struct, frozen=True, kw_only=True):
     has_gradients: bool
     calls: Mapping[str, int] | None = None
     name: str | None = None
+    count: int = 1
 
 
 def list_cases(definitions: Sequence[tuple[Definition, str]]) -> list[Case]:
@@ -60,7 +61,7 @@ def cases_of(definition: Definition, listed: Sequence[Listed], source: str) -> l
             id=case_id(op, f"{each.args}\n{definition.digest} {position}"),
             op=op,
             args=each.args,
-            count=1 if each.calls is None else min(sum(each.calls.values()), MAX_INTEGER),
+            count=each.count if each.calls is None else min(sum(each.calls.values()), MAX_INTEGER),
             nbytes=each.nbytes,
             calls=tuple(sorted((model, min(count, MAX_INTEGER)) for model, count in (each.calls or {}).items())),
             source=source,

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from opgauge.records.arguments import TensorSpec
 from opgauge.records.definition import Definition
 from opgauge.records.errors import BrokenDefinition, Unjudgeable
 from opgauge.records.text import ends_of, valid_text
@@ -29,6 +30,8 @@ class Example:
     keyword: Mapping[str, Any] = field(default_factory=dict)
     calls: Mapping[str, int] | None = None
     name: str | None = None
+    # The number of such calls, where no model is named.
+    count: int = 1
 
 
 class LoadedDefinition(ABC):
@@ -81,6 +84,10 @@ class LoadedDefinition(ABC):
         """The text that tells a kernel's author what to compute."""
         snapshot = self.definition.snapshot
         return dict(snapshot.files)[snapshot.entry].decode(errors="replace") if snapshot and snapshot.origin else ""
+
+    def declared_outputs(self, position: int, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, TensorSpec]:
+        """The outputs for inputs of these shapes, by name, if the definition states them."""
+        return {}
 
     @property
     def path(self) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 from opgauge.definitions.forms.callables import CallableDefinition
 from opgauge.definitions.forms.kernelbench import KernelBenchTask
 from opgauge.definitions.forms.python import PythonDefinition
+from opgauge.definitions.forms.tasks.loader import JsonTask
 from opgauge.definitions.loaded import LoadedDefinition
 from opgauge.records.definition import Definition, Form
 from opgauge.records.errors import Unjudgeable
@@ -13,6 +14,7 @@ from opgauge.records.errors import Unjudgeable
 _LOADERS: dict[Form, Callable[[Definition, Path], LoadedDefinition]] = {
     Form.PYTHON: PythonDefinition,
     Form.KERNELBENCH: KernelBenchTask,
+    Form.JSON: JsonTask,
     Form.CALLABLE: CallableDefinition,
 }
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ from opgauge.records.argument_text import parse_arguments
 from opgauge.records.arguments import Arguments, TensorSpec, contiguous_strides
 from opgauge.records.case import Case
 from opgauge.records.definition import BACKWARD, GRADIENTS, PARAMETERS, UPSTREAM
-from opgauge.records.errors import Unjudgeable
+from opgauge.records.errors import MisdeclaredOutputs, Unjudgeable
 
 # A call of other sizes than the case's may take the reference this many operators, and tensors this large.
 MOST_OPERATORS = 4000
@@ -139,6 +139,7 @@ class DefinedCase:
         self._template, self._is_backward = self._draws.template, case.op.endswith(BACKWARD)
         self._derived = lru_cache(maxsize=8)(self._derive)
         self._outputs = lru_cache(maxsize=64)(self._survey)
+        self._confirm_outputs = cache(self._require_declared_outputs)
 
     @cached_property
     def recorded(self) -> Operator:
@@ -226,12 +227,16 @@ class DefinedCase:
             own = defined.own_copy()
             return Caller(replace(own, function=compiler(own.function)), plan)
 
+        shapes = {label: spec.shape for label, spec in template.specs(arguments).items()}
         chain = Chain(
             adapt=lambda kernel: Caller(defined.implementation(kernel, len(template.parameters)), plan),
             compiled=compiled,
             is_reference=defined.identity.is_running_in,
             blame=self._loaded.broken if not is_limited else None,
             weight_bytes=defined.original.nbytes if defined.original else 0,
+            device=str(defined.device),
+            outputs=self._loaded.declared_outputs(self._case.position, shapes),
+            confirm_outputs=self._confirm_outputs,
         )
         scratch = {UPSTREAM_GRADIENT if name == "grad_output" else name for name in self._loaded.scratch}
         passed = Arguments(arguments.positional, keyword)
@@ -259,6 +264,18 @@ class DefinedCase:
             output_names=names,
             chain=chain,
         )
+
+    def _require_declared_outputs(self) -> None:
+        tensors = self._draws.tensors("0")
+        shapes = {label: tuple(each.shape) for label, each in tensors.items()}
+        declared = ", ".join(map(str, self._loaded.declared_outputs(self._case.position, shapes).values()))
+        with self._loaded.running():
+            *outputs, _ = self._forward(self._template.arguments, tensors)
+        given = ", ".join(str(spec_of(each.contiguous()) if isinstance(each, Tensor) else each) for each in outputs)
+        if given != declared:
+            raise MisdeclaredOutputs(
+                f"{self._loaded.path}: its outputs are {declared}, but its reference gives {given}"
+            )
 
     def _survey(self, text: str, is_resized: bool) -> dict[int, TensorSpec]:
         """Runs the forward pass, and gives its differentiable outputs by position."""

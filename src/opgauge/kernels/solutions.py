@@ -1,4 +1,7 @@
-"""Solutions are kernels for definitions, in the layouts of other benchmarks: KernelBench's files and run folders."""
+"""Solutions are kernels for definitions, in the layouts of other benchmarks.
+
+Those are KernelBench's files and run folders, and the JSON files of flashinfer-bench and SOL-ExecBench.
+"""
 
 import os
 import re
@@ -7,6 +10,8 @@ from pathlib import Path
 
 from msgspec import structs
 
+from opgauge.kernels.json_solutions import definition_of, is_solution, read_solution
+from opgauge.kernels.layout import IMPLEMENTATION, KINDS
 from opgauge.kernels.snapshot import read_kernel
 from opgauge.records.definition import Definition, Form, definition_name
 from opgauge.records.errors import OpgaugeError
@@ -29,6 +34,9 @@ class Solutions:
         path = Path(os.path.abspath(choice))  # noqa: PTH100
         if path.is_dir():
             files = sorted(file for file in path.glob("*.py") if RUN_FILE.fullmatch(file.stem))
+            files = files or _json_solutions_under(path)
+        elif path.is_file() and path.suffix.lower() == ".json":
+            files = [path]
         else:
             is_python = path.suffix == ".py" and path.is_file()
             is_named = bool(RUN_FILE.fullmatch(path.stem))
@@ -44,7 +52,10 @@ class Solutions:
             if not (own := self._operators(file, definitions)):
                 self._unused.append(file)
                 continue
-            kernel = structs.replace(read_kernel(file), function=MODULE_CLASS, is_solution=True)
+            if file.suffix == ".py":
+                kernel = structs.replace(read_kernel(file), function=MODULE_CLASS, is_solution=True)
+            else:
+                kernel = read_solution(file)
             for op in own:
                 found.setdefault(op, []).append(kernel)
         return found
@@ -57,7 +68,9 @@ class Solutions:
 
     def _operators(self, file: Path, definitions: Mapping[str, Definition]) -> list[str]:
         distinct = list({each.name: each for each in definitions.values()}.values())
-        if numbers := RUN_FILE.fullmatch(file.stem):
+        if file.suffix != ".py":
+            meant = self._named_in(file, distinct)
+        elif numbers := RUN_FILE.fullmatch(file.stem):
             level, problem = int(numbers[1]), int(numbers[2])
             tasks = [each for each in distinct if each.form is Form.KERNELBENCH]
             meant = [each for each in tasks if each.problem == problem and each.level in (level, None)]
@@ -72,3 +85,28 @@ class Solutions:
                 "name the file as KernelBench does: level_1_problem_2_sample_0_kernel.py, for a task in level1/"
             )
         return [op for op, each in definitions.items() if meant and each.name == meant[0].name]
+
+    def _named_in(self, file: Path, distinct: list[Definition]) -> list[Definition]:
+        """SOL-ExecBench does not read a solution's `definition`, so one in a task's own folder may name any."""
+        name = definition_name(definition_of(file))
+        if named := [each for each in distinct if each.name == name]:
+            return named
+        task = str(file.parent), "definition.json"
+        return [each for each in distinct if each.snapshot and (each.snapshot.origin, each.snapshot.entry) == task]
+
+
+def _json_solutions_under(folder: Path) -> list[Path]:
+    """A kernel directory stays one, whatever else it holds."""
+    kernels = (file for pattern in ("*", "*/*") for file in folder.glob(f"{pattern}{IMPLEMENTATION}*"))
+    if any(file.suffix in KINDS for file in kernels):
+        return []
+    files = (file for file in folder.rglob("*.json") if file.is_file())
+    visible = (file for file in files if not any(part.startswith(".") for part in file.relative_to(folder).parts))
+    return sorted(filter(_is_json_solution, visible))
+
+
+def _is_json_solution(file: Path) -> bool:
+    try:
+        return is_solution(file)
+    except OSError as error:
+        raise OpgaugeError(f"{file}: {error.strerror}") from None

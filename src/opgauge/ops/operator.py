@@ -7,7 +7,7 @@ from typing import Any
 
 from opgauge.ops.cost import CostModel, plain_cost
 from opgauge.ops.rule import Fit, Named, Rule
-from opgauge.records.arguments import Arguments
+from opgauge.records.arguments import Arguments, TensorSpec
 from opgauge.records.errors import BrokenDefinition, Unjudgeable
 
 Function = Callable[..., Any]
@@ -30,6 +30,11 @@ class Chain:
     blame: Callable[[BaseException], BrokenDefinition] | None
     # The size of a module's parameters and buffers.
     weight_bytes: int = 0
+    # Where it runs, and its outputs by name if the definition declares them, for a kernel that is handed those to fill.
+    device: str = "cpu"
+    outputs: Mapping[str, TensorSpec] = field(default_factory=dict)
+    # Raises MisdeclaredOutputs if the reference gives other outputs, since no such kernel could then pass.
+    confirm_outputs: Callable[[], object] = lambda: None
 
 
 @dataclass(frozen=True, kw_only=True)

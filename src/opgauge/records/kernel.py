@@ -18,6 +18,8 @@ class Kind(StrEnum):
     CPP = "cpp"
     # A function or a module that was given to `check`.
     CALLABLE = "callable"
+    # A solution of flashinfer-bench or SOL-ExecBench, in any language.
+    JSON = "json"
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):
@@ -54,12 +56,14 @@ class Kernel(Struct, frozen=True, kw_only=True):
 
     @property
     def is_compiled(self) -> bool:
+        if self.kind is Kind.JSON and self.snapshot is not None:
+            return not self.snapshot.entry.endswith(".py")
         return self.kind in (Kind.CUDA, Kind.CPP)
 
     @property
     def runs_a_compiler(self) -> bool:
         """Whether loading it may take a compiler's minutes, as a KernelBench solution's `load_inline` does."""
-        files = self.snapshot.files if self.snapshot and self.kind is Kind.PYTHON else ()
+        files = self.snapshot.files if self.snapshot and self.kind in (Kind.PYTHON, Kind.JSON) else ()
         return self.is_compiled or any(b"load_inline" in content for _, content in files)
 
     @property

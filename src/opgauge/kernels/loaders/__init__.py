@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from opgauge.kernels.loaders.cpp import CppKernel
+from opgauge.kernels.loaders.json_solution import JsonSolution
 from opgauge.kernels.loaders.loaded import LoadedKernel
 from opgauge.kernels.loaders.peers import PeerKernel
 from opgauge.kernels.loaders.pickled import PickledKernel
@@ -16,6 +17,7 @@ _LOADERS: dict[Kind, Callable[[Kernel, Path], LoadedKernel]] = {
     Kind.CALLABLE: PickledKernel,
     Kind.CUDA: CppKernel,
     Kind.CPP: CppKernel,
+    Kind.JSON: JsonSolution,
 }
 
 

@@ -78,7 +78,7 @@ class CppKernel(LoadedKernel):
 
 
 @contextmanager
-def own_extension_folder(kernel: Kernel) -> Iterator[None]:
+def own_extension_folder(kernel: Kernel) -> Iterator[Path]:
     """Meanwhile, PyTorch builds extensions in a folder of this kernel's. Many solutions give theirs the same name."""
     import ninja
 
@@ -90,7 +90,22 @@ def own_extension_folder(kernel: Kernel) -> Iterator[None]:
             left_by_a_killed_build.unlink()
         path = os.pathsep.join([os.environ.get("PATH", ""), ninja.BIN_DIR])
         with mock.patch.dict(os.environ, PATH=path, TORCH_EXTENSIONS_DIR=str(folder)):
-            yield
+            yield folder
+
+
+@contextmanager
+def failure_kept(folder: Path) -> Iterator[None]:
+    """Surrounds a build in this folder. Raises BuildError if it fails, or if it has just failed in another worker."""
+    failure = folder / "errors.txt"
+    if failure.exists() and time.time() - failure.stat().st_mtime < FAILURE_KEPT_S:
+        raise BuildError(failure.read_text())
+    try:
+        yield
+    except RuntimeError as error:
+        lines = [line for line in str(error).splitlines() if not _NINJAS_OWN.match(line)]
+        message = "\n".join(lines or [str(error)]).strip()[:MESSAGE_CHARACTERS]
+        failure.write_text(message)
+        raise BuildError(message) from None
 
 
 def _extension(kernel: Kernel, scratch: Path) -> Any:
@@ -121,9 +136,6 @@ def _build(kernel: Kernel, path: Path, name: str, folder: Path) -> Any:
     import ninja
     from torch.utils.cpp_extension import load_inline
 
-    failure = folder / "errors.txt"
-    if failure.exists() and time.time() - failure.stat().st_mtime < FAILURE_KEPT_S:
-        raise BuildError(failure.read_text())
     # PyTorch's own lock is a file that a killed build leaves behind, and the next would wait for ever.
     (folder / "lock").unlink(missing_ok=True)
     own, binding = _numbered(path), _BINDING.replace("FUNCTION", kernel.function)
@@ -134,24 +146,19 @@ def _build(kernel: Kernel, path: Path, name: str, folder: Path) -> Any:
         cpp, cuda = _numbered(declarations) + binding, own
     else:
         cpp, cuda = "", f"#include <torch/extension.h>\n{own}{binding}"
-    try:
-        # An environment that is not activated has ninja, but not on its path.
-        with mock.patch.dict(os.environ, PATH=os.pathsep.join([os.environ.get("PATH", ""), ninja.BIN_DIR])):
-            return load_inline(
-                name,
-                cpp,
-                cuda,
-                extra_cflags=["-O3"],
-                extra_cuda_cflags=["-O3"],
-                extra_include_paths=[str(path.parent), str(path.parent.parent)],
-                build_directory=str(folder),
-                no_implicit_headers=not cpp,
-            )
-    except RuntimeError as error:
-        lines = [line for line in str(error).splitlines() if not _NINJAS_OWN.match(line)]
-        message = "\n".join(lines or [str(error)]).strip()[:MESSAGE_CHARACTERS]
-        failure.write_text(message)
-        raise BuildError(message) from None
+    # An environment that is not activated has ninja, but not on its path.
+    search_path = os.pathsep.join([os.environ.get("PATH", ""), ninja.BIN_DIR])
+    with failure_kept(folder), mock.patch.dict(os.environ, PATH=search_path):
+        return load_inline(
+            name,
+            cpp,
+            cuda,
+            extra_cflags=["-O3"],
+            extra_cuda_cflags=["-O3"],
+            extra_include_paths=[str(path.parent), str(path.parent.parent)],
+            build_directory=str(folder),
+            no_implicit_headers=not cpp,
+        )
 
 
 def _numbered(path: Path) -> str:
