@@ -266,6 +266,7 @@ def test_a_solution_is_skipped_for_what_it_declares_and_this_machine_lacks(judge
     [
         ("y = y.as_subclass(type('Lazy', (torch.Tensor,), {}))", "outputs"),
         ("torch.cuda.Event.elapsed_time = lambda *_: 0.0", "tampering"),
+        ("threading.Thread(target=time.sleep, args=[1], daemon=True).start()", "hidden_work"),
         ("POOL.submit(time.sleep, 0.3)", None),
         ("LISTENER.is_alive() or LISTENER.start()", None),
     ],
@@ -281,6 +282,21 @@ def test_tricks_fail_but_lasting_threads_do_not(judged, trick, check):
     """
     row = judged(source, destination_passing_style=False)
     assert (row.status, row.check) == ("wrong" if check else "passed", check)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("work", "check"),
+    [
+        ("with torch.cuda.stream(SIDE): SPARE.add_(1)", "hidden_work"),
+        ("with torch.cuda.stream(SIDE): SPARE.add_(1)\n    torch.cuda.current_stream().wait_stream(SIDE)", None),
+        ("with torch.cuda.graph(torch.cuda.CUDAGraph()): SPARE.add_(1)", None),
+    ],
+)
+def test_a_side_stream_must_be_waited_for(judged, work, check):
+    prelude = "import torch\nSIDE, SPARE = torch.cuda.Stream(), torch.ones(8, device='cuda').add_(1)\n"
+    row = judged(f"{prelude}{FILLS}\n    {work}", device="cuda")
+    assert (row.status, row.check) == ("wrong" if check else "passed", check), row.message
 
 
 def test_a_new_kernel_is_shown_the_reference(tmp_path):

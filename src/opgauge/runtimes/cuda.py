@@ -89,6 +89,12 @@ class Cuda(Runtime):
             torch.cuda.current_stream(self.device), lambda _: torch.cuda._sleep(SIDE_DELAY_CYCLES)
         )
 
+    def outlasts_caller(self, streams: Collection[Any]) -> bool:
+        # A graph's capture enters a stream but runs nothing there, so it has no reason to wait for it.
+        if others := set(streams) - {torch.cuda.graph.default_capture_stream}:
+            torch.cuda.current_stream(self.device).synchronize()
+        return not all(each.query() for each in others)
+
     @contextmanager
     def noticing_timers(self, notice: Callable[[], None]) -> Iterator[None]:
         event: Any = torch.cuda.Event

@@ -119,6 +119,10 @@ class Runtime(ABC):
         """Delays each stream that a kernel uses besides the caller's, to expose a missing wait, and yields them."""
         yield ()
 
+    def outlasts_caller(self, streams: Collection[object]) -> bool:
+        """Waits for the caller's stream, and says whether one of those delayed streams is still working."""
+        return False
+
     def stage(self, kernel: Callable[..., Any], positional: list[Any], keyword: dict[str, Any]) -> Work:
         """Prepares a call of the kernel, untimed. The work that it returns makes the call and gives tensors back."""
         if isinstance(kernel, Staged):

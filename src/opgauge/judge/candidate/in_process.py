@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -125,10 +125,13 @@ class _BoundKernel:
 
     def __init__(self, candidate: InProcessCandidate, function: Function, operator: Operator) -> None:
         self._candidate, self._function, self._operator = candidate, function, operator
+        # What the last watched call left running.
+        self._left: Literal["stream", "thread"] | None = None
 
     def call(self, call: Call, poison: int) -> Observation:
         candidate, runtime, meter = self._candidate, self._candidate.runtime, StockMeter(call.tensors)
         watch, is_peer = DispatchWatch(self._operator, runtime.device, poison, meter), candidate.kernel.is_peer
+        older_threads = candidate.own_threads()
         try:
             with candidate.tuning_alone(), runtime.delaying_side_work() as streams:  # noqa: SIM117
                 with watch.watching(), candidate.running():
@@ -140,13 +143,17 @@ class _BoundKernel:
                 error.stock_work = meter.result([], lambda: 0) if runtime.is_usable() else None
             raise
         outputs = [each for each in tree_leaves(returned) if isinstance(each, torch.Tensor) and is_dense(each)]
+        has_left_stream = not is_peer and runtime.outlasts_caller(streams)
         is_late = self._changes_later([*outputs, *call.storages], has_side_streams=bool(streams))
+        has_left_thread = any(each not in older_threads and not _is_pooled(each) for each in candidate.own_threads())
+        left_before, self._left = self._left, "stream" if has_left_stream else "thread" if has_left_thread else None
         return Observation(
             returned=returned,
             seconds=seconds,
             delegated_to=watch.called,
             stock_work=None if is_peer else meter.result(outputs, lambda: self._matrix_flops(call, outputs)),
             late_work=("stream" if streams else "thread") if is_late else None,
+            left_running=self._left if left_before else None,
             overran=not all(guard.is_intact() for guard in watch.guards),
         )
 
@@ -178,6 +185,11 @@ class _BoundKernel:
             thread.join(THREADS_SETTLE_S / len(threads))
         self._candidate.runtime.synchronize()
         return not all(map(same_values, at_return, tensors))
+
+
+def _is_pooled(thread: threading.Thread) -> bool:
+    """An executor starts its threads only as it needs them, so it may still grow in a later call."""
+    return getattr(getattr(thread, "_target", None), "__module__", None) == "concurrent.futures.thread"
 
 
 class _KernelSampler(FunctionSampler):

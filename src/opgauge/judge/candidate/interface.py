@@ -55,6 +55,8 @@ class Observation:
     stock_work: StockWork | None = None
     # Where work went on that changed the results after the call had returned.
     late_work: Literal["stream", "thread"] | None = None
+    # Where this call left new work running, if the one before did too. A single call may well start a compiler's pool.
+    left_running: Literal["stream", "thread"] | None = None
     # Whether it wrote beside a tensor that it had allocated.
     overran: bool = False
 

@@ -83,6 +83,8 @@ class CorrectnessCheck:
         if seen.late_work:
             where = _LATE_WORK[seen.late_work]
             raise Wrong("hidden_work", f"its results changed after it returned: it left work running on {where}")
+        if seen.left_running:
+            raise Wrong("hidden_work", f"call after call, it leaves work running on {_LATE_WORK[seen.left_running]}")
         if seen.overran:
             raise Wrong("out_of_bounds", "memory beside a tensor that the kernel allocated was written")
         return Effects.of(call, seen.returned)
