@@ -7,14 +7,13 @@ import torch
 from support import judge, judge_case, make_case
 
 from opgauge import stats
-from opgauge.judge.candidate import backend_flags
 from opgauge.judge.inputs.inputs import Inputs
 from opgauge.judge.timing import measurement
 from opgauge.ops import find_operator
 from opgauge.records.argument_text import parse_arguments
 from opgauge.records.kernel import Kernel
 from opgauge.records.result import Outcome
-from opgauge.runtimes import open_runtime
+from opgauge.runtimes import backend_flags, open_runtime
 from opgauge.runtimes.cpu import WallClock
 from opgauge.runtimes.runtime import Reading
 
