@@ -5,7 +5,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from opgauge.records.job import Phase
+from opgauge.records.job import LOADING, Phase
 from opgauge.workers import protocol
 from opgauge.workers.lock import DeviceLock, LockMode
 from opgauge.workers.protocol import PhaseStarted
@@ -15,15 +15,17 @@ class DeviceTurns:
     """The gate that a worker passes at the start of each phase. It takes the device's lock and tells the supervisor.
 
     Most phases share the device, and divide the host's threads among its workers. Timing and autotuning have both
-    to themselves. `lock` is None if no other worker can be using the device.
+    to themselves. `lock` is None if no other worker can be using the device. `is_host` says that the device is the CPU.
     """
 
-    def __init__(self, channel: Connection, lock: DeviceLock | None, workers: int) -> None:
+    def __init__(self, channel: Connection, lock: DeviceLock | None, workers: int, *, is_host: bool) -> None:
         # If true, every phase takes the device exclusively, as a job must that needs more than its share of memory.
         self.always_exclusive = False
         self._channel = channel
         self._workers = workers
         self._lock = lock
+        # A compiler takes a minute and an import of transformers takes seconds, and neither keeps a GPU busy.
+        self._unlocked = (Phase.BUILDING,) if is_host else LOADING
         self._all_threads = torch.get_num_threads()
         self._held: LockMode | None = None
         self._announced: tuple[Phase | None, float] = (None, 0.0)
@@ -32,8 +34,7 @@ class DeviceTurns:
         """Waits until the phase may start. Entering the same phase again serves as a heartbeat."""
         is_exclusive = self.always_exclusive or phase in (Phase.TIMING, Phase.TUNING)
         mode = LockMode.EXCLUSIVE if is_exclusive else LockMode.SHARED
-        if phase is Phase.BUILDING:
-            # A compiler takes a minute, and does not use the device.
+        if phase in self._unlocked:
             self.leave()
         elif self._lock is not None and mode is not self._held:
             self._announce(Phase.WAITING)

@@ -61,7 +61,8 @@ def serve(channel: Connection) -> None:
     if runtime.is_exclusive:
         workers = 1
     lock = setup.lock if runtime.serial is None else lock_of_device(runtime.serial)
-    turns = DeviceTurns(channel, DeviceLock(lock) if workers > 1 or runtime.serial else None, workers)
+    shared = DeviceLock(lock) if workers > 1 or runtime.serial else None
+    turns = DeviceTurns(channel, shared, workers, is_host=runtime.name != "cuda")
     report: protocol.Report = Ready(runtime.environment(), workers, lock)
     turns.enter(Phase.REFERENCE)
     runtime.synchronize()

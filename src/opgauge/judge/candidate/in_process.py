@@ -63,7 +63,11 @@ class InProcessCandidate:
                 importing: AbstractContextManager[Any] = defined.importing_kernel() if defined else nullcontext()
                 with importing as shared_names:
                     self._loaded = load_kernel(self.kernel, self._scratch, shared_names)
-            if defined is not None and self._loaded.entry is not None:
+        if defined is not None and self._loaded.entry is not None:
+            if defined.original is not None and not self.kernel.runs_a_compiler:
+                # An import does not wait for the device, but a module's weights go there.
+                self._enter(Phase.KERNEL)
+            with self.running(), self.tuning_alone():
                 defined.build(self._loaded.entry, self._loaded.held)
         self._built_for = weakref.ref(defined) if defined else lambda: None
         return time.perf_counter() - began - (self.waited_s - waited_s)
