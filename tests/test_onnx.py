@@ -24,6 +24,8 @@ from opgauge.records.errors import Unjudgeable
 from opgauge.records.kernel import Kernel
 
 ONNXRUNTIME = Kernel(name="onnxruntime")
+# It counts what `ceil_mode` adds past the padding as padding, which ONNX Runtime and PyTorch do not.
+DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
 
 def inputs_of(op, args):
@@ -46,7 +48,7 @@ def test_the_oracle_agrees_with_onnxs_own_tests(monkeypatch):
         except NotACase:
             verdicts[op].add("cannot be a case")
         except Unjudgeable as reason:
-            assert "random numbers" in str(reason) or op == "Scatter", f"{test.name}: {reason}"
+            assert "random numbers" in str(reason) or op == "Scatter" or test.name == DISPUTED, f"{test.name}: {reason}"
             verdicts[op].add("not judged")
     rest = {op for op, found in verdicts.items() if "agrees" not in found}
     assert len(verdicts) - len(rest) >= 170
@@ -136,9 +138,22 @@ def test_a_speedup_needs_a_stock_baseline_on_the_device(device):
     assert (timing.speedup is not None) == (device == "cpu")
 
 
-def test_a_baseline_that_computes_something_else_does_not_loosen_the_bound(monkeypatch):
+@pytest.mark.parametrize(
+    ("other", "difference"),
+    [(lambda x: [x * 3], "of 99 elements are far apart"), (lambda x: [x[1:]], "[98] against the oracle's [99]")],
+)
+def test_a_case_on_which_onnx_runtime_is_far_from_the_oracle_is_skipped(monkeypatch, device, other, difference):
+    monkeypatch.setattr("opgauge.ops.onnx.standard.onnxruntime_function", lambda _: other)
+    outcome = judge("ai.onnx.Softsign", "((T([99], f32),), {})", "x", "return x * 2", device=device)
+    assert outcome.status == "skipped"
+    assert "ONNX Runtime and the oracle disagree on the output" in outcome.message
+    assert difference in outcome.message
+
+
+def test_expected_outputs_settle_a_disagreement_and_the_other_answer_does_not_loosen_the_bound(monkeypatch, tmp_path):
     monkeypatch.setattr("opgauge.ops.onnx.standard.onnxruntime_function", lambda _: lambda x: [x * 3])
-    assert judge("ai.onnx.Softsign", "((T([99], f32),), {})", "x", "return x * 2").status == "wrong"
+    case = load_test_json(tmp_path, "Softsign", inputs={"x": port([1, 3])}, outputs={"y": port([0.5, 0.75])})
+    assert judge_case(case, ONNXRUNTIME).status == "wrong"
 
 
 @pytest.mark.parametrize(

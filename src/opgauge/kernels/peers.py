@@ -7,6 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 from opgauge.kernels.layout import IMPLEMENTATION
+from opgauge.records.arguments import ONNX_DOMAINS
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.kernel import Kernel
 
@@ -17,7 +18,7 @@ class Peer:
 
     name: str
     devices: tuple[str, ...]
-    prefix: str = ""
+    prefix: str | tuple[str, ...] = ""
     # The package that provides it, where that is no dependency of opgauge's.
     package: str | None = None
     # Whether a kernel directory of the same name is meant instead, since such a directory may be older than the peer.
@@ -43,7 +44,7 @@ PEERS = {
         Peer("aten", ("cpu", "cuda")),
         Peer("compile", ("cpu", "cuda"), yields_to_directory=True),
         Peer("flag_gems", ("cuda",), prefix="aten.", package="flag-gems", yields_to_directory=True),
-        Peer("onnxruntime", ("cpu",), prefix="ai.onnx."),
+        Peer("onnxruntime", ("cpu",), prefix=ONNX_DOMAINS),
     )
 }
 

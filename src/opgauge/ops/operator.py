@@ -68,6 +68,8 @@ class Operator:
     is_pytorch: bool = True
     # Takes over if the baseline, not being the operator's definition, refuses the case or misreads it.
     fallback: "Operator | None" = None
+    # An independent implementation and its name. A case on which it is far from the oracle is not judged.
+    second_opinion: tuple[str, Function] | None = None
     # Is called with float64 tensors.
     oracle: Function
     rule: Rule

@@ -139,6 +139,11 @@ class Arguments(Struct, frozen=True):
         return f"(({items}), {{{pairs}}})"
 
 
+# An ONNX operator's name starts with its domain, which is the standard's or that of ONNX Runtime's contrib operators.
+STANDARD = "ai.onnx."
+CONTRIB = "com.microsoft."
+ONNX_DOMAINS = (STANDARD, CONTRIB)
+
 # Keywords that describe an ONNX node and are not its attributes, so no kernel sees them.
 OPSET = "_opset"
 OUTPUT_COUNT = "_outputs"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from opgauge.cases.merging.rows import Row
 from opgauge.records.errors import CaseFileError
 
-_OPERATOR = re.compile(r"(aten|ai\.onnx)\.[\w.]+", re.IGNORECASE)
+_OPERATOR = re.compile(r"(aten|ai\.onnx|com\.microsoft)\.[\w.]+", re.IGNORECASE)
 _CELL_BORDER = re.compile(r"[|\t]")
 
 

@@ -17,7 +17,7 @@ HEADER_CHARACTERS = 10_000
 
 _BAR = re.compile(r"(?<!\\)\|")
 # A cell may have several lines, but no later one names an operator.
-_SWALLOWED = re.compile(r"\n[^\n]*?\b(aten|ai\.onnx)[.:]", re.IGNORECASE)
+_SWALLOWED = re.compile(r"\n[^\n]*?\b(aten|ai\.onnx|com\.microsoft)[.:]", re.IGNORECASE)
 _RULE = re.compile(r"[\s|:+-]*")
 
 

@@ -13,6 +13,7 @@ from opgauge.judge.inputs.inputs import Call, Input, Inputs
 from opgauge.judge.inputs.layout import distinct_elements
 from opgauge.judge.inputs.values import Variation, torch_dtype
 from opgauge.judge.reference.reference import Effects, Reference, make_reference
+from opgauge.judge.reference.second_opinion import check_second_opinion
 from opgauge.ops import find_operator
 from opgauge.ops.operator import Operator
 from opgauge.ops.rule import Accuracy
@@ -69,6 +70,7 @@ def fair_reference(op: str, arguments: Arguments, seed: int, runtime: Runtime, *
         else:
             raise Unjudgeable("its answer overflows")
         _require_defined(reference)
+        check_second_opinion(reference)
         if operator.rule.rounds_statistics:
             reference = _with_rounded_statistics(reference)
         # A chain's bound is found by dithering, and `make_reference` has held its baseline to another test.

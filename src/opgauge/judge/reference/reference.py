@@ -79,16 +79,16 @@ def make_reference(operator: Operator, inputs: Inputs, *, most_outputs: float = 
     with suppress(Unjudgeable):
         reference = _reference(operator, inputs, most_outputs)
         outputs = reference.baseline.comparable(operator)
-        if all(_is_roughly(outputs[i], target) for i, target in reference.outputs.items()):
+        # An imprecise baseline loosens the bound. One that computes something else would void it.
+        if not any(far_elements(outputs[i], target).any() for i, target in reference.outputs.items()):
             return reference
     return _reference(operator.fallback, inputs, most_outputs)
 
 
-def _is_roughly(baseline: torch.Tensor, target: Target) -> bool:
-    """An imprecise baseline loosens the bound. One that computes something else would void it."""
-    wanted = target.oracle.to(baseline.dtype).double()
-    close = torch.isclose(baseline.double(), wanted, ROUGHLY, ROUGHLY * typical_size(wanted), equal_nan=True)
-    return bool(close.all())
+def far_elements(answer: torch.Tensor, target: Target) -> torch.Tensor:
+    """Marks the elements that are further from the oracle than any rounding could put them."""
+    wanted = target.oracle.to(answer.dtype).double()
+    return ~torch.isclose(answer.double(), wanted, ROUGHLY, ROUGHLY * typical_size(wanted), equal_nan=True)
 
 
 def _reference(operator: Operator, inputs: Inputs, most_outputs: float) -> Reference:

@@ -13,6 +13,7 @@ from opgauge.judge.inputs.values import Variation
 from opgauge.judge.reference.fairness import fair_reference
 from opgauge.judge.reference.golden import check_golden_outputs
 from opgauge.judge.reference.reference import Reference, make_reference
+from opgauge.judge.reference.second_opinion import check_second_opinion
 from opgauge.ops import find_operator
 from opgauge.records.argument_text import parse_arguments
 from opgauge.records.arguments import Arguments
@@ -55,6 +56,7 @@ def reference_for(job: Job, runtime: Runtime, defined: DefinedCase | None = None
             return make_reference(defined.recorded, Inputs(defined.recorded, job.settings.seed, runtime.device)), args
         reference = _finite_reference(job, recorded, Variation(), runtime, job.case.nbytes)
         check_golden_outputs(reference, job.case.expected)
+        check_second_opinion(reference, settled=[each.position for each in job.case.expected])
         return reference, job.case.args
     if job.is_generated_call:
         return fair_reference(job.case.op, parse_arguments(job.edge), job.settings.seed, runtime), job.edge
@@ -72,6 +74,7 @@ def reference_for(job: Job, runtime: Runtime, defined: DefinedCase | None = None
         try:
             reference = _finite_reference(job, arguments, variation, runtime, 0)
             Checker(reference, strict=True).check(reference.baseline)
+            check_second_opinion(reference)
             return reference, str(arguments)
         except (TooLarge, torch.OutOfMemoryError):
             raise

@@ -71,7 +71,7 @@ _EQUIVALENTS = {
 
 def torch_equivalent(node: Node) -> Function | None:
     """Returns a PyTorch function that computes this node, or None if there is none for its attributes and dtypes."""
-    if node.op_type not in _EQUIVALENTS or any(spec and spec.dtype not in _FLOATS for spec in node.inputs):
+    if node.key not in _EQUIVALENTS or any(spec and spec.dtype not in _FLOATS for spec in node.inputs):
         return None
     # Until opset 7, broadcasting was asked for by an attribute, and meant something else.
     return None if "broadcast" in node.schema.attributes else _EQUIVALENTS[node.op_type](node)

@@ -7,8 +7,9 @@ import numpy
 import onnx
 from onnx import defs, helper, numpy_helper, shape_inference
 
+from opgauge.cases.readers.onnx_schemas import find_schema, is_contrib
 from opgauge.ops.onnx.arrays import numpy_dtype
-from opgauge.records.arguments import DTYPES, OPSET, OUTPUT_COUNT, Arguments, Dtype, TensorSpec
+from opgauge.records.arguments import CONTRIB, DTYPES, OPSET, OUTPUT_COUNT, Arguments, Dtype, TensorSpec
 from opgauge.records.errors import Unjudgeable
 
 _Kind = defs.OpSchema.AttrType
@@ -16,22 +17,28 @@ _Option = defs.OpSchema.FormalParameterOption
 MAX_OUTPUTS = 4096
 # Since this opset, new versions of an operator have mostly just added dtypes and options.
 OLDEST_ALIKE_OPSET = 13
+# The standard opset that a model of a contrib operator imports.
+CONTRIB_OPSET = 17
+# These outputs are statistics for training, which no runtime computes. They keep their places, and may be None.
+_UNUSED_OUTPUTS = {f"{CONTRIB}Skip{kind}LayerNormalization": (1, 2) for kind in ("", "Simplified")}
 
 
 class Node:
-    """A node is one call of a standard ONNX operator, checked against the operator's schema.
+    """A node is one call of an ONNX operator, checked against the operator's schema.
 
     Creating one raises Unjudgeable if the case is not a valid call.
     """
 
-    def __init__(self, op_type: str, arguments: Arguments) -> None:
-        keyword = dict(arguments.keyword)
+    def __init__(self, op: str, arguments: Arguments) -> None:
+        keyword, op_type = dict(arguments.keyword), op.rpartition(".")[2]
         self._is_pinned = OPSET in keyword
-        try:
-            self.schema = defs.get_schema(op_type, keyword.pop(OPSET, defs.onnx_opset_version()))
-        except (defs.SchemaError, TypeError):
-            raise Unjudgeable(f"onnx {onnx.__version__} has no standard operator {op_type} at this opset") from None
-        self.op_type = op_type
+        if (schema := find_schema(op, keyword.pop(OPSET, None))) is None:
+            if op.startswith(CONTRIB):
+                raise Unjudgeable(f"ONNX Runtime has no contrib operator {op_type}")
+            raise Unjudgeable(f"onnx {onnx.__version__} has no standard operator {op_type} at this opset")
+        self.schema, self.op_type, self.is_contrib = schema, op_type, is_contrib(schema)
+        # Its name in the tables of oracles, rules and costs.
+        self.key = CONTRIB + op_type if self.is_contrib else op_type
         self.inputs: list[TensorSpec | None] = arguments.positional
         if not all(spec is None or isinstance(spec, TensorSpec) for spec in self.inputs):
             raise Unjudgeable("an ONNX operator's positional arguments must be tensors or None")
@@ -39,7 +46,9 @@ class Node:
         if not (isinstance(self.output_count, int) and 1 <= self.output_count <= MAX_OUTPUTS):
             raise Unjudgeable(f"the number of outputs must be from 1 to {MAX_OUTPUTS}")
         self.attributes = {name: self._typed(name, value) for name, value in keyword.items()}
-        self.output_dtypes = self._infer_dtypes()
+        unused = _UNUSED_OUTPUTS.get(self.key, ())
+        self.output_names = ["" if i in unused else f"output{i}" for i in range(self.output_count)]
+        self.output_dtypes = self._bind_dtypes() if self.is_contrib else self._infer_dtypes()
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -60,20 +69,10 @@ class Node:
             name: value.decode() if type(value) is bytes else value for name, value in attributes.items()
         }
 
-    @property
-    def integer_parameters(self) -> frozenset[str]:
-        """The inputs that can hold only integers of 32 or 64 bits, which are shapes, axes, counts and indices."""
-        allowed = {each.type_param_str: each.allowed_type_strs for each in self.schema.type_constraints}
-        return frozenset(
-            formal.name
-            for formal in self.schema.inputs
-            if set(allowed.get(formal.type_str, [formal.type_str])) <= {"tensor(int32)", "tensor(int64)"}
-        )
-
     def models(self) -> Iterator[Any]:
         """Yields the model in its own opset and, unless the case names one, in older ones that a runtime may know."""
         yield self.model()
-        if not self._is_pinned:
+        if not (self._is_pinned or self.is_contrib):
             history = (
                 each for each in defs.get_all_schemas_with_history() if each.name == self.op_type and not each.domain
             )
@@ -83,8 +82,7 @@ class Node:
     def model(self, opset: int | None = None, dtypes: list[Any] | None = None, **changes: Any) -> Any:
         """Builds the model, optionally in another opset, or with other input dtypes and attributes."""
         names = ["" if spec is None else f"input{i}" for i, spec in enumerate(self.inputs)]
-        outputs = [f"output{i}" for i in range(self.output_count)]
-        node = helper.make_node(self.op_type, names, outputs)
+        node = helper.make_node(self.op_type, names, self.output_names, domain=self.schema.domain)
         for name, value in (self.attributes | changes).items():
             if isinstance(value, TensorSpec):
                 value = numpy_helper.from_array(
@@ -97,8 +95,13 @@ class Node:
             for i, spec in enumerate(self.inputs)
             if spec is not None
         ]
-        graph = helper.make_graph([node], "case", inputs, list(map(helper.make_empty_tensor_value_info, outputs)))
-        return _model(graph, opset or self.schema.since_version)
+        outputs = [helper.make_empty_tensor_value_info(name) for name in self.output_names if name]
+        graph = helper.make_graph([node], "case", inputs, outputs)
+        if not self.is_contrib:
+            return _model(graph, opset or self.schema.since_version)
+        model = _model(graph, CONTRIB_OPSET)
+        model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+        return model
 
     def _typed(self, name: str, value: Any) -> Any:
         if name not in self.schema.attributes:
@@ -110,6 +113,31 @@ class Node:
         if kind == _Kind.FLOATS and isinstance(value, list):
             return [float(numpy.float32(item)) for item in value]
         return value
+
+    def _bind_dtypes(self) -> list[Dtype | None]:
+        """Does for a contrib operator what `_infer_dtypes` does, from the type variables of its schema."""
+        schema, bound = self.schema, dict[str, Dtype]()
+        allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+        required = [name for name, each in schema.attributes.items() if each.required]
+        faults = [f"it needs `{name}`" for name in required if name not in self.attributes]
+        if len(self.inputs) > schema.max_input or self.output_count > len(schema.outputs):
+            faults.append("it has too many inputs or outputs")
+        for formal, spec in zip(schema.inputs, [*self.inputs, *[None] * len(schema.inputs)], strict=False):
+            if spec is None:
+                faults += [] if formal.option == _Option.Optional else [f"it needs `{formal.name}`"]
+            elif bound.setdefault(formal.type_str, spec.dtype) is not spec.dtype or (
+                _type_text(spec.dtype) not in allowed.get(formal.type_str, [formal.type_str])
+            ):
+                faults.append(f"`{formal.name}` cannot be {spec.dtype.torch_name} here")
+        try:
+            self.model()
+        except (TypeError, ValueError, KeyError) as error:
+            faults.append(str(error))
+        if faults:
+            raise Unjudgeable(f"not a valid call of {self.op_type}: {faults[0]}")
+        # An output whose type no input shares is a statistic, or a cache that the first call makes.
+        kinds = [formal.type_str for formal in schema.outputs[: self.output_count]]
+        return [bound.get(kind, Dtype.f32 if kind == "U" else None) for kind in kinds]
 
     def _infer_dtypes(self) -> list[Dtype | None]:
         """Validates the node and returns its outputs' dtypes, with None for any that ONNX cannot work out."""
@@ -152,6 +180,12 @@ def scan_model(arguments: Arguments) -> Any:
         [_port(f"{side}{i}", dtype, spec.shape) for i, spec in enumerate((state, rows))] for side in ("input", "output")
     )
     return _model(helper.make_graph([node], "case", inputs, outputs), 16)
+
+
+def _type_text(dtype: Dtype) -> str:
+    """Spells a dtype as a schema does, such as `tensor(float)`."""
+    kind = helper.np_dtype_to_tensor_dtype(numpy_dtype(dtype)) if dtype is not Dtype.c32 else 0
+    return f"tensor({onnx.TensorProto.DataType.Name(kind).lower()})"
 
 
 def _port(name: str, dtype: Any, shape: tuple[int, ...]) -> Any:

@@ -5,7 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from opgauge.ops.domains import Between, Coordinates, DistinctIndex, Domain, Index, Positive
+from opgauge.ops.onnx import contrib_rules
+from opgauge.ops.onnx.contrib_rules import quantised
 from opgauge.ops.rule import LEAST_NORMALISED, Accuracy, Named, Rule
+from opgauge.records.arguments import CONTRIB
 
 _EXACT = """
     Abs BitCast Cast CastLike Ceil CenterCropPad Clip Compress Concat Constant ConstantOfShape DepthToSpace Expand
@@ -69,6 +72,8 @@ _VALUES: dict[str, Callable[[Named], Mapping[str, Domain]]] = {
     "BitShift": _fixed(Y=Between(0, 7)),
     "BatchNormalization": _fixed(input_var=Positive(), var=Positive()),
     **dict.fromkeys(["QuantizeLinear", "DequantizeLinear"], _fixed(y_scale=Positive(), x_scale=Positive())),
+    "MatMulInteger": lambda a: {**quantised(a.A, "A", "a_zero_point"), **quantised(a.B, "B", "b_zero_point")},
+    "ConvInteger": lambda a: {**quantised(a.x, "x", "x_zero_point"), **quantised(a.w, "w", "w_zero_point")},
 }
 
 _RULES = {
@@ -78,6 +83,7 @@ _RULES = {
     **dict.fromkeys(_POINTWISE.split(), Rule(terms=lambda _: 1)),
     "Conv": Rule(accuracy=Accuracy.SUM, terms=lambda a: math.prod(a.W.shape[1:]), is_convolution=True),
     "ConvTranspose": Rule(accuracy=Accuracy.SUM, is_convolution=True),
+    **{CONTRIB + name: rule for name, rule in contrib_rules.RULES.items()},
 }
 
 

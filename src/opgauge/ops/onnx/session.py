@@ -33,7 +33,7 @@ def _open(models: Callable[[], Iterable[Any]]) -> Function:
     exotic_outputs = any("bfloat16" in port.type or "float8" in port.type for port in session.get_outputs())
     is_plain = not exotic_outputs and not any(is_exotic(DTYPES[kind.name]) for kind in kinds)
 
-    def run(*tensors: torch.Tensor | None) -> list[torch.Tensor]:
+    def compute(tensors: Iterable[torch.Tensor | None]) -> list[torch.Tensor]:
         arrays = [to_array(tensor.contiguous()) for tensor in tensors if tensor is not None]
         if is_plain:
             return list(map(to_tensor, session.run(None, dict(zip(names, arrays, strict=True)))))
@@ -41,6 +41,12 @@ def _open(models: Callable[[], Iterable[Any]]) -> Function:
         values = map(onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type, map(_raw, arrays), types)
         outputs = session.run_with_ort_values(None, dict(zip(names, values, strict=True)))
         return [_from_memory(each, helper.tensor_dtype_to_np_dtype(each.element_type())) for each in outputs]
+
+    places = list(model.graph.node[0].output)
+
+    def run(*tensors: torch.Tensor | None) -> list[torch.Tensor | None]:
+        outputs = iter(compute(tensors))
+        return [next(outputs) if name else None for name in places]
 
     return run
 

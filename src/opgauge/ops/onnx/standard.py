@@ -1,4 +1,4 @@
-"""This module chooses the oracle and the baseline for a standard ONNX operator.
+"""This module chooses the oracle and the baseline for an ONNX operator.
 
 The baseline is PyTorch's equivalent if there is one, and otherwise ONNX Runtime on a CPU. With neither, the oracle
 stands in, and is not timed.
@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
+from opgauge.cases.readers.onnx_schemas import constrained_inputs
 from opgauge.ops.cost import plain_cost
 from opgauge.ops.onnx.costs import COSTS
 from opgauge.ops.onnx.equivalents import torch_equivalent
 from opgauge.ops.onnx.node import Node
-from opgauge.ops.onnx.oracle import reference_oracle
+from opgauge.ops.onnx.oracles import oracle_for
 from opgauge.ops.onnx.rules import rule_for
 from opgauge.ops.onnx.session import onnxruntime_function
 from opgauge.ops.operator import TORCH_DEVICES, Function, Operator
@@ -21,16 +22,14 @@ from opgauge.records.arguments import Arguments
 from opgauge.records.errors import Unjudgeable
 
 _RANDOM = ("Bernoulli", "Multinomial", "Random")
-# Inputs that may be of any dtype, but describe the call rather than hold its data.
-_DESCRIPTIVE = frozenset({"depth", "scales", "start", "limit", "delta"})
 
 
 def standard_operator(name: str, arguments: Arguments, device: str) -> Operator:
-    node = Node(name.removeprefix("ai.onnx."), arguments)
+    node = Node(name, arguments)
     if _is_random(node):
         raise Unjudgeable(f"{name} draws random numbers, so it has no single right answer")
     equivalent = torch_equivalent(node)
-    oracle = equivalent or reference_oracle(node, torch.device("cuda" if device == "cuda" else "cpu"))
+    oracle = equivalent or oracle_for(node, torch.device("cuda" if device == "cuda" else "cpu"))
     onnxruntime = onnxruntime_function(node.models)
     without_stock = Operator(
         name=name,
@@ -39,18 +38,20 @@ def standard_operator(name: str, arguments: Arguments, device: str) -> Operator:
         defaults=node.defaults,
         baseline=_rounded(oracle, node),
         is_stock=False,
+        second_opinion=None if equivalent else ("ONNX Runtime", onnxruntime),
         oracle=oracle,
-        rule=rule_for(node.op_type),
-        cost=COSTS.get(node.op_type, plain_cost),
+        rule=rule_for(node.key),
+        cost=COSTS.get(node.key, plain_cost),
         peers={"onnxruntime": onnxruntime},
-        constrained=node.integer_parameters | _DESCRIPTIVE,
+        constrained=constrained_inputs(node.schema),
         defines_aliasing=False,
         spare_outputs=max(len(node.schema.outputs) - node.output_count, 0),
     )
     if equivalent and device in TORCH_DEVICES:
         return replace(without_stock, baseline=equivalent, is_stock=True)
     if device == "cpu":
-        return replace(without_stock, baseline=onnxruntime, is_stock=True, is_pytorch=False, fallback=without_stock)
+        stock = replace(without_stock, baseline=onnxruntime, is_stock=True, is_pytorch=False, second_opinion=None)
+        return replace(stock, fallback=without_stock)
     return without_stock
 
 
@@ -64,15 +65,17 @@ def _is_random(node: Node) -> bool:
 def _rounded(oracle: Function, node: Node) -> Function:
     """Rounds the oracle's outputs to their dtypes, to stand in for a baseline where there is no stock one."""
 
-    def baseline(*tensors: torch.Tensor | None, **attributes: Any) -> list[torch.Tensor]:
+    def baseline(*tensors: torch.Tensor | None, **attributes: Any) -> list[torch.Tensor | None]:
         wide = [each.double() if each is not None and each.is_floating_point() else each for each in tensors]
         returned = oracle(*wide, **attributes)
         outputs = returned if isinstance(returned, list) else [returned]
         # Where ONNX infers no dtype, a floating-point output has the first input's.
         first = next((each.dtype for each in tensors if each is not None), torch.float32)
         return [
-            each.to(getattr(torch, dtype.torch_name) if dtype else first if each.is_floating_point() else each.dtype)
-            for each, dtype in zip(outputs, node.output_dtypes, strict=True)
+            None
+            if each is None
+            else each.to(getattr(torch, to.torch_name) if to else first if each.is_floating_point() else each.dtype)
+            for each, to in zip(outputs, node.output_dtypes, strict=True)
         ]
 
     return baseline

@@ -1,4 +1,4 @@
-"""The oracle for ONNX's operators, which is ONNX's reference implementation made to compute in float64."""
+"""The oracle for most standard operators, which is ONNX's reference implementation made to compute in float64."""
 
 import importlib.util
 import warnings
