@@ -128,10 +128,10 @@ def test_an_attribute_is_one_value_however_it_is_typed(tmp_path, spelling):
 def test_bench_json_names_what_is_unsupported(tmp_path, caplog):
     load(
         tmp_path,
-        json.dumps(bench(tunables=1, bench={"metrics": [{"type": "gflops", "value": "1"}]})),
+        json.dumps(bench(colour=1, bench={"metrics": [{"type": "joules", "value": "1"}]})),
         "b.json",
     )
-    assert "unsupported: metric gflops, tunables" in caplog.text
+    assert "unsupported: colour, metric joules" in caplog.text
     odd = bench()
     odd["cases"][0]["inputs"]["scan_input"]["dist"] = "zipf"
     with pytest.raises(OpgaugeError, match="'zipf' is unsupported"):

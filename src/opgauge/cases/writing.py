@@ -34,8 +34,8 @@ def write_case_file(cases: Sequence[Case], path: Path) -> None:
         raise OpgaugeError(f"{path}: there are no cases to write")
     if defined := next((case for case in cases if case.definition is not None), None):
         raise OpgaugeError(f"{path}: a case file holds only data, so it cannot hold the definition of {defined.op}")
-    if any(case.expected or case.metric_bytes is not None for case in cases):
-        log.warning("%s: expected outputs and bandwidth metrics are not written", path)
+    if any(case.expected or case.metric_bytes or case.metric_flops or case.tunable_space for case in cases):
+        log.warning("%s: expected outputs, metrics and tunables are not written", path)
     if path.suffix.lower() == ".txt" and len({model for case in cases for model in case.models}) > 1:
         log.warning("%s: a trace is one model, named as the file, so the models' calls are added up", path)
     columns = _COLUMNS if any(case.name or case.preset or case.primary for case in cases) else _COLUMNS[:4]

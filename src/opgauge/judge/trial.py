@@ -111,7 +111,7 @@ class Trial:
         (check, measurement, checked), self._waiting = self._waiting, None
         # 6. Time the floor, then the kernel and the baseline in turns. A user's kernel is checked in every call.
         with self._progress.during(Phase.TIMING):
-            timing = measurement.take(self._progress.heartbeat, stated_bytes=self._job.case.metric_bytes)
+            timing = measurement.take(self._progress.heartbeat, self._job.case)
         timing = structs.replace(timing, compile_s=self._compile_s(check, timing))
         if measurement.caveat:
             check.warnings["timing"] = measurement.caveat

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import structs
 
 from opgauge.records.arguments import DTYPES, MAX_INTEGER, Arguments, Constant, Dtype, TensorSpec, contiguous_strides
+from opgauge.records.distributions import PATTERNS, Distribution, checked_distribution
 
 # The longest recorded text has 5,240 characters; ONNX's tests, which spell out values, reach 37,000.
 MAX_CHARACTERS = 1_000_000
@@ -20,7 +21,7 @@ _CONSTANTS = frozenset(
     {"strided", "sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc", "jagged"}
     | {"contiguous_format", "preserve_format", "channels_last", "channels_last_3d", "Generator"}
 )
-_TENSOR_FIELDS = ("shape", "dtype", "stride", "seed", "scale", "values", "offset", "fill")
+_TENSOR_FIELDS = ("shape", "dtype", "stride", "seed", "scale", "values", "offset", "fill", "dist")
 
 
 def parse_arguments(text: str) -> Arguments:
@@ -62,6 +63,7 @@ def tensor_spec(
     values: Any = None,
     offset: Any = 0,
     fill: Any = None,
+    dist: Any = None,
 ) -> TensorSpec:
     """Makes a TensorSpec of values from a file. Raises ValueError, with the cause, if they describe no tensor."""
     sizes = _extents("shape", shape)
@@ -85,7 +87,33 @@ def tensor_spec(
     spec = TensorSpec(sizes, dtype, steps, seed, None if scale is None else float(scale), None, offset, fill)
     if max(spec.numel, spec.span) > MAX_INTEGER:
         raise ValueError(f"shape {_shorten(str(shape))} has more than 2^63 elements")
+    if dist is not None:
+        if values is not None or offset or fill or spec.strides != contiguous_strides(sizes):
+            raise ValueError("a tensor with a dist cannot have values, strides, an offset or a fill")
+        return structs.replace(spec, dist=_distribution(dist, spec))
     return spec if values is None else structs.replace(spec, values=_literal(values, spec))
+
+
+def integer_range(dtype: Dtype) -> range | None:
+    """Returns the values that an integer or boolean dtype can hold, and None for any other dtype."""
+    name, bits = dtype.torch_name, 8 * dtype.itemsize
+    if name.startswith("int"):
+        return range(-(2 ** (bits - 1)), 2 ** (bits - 1))
+    return range(2**bits) if name.startswith("uint") else range(2) if dtype is Dtype.b8 else None
+
+
+def _distribution(given: Any, spec: TensorSpec) -> Distribution:
+    name, *numbers = checked_distribution(given)
+    if (name != "normal" and spec.scale is not None) or (name in PATTERNS and spec.seed is not None):
+        raise ValueError(f"a tensor with the dist {name!r} cannot have a {'seed' if spec.scale is None else 'scale'}")
+    if name == "cycle":
+        return (name, *_held(numbers, spec.dtype))
+    if integer_range(spec.dtype):
+        if name in ("normal", "uniform"):
+            raise ValueError(f"the dist {name!r} is for floats; use 'randint'")
+        ends = numbers if name == "linspace" else [numbers[0] if name == "randint" else 0, numbers[-1] - 1]
+        _held(list(map(int, ends)), spec.dtype)
+    return (name, *numbers)
 
 
 def _literal(values: Any, spec: TensorSpec) -> tuple[int | float, ...]:
@@ -95,15 +123,18 @@ def _literal(values: Any, spec: TensorSpec) -> tuple[int | float, ...]:
         raise ValueError("a tensor's values must be a flat list of numbers")
     if len(values) != spec.numel:
         raise ValueError(f"shape {list(spec.shape)} needs {spec.numel:,} values, not {len(values):,}")
-    name, bits = spec.dtype.torch_name, 8 * spec.dtype.itemsize
-    if not name.startswith(("int", "uint", "bool")):
+    return _held(values, spec.dtype)
+
+
+def _held(values: list[Any], dtype: Dtype) -> tuple[int | float, ...]:
+    """Returns the values as the dtype's kind of number. Raises ValueError if it cannot hold one."""
+    if (limits := integer_range(dtype)) is None:
         if any(type(value) is int and abs(value) > 1e308 for value in values):
-            raise ValueError(f"a value is too large for {name}")
+            raise ValueError(f"a value is too large for {dtype.torch_name}")
         return tuple(map(float, values))
-    low, end = (-(2 ** (bits - 1)), 2 ** (bits - 1)) if name[0] == "i" else (0, 2 if name == "bool" else 2**bits)
     for value in values:
-        if not (low <= value < end and value == int(value)):
-            raise ValueError(f"{name} cannot hold the value {value}")
+        if not (limits.start <= value < limits.stop and value == int(value)):
+            raise ValueError(f"{dtype.torch_name} cannot hold the value {value}")
     return tuple(map(int, values))
 
 

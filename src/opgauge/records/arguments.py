@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
+
+from opgauge.records.distributions import PATTERNS, Distribution
 
 # The largest integer that PyTorch, Parquet and the messages to a worker can all hold.
 MAX_INTEGER = 2**63 - 1
@@ -80,6 +82,12 @@ class TensorSpec(Struct, frozen=True):
     offset: int = 0
     # The name of a structure or a magnitude for its drawn values, from judge/inputs/fills.py.
     fill: str | None = None
+    dist: Distribution | None = None
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the case settles its values, so that no seed changes them."""
+        return self.values is not None or (self.dist is not None and self.dist[0] in PATTERNS)
 
     @property
     def numel(self) -> int:
@@ -112,6 +120,8 @@ class TensorSpec(Struct, frozen=True):
             text += f", offset={self.offset}"
         if self.fill is not None:
             text += f", fill={self.fill!r}"
+        if self.dist is not None:
+            text += f", dist={list(self.dist)}"
         if self.values is not None:
             text += f", values={list(self.values)}"
         return text + ")"
@@ -130,6 +140,10 @@ class Arguments(Struct, frozen=True):
         """A copy with `change` applied to every value that is not a list, in order."""
         keyword = self.keyword.items()
         return Arguments(_changed(self.positional, change), {name: _changed(value, change) for name, value in keyword})
+
+    def without_distributions(self) -> "Arguments":
+        """A copy that is free to take other sizes and values. A distribution may suit only the recorded sizes."""
+        return self.map(lambda each: structs.replace(each, dist=None) if type(each) is TensorSpec else each)
 
     def __str__(self) -> str:
         """The canonical text. Case ids are hashes of it, so it can never change."""

@@ -8,6 +8,9 @@ from msgspec import Struct, structs
 from opgauge.records.arguments import MAX_INTEGER
 from opgauge.records.definition import Definition
 
+# The values to try for each of a kernel's tunables, by its name.
+TunableSpace = tuple[tuple[str, tuple[int | float | bool | str, ...]], ...]
+
 
 class Expected(Struct, frozen=True):
     """A golden output from a test file. The right answer is within `absolute + relative * |value|` of each value."""
@@ -36,8 +39,11 @@ class Case(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str | None = None
     preset: str | None = None
     primary: bool = False
+    # The file's own count of the bytes that it moves, and of its operations.
     metric_bytes: int | None = None
+    metric_flops: int | None = None
     expected: tuple[Expected, ...] = ()
+    tunable_space: TunableSpace = ()
     # Whether only the data set's synthetic rows have it, so that reading it again takes --synthetic.
     synthetic: bool = False
     # For an operator that a user defines: its definition, and which of that one's cases this is, from 0.
@@ -56,6 +62,14 @@ class Case(Struct, frozen=True, kw_only=True, omit_defaults=True):
 def case_id(op: str, args: str) -> str:
     """The hash that identifies a case. `args` must be canonical text, so that every spelling gets the same id."""
     return hashlib.sha256(f"{op}\n{args}".encode()).hexdigest()[:16]
+
+
+def merged_spaces(first: TunableSpace, second: TunableSpace) -> TunableSpace:
+    """Returns the space that has every value of both."""
+    merged = dict(first)
+    for name, values in second:
+        merged[name] = tuple(dict.fromkeys(merged.get(name, ()) + values))
+    return tuple(merged.items())
 
 
 def merged_cases(cases: Iterable[Case]) -> list[Case]:

@@ -89,7 +89,9 @@ class Job(Struct, frozen=True, kw_only=True):
         identity = (
             JUDGE_VERSION,
             case.id,
+            case.args,
             case.metric_bytes,
+            case.metric_flops,
             case.expected,
             kernel.name,
             kernel.function,

@@ -8,7 +8,7 @@ from msgspec import Struct
 from opgauge.cases.merging.canonical import canonical_arguments
 from opgauge.cases.merging.size import stated_output_bytes
 from opgauge.records.arguments import MAX_INTEGER
-from opgauge.records.case import Case, Expected, case_id
+from opgauge.records.case import Case, Expected, TunableSpace, case_id, merged_spaces
 from opgauge.records.errors import CaseFileError
 from opgauge.records.text import valid_text
 
@@ -18,13 +18,17 @@ _RENAMED = {"aten.sum.SymInt": "aten.sum.dim_IntList"}
 
 
 class CaseMetadata(Struct, frozen=True):
-    """What a file such as bench.json says of a case besides its arguments. The fields are those of `Case`."""
+    """What a file such as bench.json says of a case besides its arguments. Most fields are those of `Case`."""
 
     name: str | None = None
     preset: str | None = None
     primary: bool = False
     metric_bytes: int | None = None
+    metric_flops: int | None = None
     expected: tuple[Expected, ...] = ()
+    tunable_space: TunableSpace = ()
+    # The text that the first release read for this case, which its id is still made from.
+    first_args: str | None = None
 
 
 _NO_METADATA = CaseMetadata()
@@ -66,9 +70,12 @@ class _Tally(Struct):
     # The calls in rows that name no model.
     total: int | None = None
     synthetic: bool = True
+    tunable_space: TunableSpace = ()
 
     def add(self, row: Row) -> None:
         self.metadata = self.metadata or row.metadata
+        if row.metadata:
+            self.tunable_space = merged_spaces(self.tunable_space, row.metadata.tunable_space)
         self.synthetic &= row.synthetic
         model = row.model and valid_text(row.model)
         if model and row.count is not None:
@@ -78,14 +85,14 @@ class _Tally(Struct):
         elif row.count is not None:
             self.total = (self.total or 0) + row.count
 
-    def case(self) -> Case:
+    def case(self, identity: str) -> Case:
         # A model that is named without a count made the call at least once.
         calls = {model: 1 if count is None else min(count, MAX_INTEGER) for model, count in self.calls.items()}
         # The data set's totals count the same calls as the traces do, so the two are not added.
         count = max(sum(calls.values()), self.total or 0) if calls or self.total is not None else 1
         metadata = self.metadata or _NO_METADATA
         return Case(
-            id=case_id(self.op, self.args),
+            id=case_id(self.op, identity),
             op=self.op,
             args=self.args,
             count=min(count, MAX_INTEGER),
@@ -96,7 +103,9 @@ class _Tally(Struct):
             preset=metadata.preset and valid_text(metadata.preset),
             primary=metadata.primary,
             metric_bytes=metadata.metric_bytes,
+            metric_flops=metadata.metric_flops,
             expected=metadata.expected,
+            tunable_space=self.tunable_space,
             synthetic=self.synthetic,
         )
 
@@ -120,4 +129,11 @@ class CaseCollector:
         self._by_spelling[spelling].add(row)
 
     def cases(self) -> list[Case]:
-        return [tally.case() for tally in self._by_case.values()]
+        # The first release took some distinct cases for one. Only one of those can keep its id.
+        taken, cases = set(self._by_case), []
+        for tally in self._by_case.values():
+            first_args = tally.metadata and tally.metadata.first_args
+            identity = first_args if first_args and (tally.op, first_args) not in taken else tally.args
+            taken.add((tally.op, identity))
+            cases.append(tally.case(identity))
+        return cases

@@ -125,4 +125,5 @@ class Probing:
 
 def _is_free(original: Input) -> bool:
     """Says whether any floats at all are valid in this argument."""
-    return isinstance(original.domain, Signed) and original.spec.values is None and original.storage.is_floating_point()
+    is_drawn_freely = isinstance(original.domain, Signed) and original.spec.values is None and not original.spec.dist
+    return is_drawn_freely and original.storage.is_floating_point()

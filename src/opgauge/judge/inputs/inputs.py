@@ -83,7 +83,8 @@ class Inputs:
         """Whether the values may be large or off centre, so that the answer is sensitive to their rounding."""
         if self.variation.is_sensitive is not None:
             return self.variation.is_sensitive
-        return self.variation.scale > 1 or self.variation.shift != 0 or any(each.spec.fill for each in self.originals)
+        is_shaped = any(each.spec.fill or (each.spec.dist and each.spec.dtype.is_float) for each in self.originals)
+        return self.variation.scale > 1 or self.variation.shift != 0 or is_shaped
 
     def redrawn(self) -> "Inputs":
         return Inputs(self._operator, ~self._seed, self._device, self.variation)
@@ -174,14 +175,14 @@ def _turned(original: Input, variation: Variation, seed: str, turn: int) -> Inpu
     """A large tensor is rotated, by another distance in each turn, since that is quicker than a draw. Where signs are
     free, the part that wraps round is negated, so that even the sum changes. Any other tensor is drawn again."""
     spec, domain, count = original.spec, original.domain, len(original.storage)
-    if spec.values is not None or isinstance(domain, Derived | Given):
+    if spec.is_fixed or isinstance(domain, Derived | Given):
         return original
     if count < LEAST_ROTATED or not domain.is_elementwise:
         storage = draw_storage(spec, domain, variation, f"{seed} turn {turn}", original.storage.device)
         return replace(original, storage=storage)
     cut = 1 + (random.Random(seed).randrange(count) + turn * ROTATION_STEP) % (count - 1)
     storage = torch.cat([original.storage[cut:], original.storage[:cut]])
-    if isinstance(domain, Signed) and storage.is_floating_point() and storage.element_size() > 1:
+    if isinstance(domain, Signed) and not spec.dist and storage.is_floating_point() and storage.element_size() > 1:
         storage[-cut:].neg_()
     return replace(original, storage=storage)
 
@@ -219,6 +220,6 @@ def _labelled(label: str, value: Any) -> Iterator[tuple[str, TensorSpec]]:
 
 
 def _default_domain(operator: Operator, parameter: str, spec: TensorSpec) -> Domain:
-    if parameter in operator.constrained and spec.values is None and spec.numel:
+    if parameter in operator.constrained and spec.values is None and spec.dist is None and spec.numel:
         raise Unjudgeable(f"`{parameter}` of {operator.name} cannot hold just any values, and the case gives none")
     return Signed()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from opgauge.judge.inputs.distributions import draw_distribution, follows_distribution
 from opgauge.judge.inputs.fills import Filling, along, fills_for
 from opgauge.judge.inputs.positions import draw_positions
 from opgauge.ops.domains import Between, Derived, Domain, Index, Nonzero, Positive, Signed, Tied
@@ -53,6 +54,8 @@ def draw_storage(
         raise Unjudgeable("no index into an empty dimension is valid")
     number = int.from_bytes(hashlib.sha256(seed.encode()).digest()[:7])
     generator = torch.Generator(device).manual_seed(number)
+    if follows_distribution(spec, domain):
+        return draw_distribution(spec, dtype, generator)
     if not domain.is_elementwise:
         storage = torch.zeros(offset + spec.span, dtype=dtype, device=device)
         if spec.numel and not isinstance(domain, Derived):

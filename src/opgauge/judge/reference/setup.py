@@ -70,7 +70,9 @@ def reference_for(job: Job, runtime: Runtime, defined: DefinedCase | None = None
     if job.edge in STRIDED and not operator.rule.takes_any_strides:
         raise NotApplicable("the operator does not take other strides")
     written = [i for i, name in enumerate(operator.parameters[: len(recorded.positional)]) if name in operator.writes]
-    for arguments in edge_arguments(job.edge, recorded, written, is_defined=defined is not None):
+    for arguments in edge_arguments(
+        job.edge, recorded.without_distributions(), written, is_defined=defined is not None
+    ):
         try:
             reference = _finite_reference(job, arguments, variation, runtime, 0)
             Checker(reference, strict=True).check(reference.baseline)
@@ -89,7 +91,7 @@ def reference_for(job: Job, runtime: Runtime, defined: DefinedCase | None = None
 def _finite_reference(job: Job, arguments: Arguments, variation: Variation, runtime: Runtime, nbytes: int) -> Reference:
     operator = find_operator(job.case.op, arguments, runtime.name)
     _require_room(job, arguments, nbytes, runtime)
-    can_be_scaled = any(spec.dtype.is_float and spec.values is None for spec in arguments.tensors())
+    can_be_scaled = any(spec.dtype.is_float and spec.values is None and not spec.dist for spec in arguments.tensors())
     for _ in range(MOST_CUTS):
         reference = make_reference(operator, Inputs(operator, job.settings.seed, runtime.device, variation))
         if not (can_be_scaled and _overflows(reference)):

@@ -39,7 +39,7 @@ _latest: dict[tuple[str, str, Kernel], tuple[Base, Menu]] = {}
 
 def _prepared(job: Job, runtime: Runtime, prober: Prober) -> tuple[Base, Menu]:
     if (key := ((case := job.case).id, runtime.name, job.kernel)) not in _latest:
-        recorded = parse_arguments(case.args)
+        recorded = parse_arguments(case.args).without_distributions()
         try:
             operator = find_operator(case.op, recorded, runtime.name)
         except Unjudgeable as error:

@@ -19,7 +19,9 @@ def prime(
     job: Job, call: Arguments, operator: Operator, candidate: Candidate, runtime: Runtime, progress: Progress
 ) -> None:
     """What the kernel makes of these calls does not count, since the baseline has not been asked about them."""
-    for primer in _primers(operator, call, parse_arguments(job.case.args), by_itself=job.search is None):
+    for primer in _primers(
+        operator, call, parse_arguments(job.case.args).without_distributions(), by_itself=job.search is None
+    ):
         with progress.during(Phase.KERNEL), suppress(Exception):
             operator = find_operator(job.case.op, primer, runtime.name)
             candidate.bind(operator).call(Inputs(operator, 0, runtime.device).guarded_copy(), POISON_BYTES[0])

@@ -214,7 +214,7 @@ class CheckedCalls:
 def _unseen_inputs(first: Inputs) -> Iterator[Inputs]:
     """Inputs that the kernel has not had yet, for as long as their domains hold any."""
     turns = map(first.renewed, itertools.count())
-    if sum(len(each.storage) for each in first.originals if each.spec.values is None) <= FEW_ELEMENTS:
+    if sum(len(each.storage) for each in first.originals if not each.spec.is_fixed) <= FEW_ELEMENTS:
         seen, repeats = {_content(first), _content(first.redrawn())}, 0
         while repeats < MOST_REPEATS:
             content = _content(inputs := next(turns))
@@ -226,5 +226,5 @@ def _unseen_inputs(first: Inputs) -> Iterator[Inputs]:
 
 
 def _content(inputs: Inputs) -> bytes:
-    drawn = (each.storage for each in inputs.originals if each.spec.values is None and len(each.storage))
+    drawn = (each.storage for each in inputs.originals if not each.spec.is_fixed and len(each.storage))
     return b"".join(bytes(storage.view(torch.uint8).tolist()) for storage in drawn)

@@ -17,6 +17,7 @@ from opgauge.judge.reference.reference import Reference
 from opgauge.judge.timing.calls import SideName, TimedCalls
 from opgauge.judge.timing.roofline import Floor, bytes_and_flops, measure_floor, nothing_below_s
 from opgauge.judge.timing.sampler import FunctionSampler
+from opgauge.records.case import Case
 from opgauge.records.result import Timing
 from opgauge.runtimes.runtime import Runtime
 
@@ -58,13 +59,15 @@ class Measurement:
         if reference.operator.is_stock:
             self._sides["baseline"] = _Side("baseline", FunctionSampler(reference.operator.baseline, runtime))
 
-    def take(self, heartbeat: Callable[[], None], *, stated_bytes: int | None) -> Timing:
-        """Raises Wrong if a timed call was. `stated_bytes` is a case file's own count of the bytes that are moved."""
+    def take(self, heartbeat: Callable[[], None], case: Case) -> Timing:
+        """Raises Wrong if a timed call was. The case's own count of its work sets its rates, but not its floor."""
         with _no_collections():
             floor = measure_floor(self._work, self._runtime, heartbeat)
             self._take_rounds(heartbeat)
         self._calls.finish()
-        timing = self._summarise(floor, self._work.nbytes if stated_bytes is None else stated_bytes)
+        timing = self._summarise(floor, self._work.nbytes if case.metric_bytes is None else case.metric_bytes)
+        if case.metric_flops is not None:
+            timing = structs.replace(timing, flops=case.metric_flops)
         if (inputs := self._measured_inputs) is None:
             return timing
         kernel, baseline = (side.sampler.peak_bytes(inputs.copy()) for side in self._sides.values())

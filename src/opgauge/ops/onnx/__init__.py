@@ -15,5 +15,6 @@ def onnx_operator(name: str, arguments: Arguments, device: str) -> Operator:
     if find_spec("onnx") is None:
         raise Unjudgeable(missing_extra(name, "onnx"))
     from opgauge.ops.onnx.standard import standard_operator
+    from opgauge.ops.onnx.web_calls import web_operator
 
-    return standard_operator(name, arguments, device)
+    return web_operator(name, arguments, device, lambda call: standard_operator(name, call, device))
