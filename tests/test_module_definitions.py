@@ -102,6 +102,13 @@ def test_the_task_as_its_own_solution_passes_and_a_subclass_is_delegated(tmp_pat
     assert not troubles(judge_defined(tmp_path, TASK, with_own_norm))
 
 
+def test_a_lambda_calls_the_layers_of_its_own_copy(tmp_path, device):
+    with_lambda = TASK.replace("self.norm(self.linear(x.relu()))", "self.block(x)").replace(
+        "self.gain = ", "first = self.linear; self.block = lambda x: self.norm(first(x.relu())); self.gain = "
+    )
+    assert not troubles(judge_defined(tmp_path, with_lambda, SOLUTION, device=device, edge="parameters"))
+
+
 def test_state_is_put_back_before_each_call(tmp_path, device):
     stateful = TASK.replace("self.gain = nn.Parameter(torch.ones(width))", "self.gain = torch.randn(rows, width)")
     stateful = stateful.replace("nn.LayerNorm", "nn.BatchNorm1d").replace(

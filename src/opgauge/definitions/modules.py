@@ -6,8 +6,9 @@ cuDNN keeps its packed RNN weights. Buffers are put back before each call, and w
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -77,7 +78,7 @@ class Original:
         return noise.mul_(max(size, VARIATION) if is_vector else size or VARIATION**5).add_(value).to(value.dtype)
 
     def copy(self, device: torch.device, *, is_wide: bool = False) -> "Instance":
-        module = _moved(copy.deepcopy(self.module), device, is_wide=is_wide)
+        module = _moved(_copied(self.module), device, is_wide=is_wide)
         own = weights_of(module)
         return Instance(self, module, own, [_Link(at, at, _as_it_is) for at in range(len(own))])
 
@@ -243,6 +244,25 @@ def _transform(source: Tensor, own: Tensor) -> Callable[[Tensor], Tensor] | None
 def _mapping_back(original: Tensor, *, is_transposed: bool) -> Callable[[Tensor], Tensor]:
     shape = original.shape
     return (lambda each: each.reshape(shape[::-1]).T) if is_transposed else (lambda each: each.reshape(shape))
+
+
+def _copied(module: nn.Module) -> nn.Module:
+    """A deep copy. Python's own would leave a lambda that the module holds calling the original's layers."""
+    held = (value for part in module.modules() for value in vars(part).values())
+    copies: dict[int, Any] = {}
+    cells: list[tuple[CellType, CellType]] = []
+    for function in (each for each in held if isinstance(each, FunctionType) and each.__closure__):
+        closure = tuple(CellType() for _ in function.__closure__ or ())
+        twin = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, closure)
+        twin.__kwdefaults__ = function.__kwdefaults__
+        copies[id(function)] = twin
+        cells += zip(function.__closure__ or (), closure, strict=True)
+    copied = copy.deepcopy(module, copies)
+    for old, new in cells:
+        # A cell is empty if its variable was never assigned.
+        with suppress(ValueError):
+            new.cell_contents = copies.get(id(old.cell_contents), old.cell_contents)
+    return copied
 
 
 def _moved(module: nn.Module, device: torch.device, *, is_wide: bool = False) -> nn.Module:
