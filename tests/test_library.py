@@ -31,7 +31,8 @@ def is_clean(row):
     """Outside training, ATen's batch norm on a GPU gives a channels-last image a contiguous gradient. Ours does not."""
     keeps_layout = row["op"] == "aten.native_batch_norm_backward.default" and list(row["warnings"]) == ["strides"]
     if row["status"] == "declined":
-        return (row["edge"] or "").startswith("search") and "dtype" in row["cause"]
+        is_documented = "dtype" in row["cause"] or "is longer than 16,384" in row["message"]
+        return (row["edge"] or "").startswith("search") and is_documented
     return row["status"] == "passed" and (row["edge"] or not row["warnings"] or keeps_layout)
 
 

@@ -35,8 +35,8 @@ def _softmax_backward(
 @per_layout
 def _plan(out: Tensor, grad: Tensor, output: Tensor, dim: int) -> Launch:
     require_float32_sums(out, grad, output)
-    if grad.shape != output.shape or grad.dim() == 0:
-        raise NotImplementedError("needs two tensors of one shape, with a dimension")
+    if grad.shape != output.shape:
+        raise NotImplementedError("needs two tensors of one shape")
     rows = plan_rows(dim, [out, grad, output], tile=TILE, per_thread=PER_THREAD)
     return Launch(
         _softmax_backward, rows.tiles, rows.shape, rows.views, rows.height, rows.width, rows.index, warps=rows.warps
@@ -46,6 +46,8 @@ def _plan(out: Tensor, grad: Tensor, output: Tensor, dim: int) -> Launch:
 def _softmax_backward_data_kernel_impl(
     grad_output: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype
 ) -> Tensor:
+    if grad_output.dim() == output.dim() == 0:
+        return _softmax_backward_data_kernel_impl(grad_output.view(1), output.view(1), dim, input_dtype).view(())
     is_narrowed = grad_output.dtype is torch.float32 and input_dtype is torch.float16
     dtype = input_dtype if is_narrowed else grad_output.dtype
     out = torch.empty_like(grad_output, dtype=dtype, memory_format=torch.contiguous_format)

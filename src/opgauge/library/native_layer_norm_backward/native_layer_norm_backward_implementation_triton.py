@@ -142,7 +142,10 @@ def _strips_and_rows(
     STRIP: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     if tl.program_id(0) < strip_blocks:
-        _sum_strip(tl.program_id(0), sums, inputs, workspace, epoch, splits, strip_tiles, shape, views, STRIP, INDEX)
+        # With nothing to store, the strip's loop is dead code, on which Triton 3.6's compiler fails.
+        if sums[0] is not None or sums[1] is not None:
+            block = tl.program_id(0)
+            _sum_strip(block, sums, inputs, workspace, epoch, splits, strip_tiles, shape, views, STRIP, INDEX)
     else:
         scale = _scale(weight, shape, HEIGHT, WIDTH)
         _one_tile(tl.program_id(0) - strip_blocks, out, inputs, scale, shape, views, HEIGHT, WIDTH, INDEX)

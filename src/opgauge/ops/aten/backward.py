@@ -56,10 +56,11 @@ def _rms_norm(x: torch.Tensor, shape: list[int], weight: torch.Tensor | None, ep
     return x * scale if weight is None else x * scale * weight, scale
 
 
-def _require_few_rows_or_flat(a: Named) -> None:
+def _require_sound_shapes(a: Named) -> None:
     count = len(a.normalized_shape)
-    if a.input.is_cuda and count > 1 and a.input.shape[:-count].numel() > 2**16:
-        raise Unjudgeable("on CUDA, ATen 2.11 gives the weight's gradient a wrong shape for so many rows")
+    is_misshapen = count > 1 or (a.weight is None and any(a.output_mask[1:]))
+    if a.input.is_cuda and is_misshapen and a.input.shape[:-count].numel() > 2**16:
+        raise Unjudgeable("on CUDA, ATen 2.11 gives a parameter's gradient a wrong shape for so many rows")
 
 
 def _on_contiguous_images(backward: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -118,12 +119,12 @@ _NORMS = {
     ),
     "native_layer_norm_backward": replace(
         _saved(lambda a: aten.native_layer_norm(a.input, a.normalized_shape, a.weight, a.bias, 1e-5), "mean", "rstd"),
-        require_safe=_require_few_rows_or_flat,
+        require_safe=_require_sound_shapes,
     ),
     "_fused_rms_norm": Rule(oracle=lambda _: _rms_norm),
     "_fused_rms_norm_backward": replace(
         _saved(lambda a: aten._fused_rms_norm(a.input, a.normalized_shape, a.weight, 1e-6), "rstd"),
-        require_safe=_require_few_rows_or_flat,
+        require_safe=_require_sound_shapes,
     ),
     "native_group_norm_backward": _saved(
         lambda a: aten.native_group_norm(a.input.contiguous(), a.weight, None, a.N, a.C, a.HxW, a.group, 1e-5),
