@@ -92,6 +92,8 @@ def run(
     search: int | None = None,
     tolerance: float = 1.0,
     own_kernels: bool = False,
+    all_variants: bool = False,
+    sweep: bool = False,
 ) -> list[Result]:
     """Judges the kernels on the cases, resuming the run folder `out`. Returns one result for each job."""
     options = Options(
@@ -106,6 +108,8 @@ def run(
             search=search,
             tolerance=tolerance,
             own_kernels=own_kernels,
+            all_variants=all_variants,
+            sweep=sweep,
         ),
         worker_options=WorkerOptions(device=device, workers=workers, timeout=timeout, warm_cache=warm_cache),
         rerun=rerun,

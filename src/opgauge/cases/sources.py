@@ -1,4 +1,4 @@
-"""A source is what a user names to get cases: a file, a folder, a bundled suite or a data set on the Hub."""
+"""A source is what a user names to get cases: a file, a folder, a bundled suite or a repository on the Hub."""
 
 import logging
 import os
@@ -8,6 +8,7 @@ from urllib.parse import unquote_to_bytes
 
 from opgauge.cases import hub
 from opgauge.cases.merging.rows import CaseCollector
+from opgauge.cases.packages import is_kernel_part
 from opgauge.cases.readers.formats import CASE_SUFFIXES, may_hold_cases, read_rows
 from opgauge.cases.readers.onnx_suite import read_onnx_suite
 from opgauge.records.case import Case
@@ -101,7 +102,7 @@ def _case_files_under(folder: Path, *, is_quiet: bool = False) -> Iterator[Path]
     for path in folder.rglob("*"):
         hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
         is_notes = path.stem.upper().startswith(("README", "LICENSE", "NOTICE"))
-        if path.suffix.lower() in CASE_SUFFIXES and path.is_file() and not hidden and not is_notes:
+        if path.suffix.lower() in CASE_SUFFIXES and path.is_file() and not (hidden or is_notes or is_kernel_part(path)):
             if may_hold_cases(path):
                 yield path
             elif not is_quiet:

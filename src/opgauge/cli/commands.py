@@ -42,7 +42,7 @@ def main() -> None:
     "--kernels",
     default=["library"],
     multiple=True,
-    metavar="DIR|FILE|library|aten|compile|flag_gems|onnxruntime",
+    metavar="DIR|FILE|PACKAGE|library|aten|compile|flag_gems|onnxruntime",
     help="What to judge. Give it again to judge several side by side.",
 )
 @with_worker_options
@@ -57,6 +57,8 @@ def main() -> None:
 @click.option("--huge", is_flag=True, help="Add edge cases that address past 2^31 elements.")
 @click.option("--tolerance", default=1.0, metavar="FACTOR", help="Scale the allowance for floating-point error.")
 @own_kernels_option
+@click.option("--all-variants", is_flag=True, help="Judge every eligible variant of a WebGPU package.")
+@click.option("--sweep", is_flag=True, help="Try each setting in a case's tunableSpace on a WebGPU package.")
 @click.option("--rerun", is_flag=True, help="Judge again what the run folder already holds.")
 @with_policy
 @with_cases
@@ -73,12 +75,14 @@ def run_command(
     search: int | None,
     tolerance: float,
     own_kernels: bool,
+    all_variants: bool,
+    sweep: bool,
     **options: Any,
 ) -> None:
     """Judge kernels on cases.
 
-    A SOURCE is a case file, a definition, a folder of them, or a bundled suite: `starter`, the default,
-    `modern`, `fused`, `opinfo` or `onnx`.
+    A SOURCE is a case file, a definition, a WebGPU package, a folder of them, or a bundled suite: `starter`, the
+    default, `modern`, `fused`, `opinfo` or `onnx`.
     Exits with 0 if nothing failed, 1 if a kernel failed or fell short of --fail-on or --min-coverage,
     and 2 for bad input or nothing judged.
     """
@@ -98,6 +102,8 @@ def run_command(
         search=search,
         tolerance=tolerance,
         own_kernels=own_kernels,
+        all_variants=all_variants,
+        sweep=sweep,
     )
     with progress_bar() as progress:
         summary = execute(cases, Options(scope=scope, worker_options=worker_options, **options), progress)

@@ -130,8 +130,8 @@ class Trial:
             self.was_interrupted = isinstance(error, KeyboardInterrupt) or getattr(error, "kind", None) == "interrupt"
             ending, self.cause = blame(error, self._progress.phase, self._runtime)
         if isinstance(ending, Outcome) and self._correctness is not None:
-            share = self._correctness.stock_share
-            return structs.replace(ending, largest_errors=self._largest_errors, stock_share=share)
+            share, variant = self._correctness.stock_share, self._correctness.variant
+            return structs.replace(ending, largest_errors=self._largest_errors, stock_share=share, variant=variant)
         return ending
 
     def _load(self, defined: Defined | None) -> None:

@@ -3,22 +3,24 @@
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from msgspec import structs
 
+from opgauge.cases.packages import package_root
 from opgauge.kernels.directory import KernelDirectory
 from opgauge.kernels.peers import Peer, find_peer
 from opgauge.kernels.solutions import Solutions
+from opgauge.kernels.webgpu.finding import Packages
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
-from opgauge.records.kernel import DEVICES, Kernel
+from opgauge.records.kernel import DEVICES, Kernel, Kind
 
 Choice = str | os.PathLike[str]
 
 
 class KernelSet:
-    """Built-in peers, kernel directories and solutions, side by side.
+    """Built-in peers, kernel directories, solutions and WebGPU packages, side by side.
 
     `is_remote` says that they will run on a cluster. Solutions are matched with the definitions of `cases`.
     """
@@ -35,14 +37,14 @@ class KernelSet:
 
     def assign(self, ops: Collection[str], device: str | None = None) -> dict[str, list[Kernel]]:
         """The kernels for each operator that has any; with a `device`, only those that run there."""
-        found: dict[str, dict[str | None, Kernel]] = defaultdict(dict)
+        found: dict[str, dict[object, Kernel]] = defaultdict(dict)
         for member in self._members:
             if isinstance(member, Peer):
                 own = member.assign(ops, is_remote=self._is_remote)
             else:
                 own = member.assign(ops, self._definitions)
             for op, kernels in own.items():
-                found[op] |= {each.path or each.name: each for each in kernels}
+                found[op] |= {(each.path or each.name, each.variant, each.tunables): each for each in kernels}
         usable = {
             op: [each for each in _told_apart(found[op].values()) if device is None or self.runs_on(each, device)]
             for op in ops
@@ -67,7 +69,7 @@ class KernelSet:
     def device(self, asked: str | None) -> str | None:
         """The device to ask a worker for. None leaves it to take the best there is."""
         usable = [asked] if asked else list(DEVICES)
-        for peer in (member for member in self._members if isinstance(member, Peer)):
+        for peer in (member for member in self._members if isinstance(member, Peer | Packages)):
             if not set(usable) & set(peer.devices):
                 own, wanted = " or ".join(peer.devices), " or ".join(usable)
                 raise OpgaugeError(f"--kernels {peer.name} runs on {own}, not on {wanted}")
@@ -79,10 +81,11 @@ class KernelSet:
         return device in kernel.devices
 
 
-def _member(choice: Choice) -> Peer | Solutions | KernelDirectory:
+def _member(choice: Choice) -> Peer | Packages | Solutions | KernelDirectory:
     if peer := find_peer(choice):
         return peer
-    return (Solutions.at(choice) if choice != "library" else None) or KernelDirectory(choice)
+    found = None if choice == "library" else Packages.at(choice) or Solutions.at(choice)
+    return found or KernelDirectory(choice)
 
 
 def _told_apart(kernels: Collection[Kernel]) -> list[Kernel]:
@@ -101,4 +104,6 @@ def _told_apart(kernels: Collection[Kernel]) -> list[Kernel]:
 
 def _directory(kernel: Kernel) -> tuple[str, ...]:
     """A solution has no folder that is named for its operator."""
+    if kernel.kind is Kind.PACKAGE:
+        return package_root(Path(kernel.path or "").parent).parts[:-1]
     return PurePath(kernel.path or "").parts[: -1 if kernel.is_solution else -2]

@@ -7,6 +7,11 @@ from msgspec import Struct
 
 DEVICES = ("cpu", "cuda", "webgpu")
 
+# In a package's name, this comes before the variant and the tunables that are fixed.
+PIN_MARK = "#"
+# The value of a package's tunable.
+Tunable = bool | int | float | str
+
 
 class Kind(StrEnum):
     """What a kernel is written in, which decides its loader."""
@@ -20,6 +25,8 @@ class Kind(StrEnum):
     CALLABLE = "callable"
     # A solution of flashinfer-bench or SOL-ExecBench, in any language.
     JSON = "json"
+    # A WebGPU package in Hugging Face's format: a manifest and WGSL templates.
+    PACKAGE = "package"
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):
@@ -49,6 +56,11 @@ class Kernel(Struct, frozen=True, kw_only=True):
     ticket: int = 0
     # Whether it is in another benchmark's layout, and not in a kernel directory.
     is_solution: bool = False
+    # For a package: the variant to run and the tunables to change, where those are not left to its manifest.
+    variant: str | None = None
+    tunables: tuple[tuple[str, Tunable], ...] = ()
+    # Whether the run chose those, so that a job does not count if they do not apply to its case.
+    is_alternative: bool = False
 
     @property
     def is_peer(self) -> bool:

@@ -93,6 +93,8 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # For a batch of a search: how many calls it judged, and what it found besides this outcome.
     generated: int | None = None
     findings: tuple["Finding", ...] = ()
+    # For a package: the variant that ran.
+    variant: str | None = None
 
     def __post_init__(self) -> None:
         if self.timing is not None and self.status != "passed":

@@ -23,7 +23,7 @@ _MORE_TIMING_FIELDS = (
     *("nbytes", "flops", "tflop_per_s", "memory_s", "compute_s", "bound"),
 )
 # A table has these columns only if some result has a value for them.
-_WHERE_KNOWN = ("rank", "peak memory", "baseline's")
+_WHERE_KNOWN = ("rank", "peak memory", "baseline's", "variant")
 RESULT_FIELDS = (
     *("case_id", "op", "args", "kernel", "edge", "status", "check", "message"),
     *_TIMING_FIELDS,
@@ -34,6 +34,7 @@ RESULT_FIELDS = (
     "stock_share",
     *("condition", "cause", "generated"),
     *("rank", "kernel_peak_bytes", "baseline_peak_bytes"),
+    "variant",
 )
 
 
@@ -56,7 +57,7 @@ def write_results(results: Sequence[Result], format: str, out: TextIO, *, sample
         header = ("case", "op", "kernel", "edge", "status", "time", "host", "speedup", "interval", "verdict")
         rows = [(*header, "GB/s", "over floor", "bound", *_WHERE_KNOWN, "message"), *map(_result_cells, records)]
         kept = [at for at, name in enumerate(rows[0]) if name not in _WHERE_KNOWN or any(row[at] for row in rows[1:])]
-        right = {5, 6, 7, 8, 10, 11, *range(13, len(kept) - 1)}
+        right = {5, 6, 7, 8, 10, 11, *(at for at in range(13, len(kept) - 1) if rows[0][kept[at]] != "variant")}
         _write_table([tuple(row[at] for at in kept) for row in rows], right, out)
     else:
         _write_records((*RESULT_FIELDS, *(["samples"] if samples else [])), records, format, out)
@@ -168,6 +169,7 @@ def _result_cells(record: dict[str, Any]) -> tuple[str, ...]:
         str(record["rank"] or ""),
         size(record["kernel_peak_bytes"]),
         size(record["baseline_peak_bytes"]),
+        record["variant"] or "",
         record["message"],
     )
 

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import get_args
 
+from opgauge.records.case import Case
 from opgauge.records.policy import Policy
 from opgauge.records.result import Result, Timing, Verdict
 from opgauge.records.summary import Summary
@@ -15,6 +16,7 @@ from opgauge.report.listings import score_table
 from opgauge.report.rivals import ranking_lines
 from opgauge.report.scores import Score, Scorer, scorers
 from opgauge.report.text import counted, duration, escape_controls, percent
+from opgauge.report.variants import variant_lines, winner_lines
 
 EXAMPLES_SHOWN = 10
 MODELS_SHOWN = 3
@@ -31,7 +33,7 @@ _WARNINGS = {
 
 
 def summary_text(summary: Summary) -> str:
-    scored = [part for scorer in scorers(summary.results, summary.cases) for part in _scored(scorer)]
+    scored = [part for scorer in scorers(summary.results, summary.cases) for part in _scored(scorer, summary.cases)]
     parts = [*_examples(summary.results), *_unsupported(summary.results), *scored]
     return escape_controls("\n".join(["\n\n".join(parts), *_notes(summary)]))
 
@@ -84,7 +86,8 @@ def _examples(results: Iterable[Result]) -> Iterator[str]:
         details = [textwrap.shorten(result.args, 200, placeholder=" ..."), result.message]
         details += [f"Also {'; '.join(others)}."] if others else []
         details += [f"Reproduce: {result.reproduce}"] if result.failed else []
-        head = f"{result.status}{check}: {result.kernel} on {result.op}{where}{times}"
+        variant = f", variant {result.variant}" if result.variant else ""
+        head = f"{result.status}{check}: {result.kernel} on {result.op}{variant}{where}{times}"
         yield "\n".join([head, *(textwrap.indent(each, "  ") for each in details)])
     if len(groups) > EXAMPLES_SHOWN:
         yield f"Not shown: {counted(len(groups) - EXAMPLES_SHOWN, 'more cause')}."
@@ -97,11 +100,11 @@ def _unsupported(results: Iterable[Result]) -> Iterator[str]:
         yield "\n".join(["Not supported, which is no failure. These decline when:", *lines[:EXAMPLES_SHOWN], *more])
 
 
-def _scored(scorer: Scorer) -> Iterator[str]:
+def _scored(scorer: Scorer, cases: Sequence[Case]) -> Iterator[str]:
     overall, results = scorer.overall(), scorer.results
     yield "\n".join(score_table([*scorer.by_operator(), overall], "operator", 1))
-    if ranking := "\n".join(ranking_lines(results)):
-        yield ranking
+    parts = ranking_lines(results), winner_lines(results, cases), variant_lines(results)
+    yield from filter(None, map("\n".join, parts))
     yield "\n".join([*_counts(results, overall), *_times(results, overall), *_savings(scorer.by_model())])
 
 

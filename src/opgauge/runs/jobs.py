@@ -8,6 +8,7 @@ import msgspec
 
 from opgauge.cases.edges.bases import choose_bases, outlines, search_bases
 from opgauge.cases.edges.derive import EDGES, VARIED_PARAMETERS, edge_names
+from opgauge.kernels.webgpu.alternatives import alternatives
 from opgauge.records.argument_text import parse_arguments
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
@@ -41,6 +42,9 @@ class Scope:
     huge: bool = False
     # Generated calls for each kernel and operator. None is the usual number, where edge cases are on.
     search: int | None = None
+    # For a package: whether to judge every eligible variant, and every setting of a case's tunables.
+    all_variants: bool = False
+    sweep: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.edge, str) and self.edge.startswith("("):
@@ -82,7 +86,9 @@ def plan_jobs(cases: Sequence[Case], assigned: Mapping[str, Sequence[Kernel]], s
     )
     by_kernel: dict[Kernel, list[Job]] = {}
     for case, edge, search in _subjects([case for case in cases if case.op in assigned], scope):
-        for kernel in assigned[case.op]:
+        space, own = case.tunable_space if scope.sweep and edge is None else (), assigned[case.op]
+        others = [each for kernel in own for each in alternatives(kernel, space, all_variants=scope.all_variants)]
+        for kernel in [*own, *others]:
             # Each generated call would cost torch.compile seconds, so it is searched only on request.
             if search and kernel.is_peer and kernel.name == "compile" and not (scope.search or scope.edge == SEARCH):
                 continue

@@ -2,12 +2,13 @@
 
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from opgauge.records.arguments import DTYPES
+from opgauge.wgsl._device import Device
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,10 @@ class Dispatch:
     bindings: dict[str, Buffer]
     workgroups: tuple[int, int, int]
     overrides: tuple[tuple[str, float], ...]
+    # What a message about it begins with.
+    label: str = ""
+    # Whether the shader sees each buffer's padding. If not, `arrayLength` is exact, as it is for a package.
+    is_padded: bool = True
 
 
 @dataclass
@@ -42,9 +47,13 @@ class Plan:
     """A plan is everything that one call of a kernel's function asks for: its buffers, and its dispatches in order."""
 
     limits: Mapping[str, int]
+    # Describing the adapter takes a few shaders, and only a package asks for it.
+    device: Callable[[], Device] = Device
     # What each buffer holds at the start. None means that its contents are undefined.
     contents: dict[Buffer, bytes | None] = field(default_factory=dict)
     dispatches: list[Dispatch] = field(default_factory=list)
+    # The dtype of the tensor that a buffer is returned as, where that is not the buffer's own.
+    read_as: dict[Buffer, str] = field(default_factory=dict)
 
     def new_buffer(self, shape: Sequence[int], dtype: str, contents: bytes | None = None) -> Buffer:
         if dtype not in DTYPES:

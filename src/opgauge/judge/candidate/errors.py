@@ -10,6 +10,7 @@ import torch
 
 from opgauge.judge.candidate.interface import KernelError
 from opgauge.kernels.loaders.cpp import BuildError
+from opgauge.kernels.webgpu.package import PackageError
 from opgauge.records.errors import Unjudgeable, UnmetNeed
 from opgauge.records.kernel import Kernel
 from opgauge.records.text import ends_of
@@ -19,6 +20,7 @@ MESSAGE_CHARACTERS = 2000
 _DECLINING_MACROS = (b"CHECK_NOT_IMPLEMENTED", b"AT_DISPATCH_", b"C10_THROW_ERROR")
 # The modules whose frames lie between the judge's call and a runtime's refusal.
 _JUDGES_MODULES = ("opgauge.judge.", "opgauge.runtimes.", "opgauge.kernels.", "contextlib", "functools")
+_REFUSING_MODULES = ("opgauge.runtimes.", "opgauge.kernels.webgpu.", "opgauge.kernels.loaders.package")
 _PYTORCHS = "raised_by_a_stock_operator"
 
 
@@ -46,11 +48,11 @@ def mark_as_pytorchs(error: NotImplementedError) -> None:
 
 
 def is_device_limit(error: BaseException) -> bool:
-    """Whether the runtime refused what the kernel had planned, as WebGPU does a shader that needs a missing feature."""
+    """Whether the runtime or a package's loader refused a call, as they do one that needs a missing feature."""
     if not isinstance(error, Unjudgeable):
         return False
     modules = [_module_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return modules[-1].startswith("opgauge.runtimes.") and all(each.startswith(_JUDGES_MODULES) for each in modules)
+    return modules[-1].startswith(_REFUSING_MODULES) and all(each.startswith(_JUDGES_MODULES) for each in modules)
 
 
 def is_unmet_need(error: BaseException) -> bool:
@@ -60,7 +62,7 @@ def is_unmet_need(error: BaseException) -> bool:
 
 
 def describe(error: BaseException) -> str:
-    is_own = isinstance(error, Unjudgeable | BuildError | KernelError)
+    is_own = isinstance(error, Unjudgeable | BuildError | PackageError | KernelError)
     text = str(error) if is_own else "".join(traceback.format_exception_only(error)).strip()
     shortened = text if isinstance(error, KernelError) else ends_of(text, MESSAGE_CHARACTERS)
     return shortened.encode(errors="replace").decode()

@@ -52,6 +52,10 @@ class InProcessCandidate:
         self._built_for: Callable[[], Defined | None] = lambda: None
         self._older_threads = frozenset(threading.enumerate())
 
+    @property
+    def variant(self) -> str | None:
+        return self._loaded.variant if self._loaded else None
+
     def load(self, defined: Defined | None = None) -> float:
         if self._loaded is not None and self._built_for() is defined:
             return 0.0
@@ -131,6 +135,7 @@ class _BoundKernel:
         self._candidate, self._function, self._operator = candidate, function, operator
         # What the last watched call left running.
         self._left: Literal["stream", "thread"] | None = None
+        self.variant: str | None = None
 
     def call(self, call: Call, poison: int) -> Observation:
         candidate, runtime, meter = self._candidate, self._candidate.runtime, StockMeter(call.tensors)
@@ -146,6 +151,8 @@ class _BoundKernel:
             if not is_peer:
                 error.stock_work = meter.result([], lambda: 0) if runtime.is_usable() else None
             raise
+        finally:
+            self.variant = candidate.variant
         outputs = [each for each in tree_leaves(returned) if isinstance(each, torch.Tensor) and is_dense(each)]
         has_left_stream = not is_peer and runtime.outlasts_caller(streams)
         is_late = self._changes_later([*outputs, *call.storages], has_side_streams=bool(streams))

@@ -78,6 +78,9 @@ class Sampler(Protocol):
 class BoundKernel(Protocol):
     """A candidate that is ready to be called as one operator."""
 
+    # For a package, the variant that its latest watched call chose.
+    variant: str | None
+
     def call(self, call: Call, poison: int) -> Observation:
         """Calls it under watch. Memory that it allocates is filled with the byte `poison`."""
 

@@ -34,6 +34,8 @@ class StandIn:
 class _BoundBaseline:
     """One operator's baseline, called as a kernel would be but without a watch."""
 
+    variant: str | None = None
+
     def __init__(self, operator: Operator, runtime: Runtime) -> None:
         self._baseline, self._runtime = operator.baseline, runtime
 

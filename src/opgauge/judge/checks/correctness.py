@@ -46,6 +46,10 @@ class CorrectnessCheck:
         return self.stock_work.share if self.stock_work else None
 
     @property
+    def variant(self) -> str | None:
+        return self._kernel.variant
+
+    @property
     def delegation(self) -> str | None:
         """Says how the kernel has handed its work to PyTorch, if it has."""
         if self.delegated_to is not None and not self._job.kernel.is_peer:

@@ -117,4 +117,4 @@ class Prober:
             if cause is not None:
                 # It may have harmed the worker, so this attempt ends.
                 raise
-            return structs.replace(outcome, stock_share=check.stock_share if check else None)
+            return structs.replace(outcome, stock_share=check.stock_share, variant=check.variant) if check else outcome

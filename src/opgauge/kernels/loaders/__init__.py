@@ -7,6 +7,7 @@ from typing import Any
 from opgauge.kernels.loaders.cpp import CppKernel
 from opgauge.kernels.loaders.json_solution import JsonSolution
 from opgauge.kernels.loaders.loaded import LoadedKernel
+from opgauge.kernels.loaders.package import PackageKernel
 from opgauge.kernels.loaders.peers import PeerKernel
 from opgauge.kernels.loaders.pickled import PickledKernel
 from opgauge.kernels.loaders.python import PythonKernel
@@ -18,6 +19,7 @@ _LOADERS: dict[Kind, Callable[[Kernel, Path], LoadedKernel]] = {
     Kind.CUDA: CppKernel,
     Kind.CPP: CppKernel,
     Kind.JSON: JsonSolution,
+    Kind.PACKAGE: PackageKernel,
 }
 
 

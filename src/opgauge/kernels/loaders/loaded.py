@@ -14,6 +14,8 @@ class LoadedKernel(ABC):
     entry: Any = None
     # The tensors that a function holds, as a closure does, each with its name in the reference if it has one.
     held: Sequence[tuple[str, Any]] = ()
+    # For a package, the variant that its latest call ran.
+    variant: str | None = None
 
     @abstractmethod
     def function_for(self, operator: Operator) -> Function:

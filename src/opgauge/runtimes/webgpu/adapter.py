@@ -18,7 +18,13 @@ _NO_ADAPTER = (
     "Without a GPU, lavapipe runs shaders on the CPU: apt install mesa-vulkan-drivers libvulkan1"
 )
 # The adapter feature that each name in a shader's `enable` directive needs.
-_FEATURES = {"f16": "shader-f16", "subgroups": "subgroup"}
+_FEATURES = {
+    "f16": "shader-f16",
+    "subgroups": "subgroup",
+    # Only browsers have these.
+    "subgroup_size_control": "subgroup-size-control",
+    "chromium_experimental_subgroup_matrix": "chromium-experimental-subgroup-matrix",
+}
 
 
 class ShaderError(Exception):

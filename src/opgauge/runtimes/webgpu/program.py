@@ -30,7 +30,12 @@ class Program:
         self._adapter = adapter
         self._collect = collect
         self._buffers = {buffer: self._upload(buffer, contents, poison) for buffer, contents in plan.contents.items()}
-        self._steps = [self._bind(dispatch) for dispatch in plan.dispatches if all(dispatch.workgroups)]
+        self._steps = []
+        for dispatch in (each for each in plan.dispatches if all(each.workgroups)):
+            try:
+                self._steps.append(self._bind(dispatch))
+            except ShaderError as error:
+                raise ShaderError(f"{dispatch.label}: {error}") if dispatch.label else error from None
 
     def __call__(self) -> object:
         encoder = self._adapter.device.create_command_encoder()
@@ -73,7 +78,9 @@ class Program:
         for name, (group, binding) in pipeline.bindings.items():
             if name not in dispatch.bindings:
                 raise ShaderError(f"`{dispatch.entry}` uses `{name}`, but the bindings are {list(dispatch.bindings)}")
-            entries[group].append({"binding": binding, "resource": {"buffer": self._buffers[dispatch.bindings[name]]}})
+            buffer = dispatch.bindings[name]
+            size = {} if dispatch.is_padded else {"size": max(-(-buffer.nbytes // 4), 1) * 4}
+            entries[group].append({"binding": binding, "resource": {"buffer": self._buffers[buffer], **size}})
         groups = [
             self._adapter.device.create_bind_group(layout=layout, entries=each)
             for layout, each in zip(pipeline.layouts, entries, strict=True)

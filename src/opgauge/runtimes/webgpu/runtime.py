@@ -18,8 +18,10 @@ from opgauge.records.job import Environment
 from opgauge.runtimes.runtime import POISON_BYTES, Runtime, Stopwatch, Work, software_details
 from opgauge.runtimes.webgpu.adapter import Adapter
 from opgauge.runtimes.webgpu.ceilings import MOST_WORKGROUPS, WORKGROUP_FLOPS, plan_arithmetic, plan_stream
+from opgauge.runtimes.webgpu.describe import describe
 from opgauge.runtimes.webgpu.program import Program, largest_buffer
 from opgauge.runtimes.webgpu.timing import Timestamps, plan_spin
+from opgauge.wgsl._device import Device
 from opgauge.wgsl._plan import Buffer, Plan
 
 _LONG_LOOP = """
@@ -64,6 +66,10 @@ class WebGpu(Runtime):
             self._adapter, None if self._adapter.info["adapter_type"] == "CPU" else self.stage(plan_spin, [], {})
         )
 
+    @cached_property
+    def _described(self) -> Device:
+        return describe(self._adapter)
+
     def free_bytes(self) -> int:
         return self._host.free_bytes()
 
@@ -72,7 +78,7 @@ class WebGpu(Runtime):
         self._adapter.raise_if_lost()
 
     def stage(self, kernel: Callable[..., Any], positional: list[Any], keyword: dict[str, Any]) -> Program:
-        plan, inputs = Plan(self._adapter.limits), {}
+        plan, inputs = Plan(self._adapter.limits, lambda: self._described), {}
 
         def upload(tensor: torch.Tensor) -> Buffer:
             buffer = plan.new_buffer(tensor.shape, str(tensor.dtype).removeprefix("torch."), _bytes_of(tensor))
@@ -88,7 +94,9 @@ class WebGpu(Runtime):
         def collect(program: Program) -> object:
             def output(value: object) -> torch.Tensor | None:
                 if isinstance(value, Buffer) and plan.owns(value):
-                    return inputs[value] if value in inputs else _tensor_of(program.download(value), value)
+                    if value in inputs:
+                        return inputs[value]
+                    return _tensor_of(program.download(value), value, plan.read_as.get(value, value.dtype))
                 if value is not None:
                     raise TypeError(f"a WebGPU kernel returns buffers of opgauge.wgsl, not a {type(value).__name__}")
                 return None
@@ -97,7 +105,7 @@ class WebGpu(Runtime):
                 # What a shader did to an input shows in the judge's tensor, as on any other device.
                 for buffer, tensor in inputs.items():
                     if (after := program.download(buffer)).tobytes() != plan.contents[buffer]:
-                        _write_back(tensor, _tensor_of(after, buffer))
+                        _write_back(tensor, _tensor_of(after, buffer, buffer.dtype))
                 return tree_map(output, returned)
 
         return Program(self._adapter, plan, next(self._poisons), collect)
@@ -131,8 +139,11 @@ def _bytes_of(tensor: torch.Tensor) -> bytes:
     return torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.flatten()).view(torch.uint8).numpy().tobytes()
 
 
-def _tensor_of(memory: memoryview, buffer: Buffer) -> torch.Tensor:
-    tensor = torch.empty(buffer.size, dtype=getattr(torch, buffer.dtype))
+def _tensor_of(memory: memoryview, buffer: Buffer, dtype: str) -> torch.Tensor:
+    if dtype != buffer.dtype and buffer.size:
+        # A boolean keeps its low byte, so that one which was never written does not pass for true.
+        memory = numpy.frombuffer(memory, buffer.dtype).astype("uint8" if dtype == "bool" else dtype).data
+    tensor = torch.empty(buffer.size, dtype=getattr(torch, dtype))
     tensor.view(torch.uint8).numpy()[:] = numpy.frombuffer(memory, numpy.uint8)
     return tensor.view(buffer.shape)
 

@@ -1,18 +1,21 @@
-"""This module evaluates the Jinja expressions in WebGPU kernels' files, such as `2 * 4 * numel(shapes.x)`.
+"""This module evaluates the formulas in a bench.json, such as `2 * 4 * numel(shapes.x)`.
 
 The files are not trusted. Jinja's sandbox runs each expression, which reaches only the names that it is given. An
 expression has no loops and only numbers of a bounded size can be multiplied, so it takes little time and memory.
-Importing Jinja is slow, so import this module only when there is an expression to evaluate.
+A formula must come to a number, so what JavaScript would turn into NaN or infinity is an error here.
 """
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
 from jinja2 import StrictUndefined, TemplateError, Undefined
 from jinja2.sandbox import SandboxedEnvironment
+
+from opgauge.expressions.functions import FUNCTIONS
+from opgauge.expressions.limits import limited
 
 MAX_CHARACTERS = 1000
 MAX_VALUE = 1e30
@@ -23,7 +26,8 @@ def evaluate(text: str, names: Mapping[str, Any]) -> Any:
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"it has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}")
     try:
-        return _defined(_compiled(text)(names))
+        with limited():
+            return _defined(_compiled(text)(names))
     except (RecursionError, SyntaxError, MemoryError):
         raise ValueError("it is nested too deeply") from None
     except (TemplateError, ArithmeticError, LookupError, TypeError) as error:
@@ -48,13 +52,6 @@ def _on_numbers(function: Callable[..., float]) -> Callable[..., float]:
     return lambda *operands: as_number(function(*map(as_number, operands)))
 
 
-def _numel(shape: Sequence[int]) -> float:
-    product: float = 1
-    for size in shape:
-        product = as_number(product * as_number(size))
-    return product
-
-
 # The files are written for a JavaScript engine, where a remainder takes the dividend's sign.
 _OPERATORS = {
     symbol: _on_numbers(function)
@@ -67,16 +64,6 @@ _OPERATORS = {
         "%": math.fmod,
     }.items()
 }
-_FUNCTIONS = {
-    "ceil": _on_numbers(math.ceil),
-    "floor": _on_numbers(math.floor),
-    "min": _on_numbers(min),
-    "max": _on_numbers(max),
-    "pow": _on_numbers(math.pow),
-    "ceilDiv": _on_numbers(lambda top, bottom: math.ceil(top / bottom)),
-    "numel": _numel,
-    "dim": lambda shape, axis: shape[int(as_number(axis))],
-}
 
 
 class _Sandbox(SandboxedEnvironment):
@@ -86,7 +73,7 @@ class _Sandbox(SandboxedEnvironment):
 
     def __init__(self) -> None:
         super().__init__(undefined=StrictUndefined, optimized=False)
-        self.globals, self.filters = dict(_FUNCTIONS), {}
+        self.globals, self.filters = dict(FUNCTIONS), {}
         self.tests = {name: self.tests[name] for name in ("defined", "undefined", "none")}
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> float:
