@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 from support import json_rows, judge, opgauge, runtime, write_kernel, write_trace
 
+from opgauge import load_cases, run
+from opgauge.workers import process
+
 pytestmark = pytest.mark.webgpu
 
 ROOT = Path(__file__).parents[1]
@@ -149,6 +152,33 @@ def test_a_driver_that_cuts_loops_short_is_named():
     counting = "var n = 0.0; for (var h = id.x + 1u; h != 0u && n < 70000.0; h = h * 1664525u | 1u) { n += 1.0; }"
     outcome = run_shader(f"{BUFFERS}{MAIN} {{ {counting} y[id.x] = n - 70000.0 - x[id.x]; }}")
     assert outcome.status == "passed" or "ends a shader's loops after 65,535" in outcome.message
+
+
+def test_that_driver_is_not_blamed_for_a_shader_whose_loops_are_short():
+    outcome = run_shader(f"{BUFFERS}{MAIN} {{ for (var i = 0; i < 900; i++) {{ y[id.x] = x[id.x]; }} }}")
+    assert (outcome.status, "loops" in outcome.message) == ("wrong", False)
+
+
+@pytest.mark.parametrize("ticks", [(0, 0), (0, 70), (90, 70)])
+def test_timestamps_that_measure_nothing_are_no_time(monkeypatch, ticks):
+    monkeypatch.setattr("opgauge.runtimes.webgpu.timing.Timestamps._read_ticks", lambda *_: ticks)
+    outcome = run_shader(RIGHT, timing=True)
+    assert (outcome.status, outcome.timing) == ("skipped", None)
+    assert f"the timestamps {ticks[0]} and {ticks[1]}, which are no measurement; --no-timing" in outcome.message
+
+
+def test_where_metal_would_be_opened_after_a_fork_the_worker_starts_anew(monkeypatch, tmp_path):
+    with monkeypatch.context() as on_a_mac:
+        on_a_mac.setattr("sys.platform", "darwin")
+        assert [process.survives_fork(device) for device in ("cpu", "webgpu")] == [True, False]
+    monkeypatch.setattr(process, "survives_fork", lambda _: False)
+    body = "raise NotImplementedError(sys.orig_argv[4])"
+    write_kernel(tmp_path / "k", body, folder="ai__onnx__Neg")
+    trace = write_trace(tmp_path / "m.txt", *NEG)
+    (result,) = run(
+        load_cases(trace), kernels=tmp_path / "k", device="webgpu", edge=False, workers=1, out=tmp_path / "run"
+    )
+    assert (result.status, "import become_worker" in result.message) == ("declined", True), result.message
 
 
 def test_a_lost_device_costs_one_result(tmp_path):

@@ -15,7 +15,7 @@ def blame(error: BaseException, phase: Phase, runtime: Runtime) -> tuple[Outcome
     if isinstance(error, Patched):
         return Outcome(status="wrong", check="tampering", message=f"the kernel replaced {error}"), Cause.TAMPERED
     if isinstance(error, Wrong):
-        message = "; ".join(filter(None, [str(error), runtime.known_fault]))
+        message = "; ".join(filter(None, [str(error), runtime.known_fault()]))
         return Outcome(status="wrong", check=error.check, message=message, worst=error.worst), None
     kind = error.kind if isinstance(error, KernelError) else None
     holds = {

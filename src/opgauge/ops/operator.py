@@ -94,6 +94,9 @@ class Operator:
     # What messages call the outputs, where their positions would say little.
     output_names: tuple[str, ...] = ()
     chain: Chain | None = None
+    # Where the device's built-in functions are inexact, this gives the output by the operator's formula, and how far
+    # from it they may put each element in a dtype.
+    builtin_error: Callable[[Named, Any], tuple[Any, Any]] | None = None
 
     def output_label(self, position: int, count: int) -> str:
         if position < len(self.output_names):

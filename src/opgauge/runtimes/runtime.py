@@ -69,8 +69,6 @@ class Runtime(ABC):
     serial: str | None = None
     # Whether only one process at a time may use the device.
     is_exclusive = False
-    # A fault of the device itself that can make a right kernel look wrong.
-    known_fault: str | None = None
     # Whether its language promises to carry NaN and infinity through arithmetic.
     keeps_non_finite = True
     # Whether work is launched on a device with a clock of its own.
@@ -101,6 +99,10 @@ class Runtime(ABC):
         except RuntimeError:
             return False
         return True
+
+    def known_fault(self) -> str | None:
+        """Names a fault of the device itself, if one may have made the kernel's last call go wrong."""
+        return None
 
     def room_for_workers(self) -> int:
         """How many workers are worth putting on the device, if the host has enough cores for them."""

@@ -25,13 +25,17 @@ from opgauge.workers.worker import serve
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_RESTART = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from opgauge.workers.launcher import become_worker; become_worker(int(sys.argv[1]))"
+)
 
 
-def main(control_fd: int, log: str) -> NoReturn:
+def main(control_fd: int, log: str, execs: bool) -> NoReturn:
     """Serves the parent on the socket `control_fd`. `log` is the path of the log, or is empty if none is kept.
 
     A byte that carries a socket starts a worker, which talks on that socket. A bare byte kills the worker. However
-    a worker ends, the parent is sent its exit code.
+    a worker ends, the parent is sent its exit code. If `execs`, each worker starts Python anew after the fork.
     """
     drain = SpoolDrain(sys.stdout.fileno(), Path(log) if log else None)
     control = socket.socket(fileno=control_fd)
@@ -52,7 +56,7 @@ def main(control_fd: int, log: str) -> NoReturn:
             if (pid := os.fork()) == 0:
                 for inherited in (control, child_ended, wakeup):
                     inherited.close()
-                _become_worker(channels[0])
+                become_worker(channels[0], execs=execs)
             os.close(channels[0])
             code = _wait_for_worker(pid, control, child_ended, wakeup, drain)
             control.sendall(code.to_bytes(4, signed=True))
@@ -97,9 +101,12 @@ def _kill_descendants() -> None:
                         descendant.kill()
 
 
-def _become_worker(channel_fd: int) -> NoReturn:
+def become_worker(channel_fd: int, *, execs: bool = False) -> NoReturn:
     try:
         os.setpgid(0, 0)
+        if execs:
+            os.set_inheritable(channel_fd, True)
+            os.execv(sys.executable, [sys.executable, "-u", "-P", "-c", _RESTART, str(channel_fd), *map(str, sys.path)])
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         os.set_inheritable(channel_fd, False)

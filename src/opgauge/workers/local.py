@@ -54,7 +54,7 @@ class LocalWorkers:
                 )
                 # All the launchers import torch at once. `open` closes those that the device has no room for.
                 for number in range(workers):
-                    process = WorkerProcess(logs and logs / f"worker-{label}{number}.log")
+                    process = WorkerProcess(logs and logs / f"worker-{label}{number}.log", worker_options.device)
                     self._supervisors.append(Supervisor(process, setup, worker_options.timeout, scratch / str(number)))
         except OpgaugeError:
             _close(self._supervisors)

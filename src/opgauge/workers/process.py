@@ -19,12 +19,17 @@ from opgauge.workers.output import last_output, open_spool
 # Collecting garbage would take a tenth of the time that it spends importing torch.
 _LAUNCH = (
     "import gc, json, sys; gc.disable(); sys.path[:] = json.loads(sys.argv[2]); "
-    "from opgauge.workers.launcher import main; main(int(sys.argv[1]), sys.argv[3])"
+    "from opgauge.workers.launcher import main; main(int(sys.argv[1]), sys.argv[3], bool(sys.argv[4]))"
 )
 # A killed worker can take this long to give back a GPU.
 EXIT_WAIT_S = 30
 # Kernels are often written by language models, and must not see the keys to those models' APIs.
 _IS_A_KEY = re.compile(r"(ANTHROPIC|OPENAI)_\w*(KEY|TOKEN|SECRET|HEADERS)")
+
+
+def survives_fork(device: str | None) -> bool:
+    """Whether a forked process can open the device. On macOS WebGPU is Metal, which aborts in one."""
+    return not (device == "webgpu" and sys.platform == "darwin")
 
 
 class WorkerDied(Exception):
@@ -34,8 +39,8 @@ class WorkerDied(Exception):
 class WorkerProcess:
     """A launcher and the workers that it forks, one at a time. What they print is added to `log`, if there is one."""
 
-    def __init__(self, log: Path | None) -> None:
-        self._log = log
+    def __init__(self, log: Path | None, device: str | None = None) -> None:
+        self._log, self._execs = log, not survives_fork(device)
         if log is not None:
             # A log that cannot be written is an error now, before any job has run.
             log.open("ab").close()
@@ -132,6 +137,7 @@ class WorkerProcess:
                     str(theirs.fileno()),
                     json.dumps(sys.path, default=str),
                     str(self._log or ""),
+                    "exec" if self._execs else "",
                 ],
                 pass_fds=[theirs.fileno()],
                 env={name: value for name, value in os.environ.items() if not _IS_A_KEY.fullmatch(name)},

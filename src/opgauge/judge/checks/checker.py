@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from opgauge.judge.accuracy import tf32
 from opgauge.judge.accuracy.baseline_tolerance import tolerating_error, tolerating_error_elsewhere
+from opgauge.judge.accuracy.builtins import builtin_target
 from opgauge.judge.accuracy.compare import Error, Target, measure_error, same_bits, same_values
 from opgauge.judge.accuracy.tiles import tiled_target
 from opgauge.judge.checks.chains import DitheredRuns
@@ -148,6 +149,10 @@ class Checker:
             loosest, least = self._as_a_chain(actual, target, error, pick(self._baseline))
             if least.is_within_bound:
                 return
+        nearest = builtin_target(actual, target, self._reference.operator, self._baseline.call)
+        if nearest is not None and measure_error(actual, nearest).is_within_bound:
+            self.warnings["builtins"] = f"{target.label} is only as accurate as WGSL's built-in functions need to be"
+            return
         for kind, loosest, warning in self._convolution_targets(actual, target, pick):
             least = measure_error(actual, loosest)
             if least.is_within_bound:

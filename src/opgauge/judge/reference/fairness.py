@@ -18,7 +18,7 @@ from opgauge.ops import find_operator
 from opgauge.ops.operator import Operator
 from opgauge.ops.rule import Accuracy
 from opgauge.records.arguments import Arguments, TensorSpec
-from opgauge.records.errors import Unjudgeable
+from opgauge.records.errors import NotApplicable, Unjudgeable
 from opgauge.runtimes.runtime import Runtime
 
 # Where the baseline itself uses more of the allowance than this, another honest kernel could be past it by chance.
@@ -70,6 +70,7 @@ def fair_reference(op: str, arguments: Arguments, seed: int, runtime: Runtime, *
         else:
             raise Unjudgeable("its answer overflows")
         _require_defined(reference)
+        require_expressible(reference, runtime)
         check_second_opinion(reference)
         if operator.rule.rounds_statistics:
             reference = _with_rounded_statistics(reference)
@@ -83,6 +84,12 @@ def fair_reference(op: str, arguments: Arguments, seed: int, runtime: Runtime, *
             raise
         raise Unjudgeable(f"its inputs cannot be made: {error}") from None
     return _with_free_statistics(reference) if operator.rule.saves_statistics else reference
+
+
+def require_expressible(reference: Reference, runtime: Runtime) -> None:
+    """Raises NotApplicable if the answer holds NaN or infinity, on a device that need not compute those."""
+    if not (runtime.keeps_non_finite or all(target.oracle.isfinite().all() for target in _targets(reference))):
+        raise NotApplicable(f"its answer is not finite, and {runtime.name} promises nothing about NaN and infinity")
 
 
 def _require_searchable(operator: Operator, inputs: Inputs) -> None:

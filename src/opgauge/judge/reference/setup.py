@@ -10,7 +10,7 @@ from opgauge.definitions.operators import DefinedCase
 from opgauge.judge.checks import Checker, Wrong
 from opgauge.judge.inputs.inputs import Inputs
 from opgauge.judge.inputs.values import Variation
-from opgauge.judge.reference.fairness import fair_reference
+from opgauge.judge.reference.fairness import fair_reference, require_expressible
 from opgauge.judge.reference.golden import check_golden_outputs
 from opgauge.judge.reference.reference import Reference, make_reference
 from opgauge.judge.reference.second_opinion import check_second_opinion
@@ -75,10 +75,11 @@ def reference_for(job: Job, runtime: Runtime, defined: DefinedCase | None = None
     ):
         try:
             reference = _finite_reference(job, arguments, variation, runtime, 0)
+            require_expressible(reference, runtime)
             Checker(reference, strict=True).check(reference.baseline)
             check_second_opinion(reference)
             return reference, str(arguments)
-        except (TooLarge, torch.OutOfMemoryError):
+        except (TooLarge, NotApplicable, torch.OutOfMemoryError):
             raise
         except (Unjudgeable, Wrong, RuntimeError, ValueError, IndexError) as error:
             if isinstance(error.__cause__, torch.OutOfMemoryError):

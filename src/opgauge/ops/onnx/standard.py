@@ -1,7 +1,8 @@
 """This module chooses the oracle and the baseline for an ONNX operator.
 
 The baseline is PyTorch's equivalent if there is one, and otherwise ONNX Runtime on a CPU. With neither, the oracle
-stands in, and is not timed.
+stands in, and is not timed. WebGPU has the CPU's baseline, untimed, so that a case which is unfair there is unfair
+here too.
 """
 
 from dataclasses import replace
@@ -47,10 +48,11 @@ def standard_operator(name: str, arguments: Arguments, device: str) -> Operator:
         defines_aliasing=False,
         spare_outputs=max(len(node.schema.outputs) - node.output_count, 0),
     )
-    if equivalent and device in TORCH_DEVICES:
-        return replace(without_stock, baseline=equivalent, is_stock=True)
-    if device == "cpu":
-        stock = replace(without_stock, baseline=onnxruntime, is_stock=True, is_pytorch=False, second_opinion=None)
+    is_stock = device in TORCH_DEVICES
+    if equivalent:
+        return replace(without_stock, baseline=equivalent, is_stock=is_stock)
+    if device != "cuda":
+        stock = replace(without_stock, baseline=onnxruntime, is_stock=is_stock, is_pytorch=False, second_opinion=None)
         return replace(stock, fallback=without_stock)
     return without_stock
 

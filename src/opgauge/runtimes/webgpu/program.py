@@ -37,6 +37,10 @@ class Program:
             except ShaderError as error:
                 raise ShaderError(f"{dispatch.label}: {error}") if dispatch.label else error from None
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._steps
+
     def __call__(self) -> object:
         encoder = self._adapter.device.create_command_encoder()
         self.encode(encoder)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -11,29 +12,18 @@ import wgpu
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map, tree_map_only
 
-from opgauge import wgsl
 from opgauge.host.limits import HostLimits
 from opgauge.records.errors import Unjudgeable
 from opgauge.records.job import Environment
 from opgauge.runtimes.runtime import POISON_BYTES, Runtime, Stopwatch, Work, software_details
-from opgauge.runtimes.webgpu.adapter import Adapter
+from opgauge.runtimes.webgpu import loop_limit
+from opgauge.runtimes.webgpu.adapter import Adapter, ShaderError
 from opgauge.runtimes.webgpu.ceilings import MOST_WORKGROUPS, WORKGROUP_FLOPS, plan_arithmetic, plan_stream
 from opgauge.runtimes.webgpu.describe import describe
 from opgauge.runtimes.webgpu.program import Program, largest_buffer
 from opgauge.runtimes.webgpu.timing import Timestamps, plan_spin
 from opgauge.wgsl._device import Device
 from opgauge.wgsl._plan import Buffer, Plan
-
-_LONG_LOOP = """
-@group(0) @binding(0) var<storage, read_write> count: u32;
-@compute @workgroup_size(1)
-fn main() {
-    var n = 0u;
-    // The condition is one that no compiler can see through.
-    for (var x = count; x != 0u && n < 70000u; x = x * 1664525u + 1013904223u) { n++; }
-    count = n;
-}
-"""
 
 
 class WebGpu(Runtime):
@@ -47,6 +37,8 @@ class WebGpu(Runtime):
         self._adapter = Adapter()
         self._host = HostLimits()
         self._poisons = itertools.cycle(POISON_BYTES)
+        # The plan of the last call that had inputs, which the judge's own shaders do not.
+        self._last_plan: Plan | None = None
 
     def environment(self) -> Environment:
         info = self._adapter.info
@@ -90,6 +82,7 @@ class WebGpu(Runtime):
             buffers, options = tree_map_only(torch.Tensor, upload, (positional, keyword))
         with plan.recording():
             returned = kernel(*buffers, **options)
+        self._last_plan = plan if inputs else self._last_plan
 
         def collect(program: Program) -> object:
             def output(value: object) -> torch.Tensor | None:
@@ -122,17 +115,16 @@ class WebGpu(Runtime):
         work = self.stage(lambda: plan_arithmetic(workgroups, half=dtype is torch.float16), [], {})
         return work, workgroups * WORKGROUP_FLOPS
 
-    @cached_property
-    def known_fault(self) -> str | None:  # type: ignore[override]
-        def count_to_70000() -> Buffer:
-            count = wgsl.constant((1).to_bytes(4, "little"))
-            wgsl.dispatch(_LONG_LOOP, {"count": count}, workgroups=1)
-            return count
+    def known_fault(self) -> str | None:
+        # A shader that cannot take the counter's binding gets no note.
+        with suppress(ShaderError, Unjudgeable):
+            if self._last_plan and self._cuts_loops_short and loop_limit.has_long_loops(self._adapter, self._last_plan):
+                return loop_limit.NOTE
+        return None
 
-        counted: Any = self.stage(count_to_70000, [], {})()
-        if int(counted.view(torch.int32)) == 70000:
-            return None
-        return "note that this driver ends a shader's loops after 65,535 iterations in all, which newer Mesa does not"
+    @cached_property
+    def _cuts_loops_short(self) -> bool:
+        return loop_limit.cuts_loops_short(self._adapter)
 
 
 def _bytes_of(tensor: torch.Tensor) -> bytes:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import wgpu
 
 from opgauge import wgsl
+from opgauge.records.errors import Unjudgeable
 from opgauge.runtimes.runtime import Reading, Stopwatch, Work
 from opgauge.runtimes.webgpu.adapter import Adapter
 from opgauge.runtimes.webgpu.program import Program
@@ -14,6 +15,8 @@ from opgauge.runtimes.webgpu.program import Program
 WAKING_S = 0.8
 # The GPU is at its working clock if the spin takes at most this many times its best time.
 AWAKE_WITHIN = 1.1
+# A driver may leave a timestamp at zero or out of order, now and then or always.
+MOST_TRIES = 3
 
 _SPIN = """
 @group(0) @binding(0) var<storage, read_write> sink: array<u32>;
@@ -39,7 +42,7 @@ class Timestamps(Stopwatch):
     """
 
     def __init__(self, adapter: Adapter, spin: Program | None) -> None:
-        self._device, self._tick_s = adapter.device, adapter.tick_s
+        self._device, self._tick_s, self._name = adapter.device, adapter.tick_s, adapter.info["device"]
         self._queries = self._device.create_query_set(type="timestamp", count=2)
         usage = wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
         self._ticks = self._device.create_buffer(size=16, usage=usage)
@@ -64,6 +67,18 @@ class Timestamps(Stopwatch):
         self._awake_spin_s = min(self._awake_spin_s, spin_s)
 
     def _measure(self, program: Program) -> float:
+        for _ in range(MOST_TRIES):
+            start, end = self._read_ticks(program)
+            if 0 < start <= end:
+                return max(end - start, 1) * self._tick_s
+            if program.is_empty:
+                # A driver need not stamp a pass that has no work.
+                return self._tick_s
+        raise Unjudgeable(
+            f"{self._name} gave the timestamps {start} and {end}, which are no measurement; --no-timing needs none"
+        )
+
+    def _read_ticks(self, program: Program) -> tuple[int, int]:
         encoder = self._device.create_command_encoder()
         # An untimed run comes first in the same submission, so every side starts from the same warm state.
         program.encode(encoder)
@@ -72,4 +87,4 @@ class Timestamps(Stopwatch):
         encoder.resolve_query_set(self._queries, 0, 2, self._ticks, 0)
         self._device.queue.submit([encoder.finish()])
         start, end = self._device.queue.read_buffer(self._ticks).cast("Q")
-        return float(max(end - start, 1) * self._tick_s)
+        return start, end
