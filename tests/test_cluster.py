@@ -125,17 +125,23 @@ def test_an_address_where_nothing_listens_is_refused_at_once(tmp_path):
 
 def test_a_warm_judge_uses_the_connection_that_its_program_has(tmp_path):
     script = """
-import sys, opgauge, ray
+import sys, time, opgauge, ray
 ray.init(sys.argv[1])
-with opgauge.Judge(ray="auto", device="cpu", workers=2) as judge:
+with opgauge.Judge(ray="auto", device="cpu", workers=2, timeout=999) as judge:
     cases = opgauge.load_cases(sys.argv[2])
     bodies = ("x.clamp_min(0)", "x - 1", "__import__('os').abort()", "x.clamp_min(0)")
     submissions = [judge.submit(f"def relu_kernel_impl(x): return {body}", cases, edge=False) for body in bodies]
     print(*(each.results()[-1].status for each in submissions))
+    source = "def relu_kernel_impl(x): return x.clamp_min(0) if len(x) == 1 else __import__('time').sleep(999)"
+    hung = judge.submit(source, cases, edge=False, timing=False)
+    next(iter(hung))
+    time.sleep(0.2)
+    hung.cancel()
+    print(hung.results()[-1].message)
 print(ray.is_initialized())
 """
     with node("head") as (_, address):
         command = [sys.executable, "-c", script, address, relu_trace(tmp_path, 2)]
         env = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=200)
-    assert done.stdout.split()[-5:] == ["passed", "wrong", "crashed", "passed", "True"], done.stderr
+    assert done.stdout.split()[-6:] == ["passed", "wrong", "crashed", "passed", "cancelled", "True"], done.stderr

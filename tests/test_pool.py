@@ -57,6 +57,9 @@ class FlakyDevice:
         passed = Outcome(status="passed")
         return [JobOutcome(job, passed, job.case.args, step) for job, step in zip(ended, steps, strict=True)]
 
+    def cancel(self, slot, ticket):
+        pass
+
     def stop_worker(self, slot, renew):
         if self.is_lost:
             raise DeviceLost("gone")
@@ -91,6 +94,27 @@ def test_every_job_ends_exactly_once(slots, loss_rate, stays_warm, seed):
     assert sum(device.tries["killer"] for device in devices) <= 3 * len(CASES)
     if not loss_rate:
         assert {each.outcome.status for each in found if each.job.kernel.name != "killer"} == {"passed"}
+
+
+@settings(max_examples=30)
+@given(st.sampled_from([0, 0.3]), st.integers())
+def test_a_cancelled_kernels_jobs_each_end_once_and_are_not_tried_again(loss_rate, seed):
+    device, jobs = FlakyDevice("only", 3, loss_rate, seed=seed), jobs_of("cancelled", "spared")
+    pool = Pool([device])
+    pool.open()
+    pool.add(jobs)
+    judge = device.judge
+
+    def cancelling(slot, job):
+        if job.kernel.name == "cancelled":
+            pool.cancel(job.kernel)
+        return judge(slot, job)
+
+    device.judge = cancelling
+    found = [judged for judged, _ in pool.outcomes()]
+    assert Counter(each.job for each in found) == Counter(jobs)
+    assert all((each.outcome.message == "cancelled") == (each.job.kernel.name == "cancelled") for each in found)
+    assert device.tries["cancelled"] <= 3
 
 
 def test_with_no_device_left_it_says_so():

@@ -85,6 +85,22 @@ def test_fail_fast_spares_the_other_cases(judge):
     assert statuses(judge.submit(relu("os.abort()"), CASES, fail_fast=True, **QUICK)) == ["crashed", *["skipped"] * 2]
 
 
+def test_cancelling_ends_running_and_queued_candidates_and_no_other(judge, tmp_path):
+    hang = "if len(x) == 30: open(f'{}/{{os.getpid()}}', 'w'); time.sleep(999)\n" + RIGHT
+    running = [judge.submit(relu(hang.format(tmp_path)), CASES, timing=timing, edge=False) for timing in (False, True)]
+    wait_until(lambda: len(list(tmp_path.iterdir())) == 2)
+    queued, spared = (judge.submit(relu(RIGHT), CASES, **QUICK) for _ in range(2))
+    for each in (queued, *running):
+        each.cancel()
+    assert [result.message for result in queued.results()] == ["cancelled"] * 3
+    assert statuses(running[0]) == ["passed", "passed", "skipped"] and not running[0].passed()
+    assert running[1].results()[-1].message == "cancelled"
+    assert not any(psutil.pid_exists(int(file.name)) for file in tmp_path.iterdir())
+    assert spared.passed()
+    spared.cancel()
+    assert spared.passed()
+
+
 def test_threads_get_their_own_results(judge):
     found = {}
 

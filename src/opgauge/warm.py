@@ -4,7 +4,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
@@ -41,6 +41,8 @@ class Submission:
         self._arrived: list[list[Result]] = []
         self._error: BaseException | None = None
         self._changed = threading.Condition()
+        self._is_cancelled = False
+        self._callbacks: list[Callable[[], object]] = []
 
     def __iter__(self) -> Iterator[Result]:
         for position in range(len(self._jobs)):
@@ -59,11 +61,20 @@ class Submission:
 
     def passed(self) -> bool:
         """Whether it passed a recorded case, and was nowhere at fault or delegated. It may decline edge cases."""
-        return policy.SUBMISSION.decide(self.results()) is policy.Decision.PASSED
+        return policy.SUBMISSION.decide(self.results()) is policy.Decision.PASSED and not self._is_cancelled
 
     def feedback(self, max_characters: int = USUAL_CHARACTERS) -> str:
         """What went wrong, or how fast it is, for a prompt."""
         return feedback_text(self.results(), max_characters)
+
+    def cancel(self) -> None:
+        """Kills the candidate and skips its unfinished jobs, so that it has not passed. This does not wait."""
+        with self._changed:
+            if self._has_ended or self._is_cancelled:
+                return
+            self._is_cancelled = True
+        assert self._judge is not None
+        self._judge._dispatcher.cancel(self)
 
     def __repr__(self) -> str:
         """A notebook shows this, and so does a failed `assert`."""
@@ -74,18 +85,33 @@ class Submission:
             self.feedback() if is_done else f"<Submission: {len(self._arrived)} of {len(self._jobs)} jobs have ended>"
         )
 
+    @property
+    def _has_ended(self) -> bool:
+        return len(self._arrived) == len(self._jobs) or self._error is not None
+
+    def _when_ended(self, callback: Callable[[], object]) -> None:
+        """Has this called once `results` would not wait. It may run in the dispatcher's thread, so it must be quick."""
+        with self._changed:
+            self._callbacks.append(callback)
+            self._announce()
+
+    def _announce(self) -> None:
+        self._changed.notify_all()
+        while self._has_ended and self._callbacks:
+            self._callbacks.pop()()
+
     def _add(self, job: Job, result: Result) -> bool:
         """Whether that was its last."""
         with self._changed:
             self._finished[job] = result.rows()
             self._arrived.append(self._finished[job])
-            self._changed.notify_all()
+            self._announce()
         return len(self._arrived) == len(self._jobs)
 
     def _abandon(self, error: BaseException) -> None:
         with self._changed:
             self._error = error
-            self._changed.notify_all()
+            self._announce()
 
 
 class Judge:
@@ -193,6 +219,10 @@ class _Dispatcher:
                 raise self._ending
             self._open[ticket] = submission
         self._pool.add(submission._jobs)
+
+    def cancel(self, submission: Submission) -> None:
+        for kernel in {job.kernel for job in submission._jobs}:
+            self._pool.cancel(kernel)
 
     def stop(self) -> None:
         self._pool.stop()

@@ -131,6 +131,9 @@ class _RemoteWorkers:
     def finish(self, slot: int) -> list[JobOutcome]:
         return list(self._call("finish", slot))
 
+    def cancel(self, slot: int, ticket: int) -> None:
+        self._call("cancel", slot, ticket)
+
     def stop_worker(self, slot: int, renew: bool) -> None:
         self._call("stop_worker", slot, renew)
 

@@ -48,6 +48,12 @@ class DeviceWorkers(Protocol):
     def finish(self, slot: int) -> list[JobOutcome]:
         """Ends every job that the slot still holds, and returns them."""
 
+    def cancel(self, slot: int, ticket: int) -> None:
+        """Makes the slot's call, or else its next, kill the worker and end its jobs, if their kernel has this ticket.
+
+        Unlike the other methods, it may be called while the slot is busy. It does not wait.
+        """
+
     def stop_worker(self, slot: int, renew: bool) -> None:
         """Stops the slot's worker. With `renew`, it leaves a fresh one ready."""
 

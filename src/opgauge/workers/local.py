@@ -81,6 +81,9 @@ class LocalWorkers:
         with _errors_named(None):
             return self._supervisors[slot].finish()
 
+    def cancel(self, slot: int, ticket: int) -> None:
+        self._supervisors[slot].cancel(ticket)
+
     def stop_worker(self, slot: int, renew: bool) -> None:
         with _errors_named(None):
             self._supervisors[slot].stop_worker(renew=renew)

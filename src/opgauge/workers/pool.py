@@ -16,6 +16,7 @@ from opgauge.records.kernel import Kernel
 from opgauge.records.result import Outcome
 from opgauge.workers import retry
 from opgauge.workers.backlog import Backlog
+from opgauge.workers.cancellation import CANCELLED
 from opgauge.workers.device_workers import DeviceLost, DeviceWorkers, JobOutcome
 from opgauge.workers.retry import Step, WorkerState
 
@@ -54,14 +55,16 @@ class _Slot:
     last_job: Job | None = None
     # The jobs that it was given and has not ended.
     open_jobs: set[Job] = field(default_factory=set)
+    # Those of them that have been cancelled, and so are never tried again.
+    cancelled_jobs: set[Job] = field(default_factory=set)
 
 
 class Pool:
     """A queue of jobs in front of the workers of one or more devices. It retries the jobs of a device that is lost.
 
-    One thread iterates over `outcomes`, and any thread may call `add`, `drop` and `stop`. The pool's own threads end
-    when the caller closes the devices. With `stays_warm`, the pool waits for more jobs when it has none, and keeps
-    a fresh worker ready in each idle slot.
+    One thread iterates over `outcomes`, and any thread may call `add`, `drop`, `cancel` and `stop`. The pool's own
+    threads end when the caller closes the devices. With `stays_warm`, the pool waits for more jobs when it has none,
+    and keeps a fresh worker ready in each idle slot.
     """
 
     def __init__(self, devices: list[DeviceWorkers], *, stays_warm: bool = False) -> None:
@@ -104,6 +107,10 @@ class Pool:
     def drop(self, kernel: Kernel, outcome: Outcome) -> None:
         """Ends with this outcome all of the kernel's jobs that have not started."""
         self._events.put(partial(self._drop, kernel, outcome))
+
+    def cancel(self, kernel: Kernel) -> None:
+        """Ends all of the kernel's jobs, and kills the workers that have any. The kernel needs a ticket of its own."""
+        self._events.put(partial(self._cancel, kernel))
 
     def stop(self) -> None:
         """Makes `outcomes` return, even if jobs are left."""
@@ -184,7 +191,9 @@ class Pool:
         slot.state = _SlotState.IDLE
         for each in ended:
             slot.open_jobs.remove(each.job)
-            if each.next_step is Step.RETRY_ON_EMPTY_DEVICE:
+            if each.job in slot.cancelled_jobs:
+                yield self._end_cancelled(slot, each.job)
+            elif each.next_step is Step.RETRY_ON_EMPTY_DEVICE:
                 self._to_run_alone.append(each.job)
             else:
                 self._losses.pop(each.job, None)
@@ -201,6 +210,9 @@ class Pool:
             if slot.last_job is not None:
                 self._backlog.leave(slot.last_job.kernel)
             for job in slot.open_jobs:
+                if job in slot.cancelled_jobs:
+                    yield self._end_cancelled(slot, job)
+                    continue
                 self._losses[job] += 1
                 match retry.after_device_loss(self._losses[job], was_alone=slot.state is _SlotState.BUSY_ALONE):
                     case Step.RETRY_ANYWHERE:
@@ -230,6 +242,19 @@ class Pool:
         except (OpgaugeError, DeviceLost) as error:
             log.warning("%s is no longer used: %s", device.name, error)
         return []
+
+    def _cancel(self, kernel: Kernel) -> list[FinalOutcome]:
+        for slot in self._slots:
+            if jobs := {job for job in slot.open_jobs if job.kernel == kernel} - slot.cancelled_jobs:
+                slot.cancelled_jobs |= jobs
+                # If the device has been lost, the slot's own call finds that out.
+                self._threads.submit(slot.device.cancel, slot.number, kernel.ticket)
+        return self._drop(kernel, CANCELLED)
+
+    def _end_cancelled(self, slot: _Slot, job: Job) -> FinalOutcome:
+        slot.cancelled_jobs.remove(job)
+        self._losses.pop(job, None)
+        return JobOutcome(job, CANCELLED, job.case.args), slot.environment
 
     def _drop(self, kernel: Kernel, outcome: Outcome) -> list[FinalOutcome]:
         jobs = [*self._backlog.drop(kernel), *(job for job in self._to_run_alone if job.kernel == kernel)]

@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from opgauge.workers import protocol
+from opgauge.workers.cancellation import Cancellation, Cancelled
 from opgauge.workers.output import last_output, open_spool
 
 # The launcher gets the parent's import path, as with multiprocessing, but does not run its main module again.
@@ -75,10 +76,13 @@ class WorkerProcess:
         with suppress(ConnectionError):
             self._channel.send_bytes(protocol.encode(message))
 
-    def receive(self, limit_s: float | None) -> protocol.Report:
-        """Waits up to `limit_s` for the worker's next report. Raises TimeoutError or WorkerDied if none comes."""
+    def receive(self, limit_s: float | None, cancellation: Cancellation | None = None) -> protocol.Report:
+        """Waits up to `limit_s` for the worker's next report, or raises TimeoutError, WorkerDied or Cancelled."""
         assert self._channel is not None
-        ready = wait([self._channel, self._control], limit_s)
+        alarms = [cancellation.fileno()] if cancellation else []
+        ready = wait([self._channel, self._control, *alarms], limit_s)
+        if any(alarm in ready for alarm in alarms):
+            raise Cancelled
         if not ready:
             raise TimeoutError
         if self._channel not in ready:

@@ -4,6 +4,7 @@ import shutil
 import signal
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from opgauge.records.job import LOADING, MOST_CRASHES, Cause, Job, Phase
 from opgauge.records.kernel import Kernel, Kind
 from opgauge.records.result import Outcome
 from opgauge.workers import retry
+from opgauge.workers.cancellation import CANCELLED, Cancellation, Cancelled
 from opgauge.workers.device_workers import JobOutcome
 from opgauge.workers.lock import DeviceLock, LockMode
 from opgauge.workers.process import WorkerDied, WorkerProcess
@@ -85,6 +87,9 @@ class Supervisor:
         # The skips that have yet to reproduce without their kernel, and the jobs, less their kernel, whose skips did.
         self._doubtful_skips: list[JobOutcome] = []
         self._confirmed_skips: set[Job] = set()
+        # The jobs that it has been given and has not returned.
+        self._open: set[Job] = set()
+        self._cancellation = Cancellation()
 
     def ready(self) -> Ready:
         """What a worker found out about the device. This starts one if none has run yet."""
@@ -95,16 +100,39 @@ class Supervisor:
         self._setup = structs.replace(self._setup, workers=workers, is_exact=True)
 
     def judge(self, job: Job) -> list[JobOutcome]:
+        return self._unless_cancelled(lambda: self._judge_or_defer(job), job)
+
+    def judge_alone(self, job: Job) -> list[JobOutcome]:
+        return self._unless_cancelled(
+            lambda: self._judge(job, may_defer=False, is_alone=True) + self._confirm_skips(is_alone=True), job
+        )
+
+    def finish(self) -> list[JobOutcome]:
+        return self._unless_cancelled(lambda: self._end_deferred() + self._confirm_skips(is_alone=False))
+
+    def cancel(self, ticket: int) -> None:
+        self._cancellation.request(ticket)
+
+    def _unless_cancelled(self, work: Callable[[], list[JobOutcome]], new: Job | None = None) -> list[JobOutcome]:
+        """Does the work. If its kernel is cancelled meanwhile, this kills the worker and ends all the open jobs."""
+        if new is not None:
+            self._open.add(new)
+            self._cancellation.follow(new.kernel.ticket)
+        try:
+            ended = work()
+        except Cancelled:
+            self._stop()
+            self._to_repeat.clear()
+            self._doubtful_skips.clear()
+            ended = [JobOutcome(job, CANCELLED, job.case.args) for job in self._open]
+        self._open -= {each.job for each in ended}
+        return ended
+
+    def _judge_or_defer(self, job: Job) -> list[JobOutcome]:
         if self._kernel not in (None, job.kernel):
             self.stop_worker()
         ended = self._judge(job, may_defer=True)
         return ended + (self._end_deferred() if self._is_timing_due or self._to_repeat else [])
-
-    def judge_alone(self, job: Job) -> list[JobOutcome]:
-        return self._judge(job, may_defer=False, is_alone=True) + self._confirm_skips(is_alone=True)
-
-    def finish(self) -> list[JobOutcome]:
-        return self._end_deferred() + self._confirm_skips(is_alone=False)
 
     def _end_deferred(self) -> list[JobOutcome]:
         ended = []
@@ -126,6 +154,7 @@ class Supervisor:
 
     def close(self) -> None:
         self._process.close()
+        self._cancellation.close()
 
     @property
     def _worker_state(self) -> WorkerState:
@@ -266,7 +295,7 @@ class Supervisor:
         phase, started = Phase.WAITING, time.monotonic()
         limit: float | None = OWN_WORK_LIMIT_S
         try:
-            while isinstance(report := self._process.receive(limit), PhaseStarted | EdgeArguments):
+            while isinstance(report := self._process.receive(limit, self._cancellation), PhaseStarted | EdgeArguments):
                 if isinstance(report, EdgeArguments):
                     self._args = report.args
                     continue
