@@ -18,6 +18,7 @@ from opgauge.cases.merging.rows import CaseCollector, Row
 from opgauge.judge.candidate.in_process import InProcessCandidate
 from opgauge.judge.progress import Progress
 from opgauge.judge.trial import Trial
+from opgauge.kernels.directory import LIBRARY
 from opgauge.kernels.snapshot import kernel_from_source
 from opgauge.records.job import Job, Settings
 from opgauge.records.kernel import Kernel
@@ -25,6 +26,7 @@ from opgauge.runs.jobs import Scope, plan_jobs
 from opgauge.runtimes import open_runtime
 
 DATA = Path(__file__).parent / "data"
+SCAN_PACKAGE = LIBRARY / "ai__onnx__Scan" / "ai__onnx__Scan_implementation_wgsl"
 COMMAND = [sys.executable, "-m", "opgauge"]
 
 runtime = cache(open_runtime)

@@ -63,7 +63,7 @@ def test_pytorch_references_on_the_small_starter_cases(tmp_path):
 
 
 def test_triton_kernels_and_pytorch_references_on_awkward_layouts_in_the_interpreter(tmp_path):
-    copy = shutil.copytree(LIBRARY, tmp_path / "k", ignore=shutil.ignore_patterns("*_wgsl.py"))
+    copy = shutil.copytree(LIBRARY, tmp_path / "k", ignore=shutil.ignore_patterns("*_wgsl*"))
     # The interpreter is too slow for the search, which the GPU's test runs.
     options = ("--kernels", copy, "--device", "cpu", "--search", 0)
     kernels = passes(tmp_path, DATA / "layouts.txt", *options, env=INTERPRETER)

@@ -1,4 +1,7 @@
-"""The commands `new` and `generate` start a kernel. Each imports torch when it runs, for the operators' schemas."""
+"""The commands `new` and `generate` start a kernel, and `digest` makes a WebGPU package ready to publish.
+
+The first two import torch when they run, for the operators' schemas.
+"""
 
 import sys
 from pathlib import Path
@@ -6,6 +9,7 @@ from pathlib import Path
 import click
 
 from opgauge.cases import Filters
+from opgauge.cases.packages import package_folders
 from opgauge.cli.ending import EXIT_FAILED
 from opgauge.cli.options import own_kernels_option, search_option, with_worker_options
 from opgauge.cli.streams import tell
@@ -14,6 +18,7 @@ from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.text import shell_command
 from opgauge.report.text import escape_controls, filled_table, ratio
+from opgauge.scaffold.digests import write_metadata
 from opgauge.scaffold.languages import LANGUAGES
 from opgauge.scaffold.targets import cases_by_operator
 from opgauge.workers.options import WorkerOptions
@@ -58,6 +63,17 @@ def new_command(targets: tuple[str, ...], language: str, out: Path) -> None:
         tell(f"judge it with: {shell_command(['opgauge', 'run', *sources, '--kernels', str(out), *device])}")
     else:
         tell("no case of it is bundled; `opgauge trace` records some")
+
+
+@click.command("digest")
+@click.argument("packages", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path), metavar="PACKAGE...")
+def digest_command(packages: tuple[Path, ...]) -> None:
+    """Write a WebGPU package's metadata.json, with the digests that Hugging Face's loader checks."""
+    for path in packages:
+        if not (folders := package_folders(path)):
+            raise OpgaugeError(f"{path}: no WebGPU package; expected build/webgpu/manifest.json")
+        for folder in folders:
+            click.echo(escape_controls(str(write_metadata(folder))))
 
 
 @click.command("generate")

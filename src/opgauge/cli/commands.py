@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from opgauge.cli.authoring import generate_command, new_command
+from opgauge.cli.authoring import digest_command, generate_command, new_command
 from opgauge.cli.backendbench import backendbench_command
 from opgauge.cli.cases import cases_command
 from opgauge.cli.ending import EXIT_FAILED
@@ -27,7 +27,7 @@ from opgauge.workers.options import WorkerOptions
 @click.group(
     commands=[
         *(cases_command, trace_command, new_command, generate_command, backendbench_command, kernelbench_command),
-        *(results_command, scores_command, compare_command, sql_command, report_command),
+        *(digest_command, results_command, scores_command, compare_command, sql_command, report_command),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )

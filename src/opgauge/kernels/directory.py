@@ -8,9 +8,11 @@ from pathlib import Path
 
 from msgspec import structs
 
+from opgauge.cases.packages import package_folders
 from opgauge.kernels.layout import folder_names, kernel_files
 from opgauge.kernels.peers import PEERS
 from opgauge.kernels.snapshot import read_kernel
+from opgauge.kernels.webgpu.finding import Packages
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.kernel import Kernel
 
@@ -23,7 +25,10 @@ FOLDERS_NAMED = 5
 
 
 class KernelDirectory:
-    """The library, a kernel directory, one operator's folder, or one file. A kernel is read when it is first needed."""
+    """The library, a kernel directory, one operator's folder, or one file. A kernel is read when it is first needed.
+
+    The WebGPU packages in a directory are among its kernels.
+    """
 
     def __init__(self, choice: str | os.PathLike[str]) -> None:
         self.name, self._is_library = os.fspath(choice), choice == "library"
@@ -39,6 +44,7 @@ class KernelDirectory:
                 raise OpgaugeError(f"{choice}: no such kernel directory, and not one of library, {', '.join(PEERS)}")
             for file in kernel_files(path):
                 self._files.setdefault(file.parent.name, []).append(file)
+            self._packages = Packages(self.name, package_folders(path))
         except OSError as error:
             raise OpgaugeError(f"{error.filename}: {error.strerror}") from None
         if not self._files:
@@ -49,10 +55,13 @@ class KernelDirectory:
         ops = [op for op in ops if op not in defined] if self._is_library else ops
         if self._is_older_layout(ops):
             log.warning("no folder of %s names an overload, so each stands for all overloads", self.name)
-        return {
+        found = {
             op: [self._kernel(file) for name in names for file in self._files[name]]
             for op, names in self._folders(ops).items()
         }
+        for op, packages in self._packages.assign(ops).items():
+            found.setdefault(op, []).extend(packages)
+        return found
 
     def unused_folders(self, ops: Collection[str]) -> str | None:
         """Names the folders that stand for none of these operators, the likely misspellings first."""

@@ -9,6 +9,7 @@ from msgspec import structs
 
 from opgauge.cases.packages import package_root
 from opgauge.kernels.directory import KernelDirectory
+from opgauge.kernels.layout import kernel_files
 from opgauge.kernels.peers import Peer, find_peer
 from opgauge.kernels.solutions import Solutions
 from opgauge.kernels.webgpu.finding import Packages
@@ -85,7 +86,9 @@ def _member(choice: Choice) -> Peer | Packages | Solutions | KernelDirectory:
     if peer := find_peer(choice):
         return peer
     found = None if choice == "library" else Packages.at(choice) or Solutions.at(choice)
-    return found or KernelDirectory(choice)
+    # A kernel directory may have packages among its kernels.
+    is_mixed = isinstance(found, Packages) and kernel_files(Path(choice))
+    return KernelDirectory(choice) if found is None or is_mixed else found
 
 
 def _told_apart(kernels: Collection[Kernel]) -> list[Kernel]:

@@ -63,7 +63,7 @@ class Packages:
 
     def _kernel(self, folder: Path) -> Kernel:
         try:
-            snapshot = Snapshot(origin=str(folder), entry=MANIFEST, files=tuple(sorted(_files(folder))))
+            snapshot = read_package(folder)
             check_metadata(folder, dict(snapshot.files))
         except OSError as error:
             raise OpgaugeError(f"{error.filename}: {error.strerror}") from None
@@ -77,6 +77,11 @@ class Packages:
             selector=self.name if is_on_hub else str(root),
         )
         return pinned(kernel, *parse_pins(self._pins, package_of(snapshot).manifest))
+
+
+def read_package(folder: Path) -> Snapshot:
+    """The snapshot of the package whose manifest is in this folder."""
+    return Snapshot(origin=str(folder), entry=MANIFEST, files=tuple(sorted(_files(folder))))
 
 
 def _files(folder: Path) -> Iterator[tuple[str, bytes]]:

@@ -27,6 +27,7 @@ class Package:
         self._folder, self._files = Path(snapshot.origin), dict(snapshot.files)
         # Each shader's template, with its includes in place.
         self.templates: dict[str, str] = {}
+        self._includes: dict[str, set[str]] = {}
         try:
             self.manifest = read_manifest(parse_json(self._text(MANIFEST), self._folder / MANIFEST))
             self._read_passes()
@@ -34,6 +35,10 @@ class Package:
             raise OpgaugeError(f"{self._folder / MANIFEST}: {error}") from None
         except RecursionError:
             raise OpgaugeError(f"{self._folder / MANIFEST}: it is nested too deeply, or its includes are") from None
+
+    def files_of(self, shader: str) -> set[str]:
+        """A shader's template, and all that it includes."""
+        return {shader, *self._includes.get(posixpath.normpath(shader), ())}
 
     def _read_passes(self) -> None:
         for variant in self.manifest.variants:
@@ -55,7 +60,9 @@ class Package:
         def paste(found: re.Match[str]) -> str:
             nonlocal size
             start = posixpath.dirname(name) if found[2].startswith(".") else ""
-            pasted = self._template(posixpath.normpath(posixpath.join(start, found[2])), (*including, name))
+            included = posixpath.normpath(posixpath.join(start, found[2]))
+            pasted = self._template(included, (*including, name))
+            self._includes.setdefault(name, set()).update(self.files_of(included))
             if (size := size + len(pasted)) > MAX_INCLUDED_CHARACTERS:
                 raise ValueError(f"with its includes, {name} is past {MAX_INCLUDED_CHARACTERS:,} characters")
             return pasted if found[1] is not None and found[3] else f"{found[1] or ''}{pasted}{found[3] or ''}"
