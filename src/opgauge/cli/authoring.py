@@ -4,9 +4,11 @@ The first two import torch when they run, for the operators' schemas.
 """
 
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
 from opgauge.cases import Filters
 from opgauge.cases.packages import package_folders
@@ -15,7 +17,7 @@ from opgauge.cli.options import own_kernels_option, search_option, with_worker_o
 from opgauge.cli.streams import tell
 from opgauge.generate.llm import PROVIDERS, Budget, LLMClient
 from opgauge.records.case import Case
-from opgauge.records.errors import OpgaugeError
+from opgauge.records.errors import OpgaugeError, missing_extra
 from opgauge.records.text import shell_command
 from opgauge.report.text import escape_controls, filled_table, ratio
 from opgauge.scaffold.digests import write_metadata
@@ -32,13 +34,20 @@ _language_option = click.option(
 @click.command("new")
 @_targets_argument
 @_language_option
+@click.option("--package", is_flag=True, help="Start a WebGPU package in Hugging Face's format, for an ONNX operator.")
 @click.option("--out", type=click.Path(path_type=Path), default="kernels", metavar="DIR", help="The kernel directory.")
-def new_command(targets: tuple[str, ...], language: str, out: Path) -> None:
+def new_command(targets: tuple[str, ...], language: str, package: bool, out: Path) -> None:
     """Start a kernel: its signature, its most-used cases and a skeleton.
 
-    Name operators, such as `silu` or `add.Tensor`; or a SOURCE, for all of its operators; or both, for those
-    operators with its cases.
+    Name operators, such as `silu`, `add.Tensor` or `MatMul`; or a SOURCE, for all of its operators; or both, for
+    those operators with its cases.
     """
+    if package:
+        is_chosen = click.get_current_context().get_parameter_source("language") is not ParameterSource.DEFAULT
+        if is_chosen and language != "wgsl":
+            raise click.UsageError(f"a --package is written in wgsl, not in {language}")
+        _start_packages(targets, out)
+        return
     found = cases_by_operator(targets)
     from opgauge.scaffold.signature import signature_of
     from opgauge.scaffold.skeleton import CASES_FILE, write_folder
@@ -63,6 +72,26 @@ def new_command(targets: tuple[str, ...], language: str, out: Path) -> None:
         tell(f"judge it with: {shell_command(['opgauge', 'run', *sources, '--kernels', str(out), *device])}")
     else:
         tell("no case of it is bundled; `opgauge trace` records some")
+
+
+def _start_packages(targets: tuple[str, ...], out: Path) -> None:
+    if find_spec("onnx") is None:
+        raise OpgaugeError(missing_extra("--package", "webgpu"))
+    if not (found := cases_by_operator(targets, only_onnx=True)):
+        raise OpgaugeError(f"{', '.join(targets)}: no case of an ONNX operator, and only those can have a package")
+    from opgauge.scaffold.package import write_package
+
+    folders, errors = [], []
+    for op, cases in found.items():
+        try:
+            folders.append(write_package(out, op, cases))
+            click.echo(escape_controls(str(folders[-1])))
+        except OpgaugeError as error:
+            errors.append(str(error))
+    if errors:
+        raise OpgaugeError("\n".join(errors))
+    judged = str(folders[0] if len(folders) == 1 else out)
+    tell(f"judge it with: {shell_command(['opgauge', 'run', judged, '--kernels', judged, '--device', 'webgpu'])}")
 
 
 @click.command("digest")

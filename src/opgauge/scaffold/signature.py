@@ -5,11 +5,12 @@ import inspect
 import keyword
 import re
 import tempfile
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,6 +20,7 @@ from opgauge.definitions.template import declared_parameters
 from opgauge.ops import find_operator
 from opgauge.ops.aten.dropped import DROPPED
 from opgauge.records.argument_text import parse_arguments
+from opgauge.records.arguments import Dtype, TensorSpec
 from opgauge.records.case import Case
 from opgauge.records.definition import BACKWARD, GRADIENTS, Form, definition_name
 from opgauge.records.errors import OpgaugeError, Unjudgeable
@@ -35,6 +37,8 @@ _CPP_TYPES = {
 # A schema calls these integers.
 _CPP_BY_NAME = {"dtype": "at::ScalarType", "memory_format": "at::MemoryFormat"}
 _ANYTHING = "pybind11::object"
+_NOT_DATA = (Dtype.i32, Dtype.i64, Dtype.b8)
+_Key = TypeVar("_Key")
 
 
 @dataclass(frozen=True)
@@ -48,13 +52,16 @@ class KernelSignature:
     cpp_returns: str
     # For a KernelBench task, whose solution is a module: the parameters of its constructor.
     constructor: str | None = None
+    # The tensor parameters, as Python expressions in their order, and how well each suits as an operand: 0 is best.
+    tensors: Mapping[str, int] = field(default_factory=dict)
+    is_pointwise: bool = False
 
 
 def signature_of(op: str, cases: list[Case]) -> KernelSignature:
     if cases and cases[0].definition is not None:
         return _from_definition(cases)
     if op.startswith("aten.") and op not in DROPPED:
-        return _from_schema(_schema(op))
+        return _from_overload(_overload(op), cases)
     if not cases:
         raise OpgaugeError(f"{op}: no case of it is known; name a source that has one")
     try:
@@ -68,7 +75,22 @@ def signature_of(op: str, cases: list[Case]) -> KernelSignature:
     )
     python = ", ".join(f"{name}={operator.defaults[name]!r}" if name in operator.defaults else name for name in names)
     cpp = ", ".join(f"{_ANYTHING} {name}" for name in names if name.isidentifier())
-    return KernelSignature(f"{op}({python})", python, cpp, _ANYTHING)
+    tensors = _tensors(operators[0].parameters, cases[0])
+    return KernelSignature(f"{op}({python})", python, cpp, _ANYTHING, tensors=tensors)
+
+
+def data_first(arguments: Mapping[_Key, Any]) -> list[_Key]:
+    """The keys of the tensors among some arguments: data first, then scales and biases, then indices and masks."""
+    specs = {key: spec for key, spec in arguments.items() if isinstance(spec, TensorSpec)}
+    return sorted(specs, key=lambda key: (specs[key].dtype in _NOT_DATA, len(specs[key].shape) < 2))
+
+
+def _tensors(names: Sequence[str], case: Case) -> dict[str, int]:
+    given: dict[str, Any] = {}
+    for name, value in zip(names, parse_arguments(case.args).positional, strict=False):
+        given |= {f"{name}[0]": value[0]} if isinstance(value, list) and value else {name: value}
+    ranked = data_first(given)
+    return {name: ranked.index(name) for name in given if name in ranked}
 
 
 def _from_definition(cases: list[Case]) -> KernelSignature:
@@ -106,7 +128,8 @@ def _from_definition(cases: list[Case]) -> KernelSignature:
     if any(case.op.endswith(BACKWARD) for case in cases):
         notes.append("The backward pass is judged too, so the kernel needs a torch.autograd.Function.")
     cpp = ", ".join(f"{_ANYTHING} {each.name}" for each in parameters)
-    return KernelSignature("\n\n".join(filter(None, notes)), _text(parameters), cpp, _ANYTHING, constructor)
+    tensors = _tensors([each.name for each in parameters], cases[0])
+    return KernelSignature("\n\n".join(filter(None, notes)), _text(parameters), cpp, _ANYTHING, constructor, tensors)
 
 
 def _plain(parameter: inspect.Parameter) -> inspect.Parameter:
@@ -121,18 +144,18 @@ def _text(parameters: Iterable[inspect.Parameter]) -> str:
     return str(inspect.Signature(list(parameters), __validate_parameters__=False))[1:-1]
 
 
-def _schema(op: str) -> Any:
-    try:
-        return attrgetter(op)(torch.ops)._schema
-    except AttributeError:
-        known = [name.replace("::", ".") for name in torch._C._dispatch_get_all_op_names()]
-        near = difflib.get_close_matches(op.removesuffix(".default"), known, 4)
-        hint = f"; it has {', '.join(near)}" if near else ""
-        raise OpgaugeError(f"PyTorch {torch.__version__} has no operator {op}{hint}") from None
+def _overload(op: str) -> Any:
+    with suppress(AttributeError):
+        if isinstance(found := attrgetter(op)(torch.ops), torch._ops.OpOverload):
+            return found
+    known = [name.replace("::", ".") for name in torch._C._dispatch_get_all_op_names()]
+    near = difflib.get_close_matches(op.removesuffix(".default"), known, 4)
+    hint = f"; it has {', '.join(near)}" if near else ""
+    raise OpgaugeError(f"PyTorch {torch.__version__} has no operator {op}{hint}")
 
 
-def _from_schema(schema: Any) -> KernelSignature:
-    kinds = inspect.Parameter
+def _from_overload(overload: Any, cases: list[Case]) -> KernelSignature:
+    kinds, schema = inspect.Parameter, overload._schema
     parameters = [
         kinds(
             f"{each.name}_" if keyword.iskeyword(each.name) else each.name,
@@ -142,11 +165,15 @@ def _from_schema(schema: Any) -> KernelSignature:
         for each in schema.arguments
     ]
     returns = [_cpp_type(str(each.type)) for each in schema.returns] or ["void"]
+    names = [each.name for each in parameters]
+    declared = [name for name, each in zip(names, schema.arguments, strict=True) if str(each.type) == "Tensor"]
     return KernelSignature(
         str(schema),
         _text(parameters),
         ", ".join(f"{_cpp_type(str(each.type), each.name)} {each.name}" for each in schema.arguments),
         returns[0] if len(returns) == 1 else f"std::tuple<{', '.join(returns)}>",
+        tensors=_tensors(names, cases[0]) if cases else {name: at for at, name in enumerate(declared)},
+        is_pointwise=torch.Tag.pointwise in overload.tags,
     )
 
 

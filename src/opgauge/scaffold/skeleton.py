@@ -7,10 +7,13 @@ from string import Template
 from opgauge.cases.writing import write_case_file
 from opgauge.kernels.layout import IMPLEMENTATION, folder_names, function_name
 from opgauge.kernels.solutions import MODULE_CLASS
+from opgauge.kernels.webgpu.bindings import Resolved, StorageBinding, UniformBinding, declarations
+from opgauge.kernels.webgpu.manifest import Field
 from opgauge.records.case import Case
 from opgauge.records.definition import BACKWARD
 from opgauge.records.errors import OpgaugeError
 from opgauge.scaffold.languages import LANGUAGES
+from opgauge.scaffold.patterns import pattern_for
 from opgauge.scaffold.signature import KernelSignature
 
 CASES_FILE = "cases.jsonl"
@@ -24,6 +27,7 @@ def skeleton(op: str, signature: KernelSignature, language: str) -> str:
         function=function_name(folder_names(op)[-1], suffix),
         parameters=signature.python_parameters if suffix == ".py" else signature.cpp_parameters,
         returns=signature.cpp_returns,
+        **(_wgsl_parts(op, signature) if language == "wgsl" else {}),
     )
     if signature.constructor is None:
         return text
@@ -34,6 +38,25 @@ def skeleton(op: str, signature: KernelSignature, language: str) -> str:
     constructor = ", ".join(filter(None, ["self", signature.constructor]))
     methods = f"def __init__({constructor}):\n    super().__init__()\n\n{forward}"
     return f"{helpers}\nclass {MODULE_CLASS}(torch.nn.Module):\n{textwrap.indent(methods, '    ')}"
+
+
+def _wgsl_parts(op: str, signature: KernelSignature) -> dict[str, str]:
+    """The shader of the operator's pattern, and the Python that plans it."""
+    pattern = pattern_for(op, len(signature.tensors), is_pointwise=signature.is_pointwise)
+    operands = [name for name, place in signature.tensors.items() if place < len(pattern.operands)]
+    names, sizes = [*pattern.operands, "result"], pattern.sizes
+    bindings: list[Resolved] = [StorageBinding(name, name, name == "result", "f32", None) for name in names]
+    bindings.append(UniformBinding("params", "Params", [Field(name=size, type="u32") for size in sizes]))
+    plan = [
+        *([f"{', '.join(pattern.operands)} = {', '.join(operands)}"] if operands else []),
+        f'result = wgsl.empty({pattern.shape}, "float32")',
+        *(f"{size} = {formula}" for size, formula in sizes.items()),
+        f'params = wgsl.constant(struct.pack("{len(sizes)}I", {", ".join(sizes)}))',
+        f"bindings = dict({', '.join(f'{each.name}={each.name}' for each in bindings)})",
+        f"workgroups = {pattern.workgroups}",
+    ]
+    indented = textwrap.indent("\n".join(plan), "    ")
+    return {"declarations": declarations(bindings, {}), "shader": pattern.shader, "plan": indented}
 
 
 def entry_name(op: str, signature: KernelSignature, language: str) -> str:
