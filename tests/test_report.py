@@ -1,13 +1,12 @@
 """SQL, and the HTML report in a real browser."""
 
 import json
-import os
 import shutil
 import sqlite3
 
 import pytest
-from conftest import unavailable
-from playwright.sync_api import expect, sync_playwright
+from chromium import launched
+from playwright.sync_api import expect
 from support import json_rows, opgauge, relu_trace, write_kernel
 
 MARKUP = "=</script><img src=x onerror=document.write(1)>'--"
@@ -34,11 +33,8 @@ def run(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    if (chromium := shutil.which("chromium")) is None:
-        unavailable("needs chromium")
-    flags = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=flags, chromium_sandbox=os.geteuid() != 0)
+    with launched() as chromium:
+        yield chromium
 
 
 @pytest.fixture
