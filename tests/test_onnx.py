@@ -48,7 +48,7 @@ def test_the_oracle_agrees_with_onnxs_own_tests(monkeypatch):
         except NotACase:
             verdicts[op].add("cannot be a case")
         except Unjudgeable as reason:
-            assert "random numbers" in str(reason) or op == "Scatter" or test.name == DISPUTED, f"{test.name}: {reason}"
+            assert "random numbers" in str(reason) or test.name == DISPUTED, f"{test.name}: {reason}"
             verdicts[op].add("not judged")
     rest = {op for op, found in verdicts.items() if "agrees" not in found}
     assert len(verdicts) - len(rest) >= 170

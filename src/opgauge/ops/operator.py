@@ -70,7 +70,7 @@ class Operator:
     fallback: "Operator | None" = None
     # An independent implementation and its name. A case on which it is far from the oracle is not judged.
     second_opinion: tuple[str, Function] | None = None
-    # Is called with float64 tensors.
+    # Is called with float64 tensors. For a quantised output, it may give the floats that are still to be rounded.
     oracle: Function
     rule: Rule
     cost: CostModel = plain_cost

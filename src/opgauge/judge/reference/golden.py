@@ -24,6 +24,9 @@ def check_golden_outputs(reference: Reference, expectations: Sequence[Expected])
             everything = (slice(None),) * target.oracle.dim()
             allowance = target.bound.allowance(target.oracle, everything).cpu().flatten().nan_to_num(0, 0)
             wanted = torch.where((found - wanted).abs() <= allowance, found, wanted)
+        if target.spread is not None:
+            is_near = (target.oracle.cpu().flatten() - wanted).abs() < target.spread.cpu().flatten()
+            wanted = torch.where(is_near, found, wanted)
         if dtype.is_floating_point:
             relative, absolute = expected.relative, expected.absolute
         differs = ~torch.isclose(found, wanted, relative, absolute, equal_nan=True)

@@ -28,6 +28,10 @@ FEW_ELEMENTS = 16
 CHAIN_TERMS = 256
 MOST_NUDGED_IN_A_CHAIN = 2**22
 
+# Four of float32's steps, relative to a quantised value or to the range of a byte that it may have cancelled from.
+NEAR_TIE = 2**-21
+BYTE_RANGE = 256
+
 _SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
@@ -88,7 +92,9 @@ def make_reference(operator: Operator, inputs: Inputs, *, most_outputs: float = 
 def far_elements(answer: torch.Tensor, target: Target) -> torch.Tensor:
     """Marks the elements that are further from the oracle than any rounding could put them."""
     wanted = target.oracle.to(answer.dtype).double()
-    return ~torch.isclose(answer.double(), wanted, ROUGHLY, ROUGHLY * typical_size(wanted), equal_nan=True)
+    # One step of a quantised output may be a large share of its value.
+    least = max(ROUGHLY * typical_size(wanted), target.spread is not None)
+    return ~torch.isclose(answer.double(), wanted, ROUGHLY, float(least), equal_nan=True)
 
 
 def _reference(operator: Operator, inputs: Inputs, most_outputs: float) -> Reference:
@@ -135,6 +141,8 @@ def _reference(operator: Operator, inputs: Inputs, most_outputs: float) -> Refer
             raise Unjudgeable(f"the baseline and the float64 oracle differ in the dtype of {label}")
         if oracle.shape != like.shape:
             raise Unjudgeable(f"the baseline and the float64 oracle differ in the shape of {label}")
+        if oracle.is_floating_point() and not (like.is_floating_point() or like.is_complex()):
+            return _quantised_target(label, oracle)
         if rule.accuracy is Accuracy.EXACT or not (like.is_floating_point() or like.is_complex()):
             return Target(label, oracle, None)
         magnitude = None if magnitudes[at] is None else magnitudes[at].real.abs()
@@ -155,12 +163,20 @@ def _reference(operator: Operator, inputs: Inputs, most_outputs: float) -> Refer
     return replace(reference, outputs=outputs, written=written)
 
 
+def _quantised_target(label: str, unrounded: torch.Tensor) -> Target:
+    """Where float32's errors could tip a value over a tie, the integers on both sides of it are right."""
+    rounded = unrounded.round()
+    is_near_tie = 0.5 - (unrounded - rounded).abs() <= NEAR_TIE * unrounded.abs().clamp_min(BYTE_RANGE)
+    # From a tie, those two are half a step away and the next ones one and a half.
+    return Target(label, unrounded.where(is_near_tie, rounded), None, spread=is_near_tie.double())
+
+
 def _observe_baseline(operator: Operator, inputs: Inputs) -> Reference:
     call = inputs.copy()
     operator.rule.require_safe(operator.bind(call.positional, call.keyword))
     before = _generator_states(inputs) if operator.may_be_random else []
     try:
-        baseline = _effects("the baseline", operator.baseline, call)
+        baseline = _effects("the baseline" if operator.is_stock else "the oracle", operator.baseline, call)
     except Unjudgeable as error:
         cause, blame = error.__cause__, operator.chain and operator.chain.blame
         # The reference is not at fault if this device lacks the memory for it, or one of its operators.

@@ -8,20 +8,10 @@ import torch
 from torch import Tensor
 
 from opgauge.ops.domains import Between, Derived, Domain, Index, Signed
+from opgauge.ops.onnx.quantised_rules import BYTES, SCALES, quantised
 from opgauge.ops.rule import LEAST_NORMALISED, Accuracy, Named, Rule
-from opgauge.records.arguments import Dtype, TensorSpec
 
 Domains = Mapping[str, Domain]
-
-BYTES = Between(0, 255)
-SCALES = Between(0.002, 0.02)
-
-
-def quantised(values: TensorSpec, name: str, zero_point: str) -> Domains:
-    """Signed values get seven bits. With eight, the usual instructions of a CPU without VNNI saturate by design."""
-    if values.dtype is Dtype.u8:
-        return {name: BYTES, zero_point: Between(112, 144)}
-    return {name: Between(-64, 63), zero_point: Between(-8, 8)}
 
 
 def _matmul_nbits(a: Named) -> Domains:
@@ -128,17 +118,6 @@ RULES = {
     "FusedMatMul": Rule(accuracy=Accuracy.SUM),
     "FusedConv": Rule(terms=lambda a: math.prod(a.W.shape[1:]), is_convolution=True),
     "MatMulNBits": Rule(values=_matmul_nbits, terms=lambda a: a.K),
-    "MatMulIntegerToFloat": Rule(
-        values=lambda a: {
-            **quantised(a.A, "A", "a_zero_point"),
-            **quantised(a.B, "B", "b_zero_point"),
-            **dict.fromkeys(["a_scale", "b_scale"], SCALES),
-        },
-        terms=lambda a: a.A.shape[-1],
-    ),
-    "DynamicQuantizeMatMul": Rule(
-        values=lambda a: {**quantised(a.B, "B", "b_zero_point"), "b_scale": SCALES}, terms=lambda a: a.A.shape[-1]
-    ),
     "GatherBlockQuantized": Rule(
         values=lambda a: {
             "data": BYTES,

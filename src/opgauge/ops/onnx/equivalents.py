@@ -49,6 +49,9 @@ def _conv(node: Node) -> Function | None:
     pads = given.get("pads", [0] * 2 * rank)
     if given.get("auto_pad", "NOTSET") != "NOTSET" or pads[:rank] != pads[rank:] or not 1 <= rank <= 3:
         return None
+    # Where the input has no channels, PyTorch's output has none either.
+    if node.inputs[0].shape[1] == 0:
+        return None
     convolve = (functional.conv1d, functional.conv2d, functional.conv3d)[rank - 1]
     options = (given.get("strides", 1), pads[:rank], given.get("dilations", 1), given.get("group", 1))
     return lambda x, weight, bias=None, **_: convolve(x, weight, bias, *options)

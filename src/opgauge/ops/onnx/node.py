@@ -17,6 +17,8 @@ _Option = defs.OpSchema.FormalParameterOption
 MAX_OUTPUTS = 4096
 # Since this opset, new versions of an operator have mostly just added dtypes and options.
 OLDEST_ALIKE_OPSET = 13
+# ONNX Runtime promises nothing for a model of an older opset.
+OLDEST_RUNTIME_OPSET = 7
 # The standard opset that a model of a contrib operator imports.
 CONTRIB_OPSET = 17
 # These outputs are statistics for training, which no runtime computes. They keep their places, and may be None.
@@ -49,6 +51,7 @@ class Node:
         unused = _UNUSED_OUTPUTS.get(self.key, ())
         self.output_names = ["" if i in unused else f"output{i}" for i in range(self.output_count)]
         self.output_dtypes = self._bind_dtypes() if self.is_contrib else self._infer_dtypes()
+        self._check_kernel_shape()
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -71,6 +74,9 @@ class Node:
 
     def models(self) -> Iterator[Any]:
         """Yields the model in its own opset and, unless the case names one, in older ones that a runtime may know."""
+        if self.schema.since_version < OLDEST_RUNTIME_OPSET and not self.is_contrib:
+            later = defs.get_schema(self.op_type, OLDEST_RUNTIME_OPSET)
+            yield from [self.model(OLDEST_RUNTIME_OPSET)] if later.since_version == self.schema.since_version else []
         yield self.model()
         if not (self._is_pinned or self.is_contrib):
             history = (
@@ -114,6 +120,13 @@ class Node:
             return [float(numpy.float32(item)) for item in value]
         return value
 
+    def _check_kernel_shape(self) -> None:
+        """A convolution may repeat its weights' size in an attribute, and ONNX's checker does not compare the two."""
+        inputs = dict(zip(map(str.upper, self.parameters), self.inputs, strict=False))
+        weights, stated = inputs.get("W"), self.attributes.get("kernel_shape")
+        if weights and stated and tuple(stated) != weights.shape[2:]:
+            raise Unjudgeable(f"not a valid call of {self.op_type}: `kernel_shape` does not match the weights")
+
     def _bind_dtypes(self) -> list[Dtype | None]:
         """Does for a contrib operator what `_infer_dtypes` does, from the type variables of its schema."""
         schema, bound = self.schema, dict[str, Dtype]()
@@ -135,9 +148,11 @@ class Node:
             faults.append(str(error))
         if faults:
             raise Unjudgeable(f"not a valid call of {self.op_type}: {faults[0]}")
-        # An output whose type no input shares is a statistic, or a cache that the first call makes.
         kinds = [formal.type_str for formal in schema.outputs[: self.output_count]]
-        return [bound.get(kind, Dtype.f32 if kind == "U" else None) for kind in kinds]
+        if self.op_type == "QGemm":
+            return [bound.get("TYZ", Dtype.f32)]
+        # An output whose type no input shares is a statistic, bytes with no zero point, or a cache that is new.
+        return [bound.get(kind) or {"U": Dtype.f32, "T2": Dtype.u8}.get(kind) for kind in kinds]
 
     def _infer_dtypes(self) -> list[Dtype | None]:
         """Validates the node and returns its outputs' dtypes, with None for any that ONNX cannot work out."""

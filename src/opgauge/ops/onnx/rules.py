@@ -4,16 +4,15 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from opgauge.ops.domains import Between, Coordinates, DistinctIndex, Domain, Index, Positive
-from opgauge.ops.onnx import contrib_rules
-from opgauge.ops.onnx.contrib_rules import quantised
+from opgauge.ops.domains import Between, Coordinates, DistinctIndex, Domain, Index, Positive, Signed
+from opgauge.ops.onnx import contrib_rules, quantised_rules
 from opgauge.ops.rule import LEAST_NORMALISED, Accuracy, Named, Rule
 from opgauge.records.arguments import CONTRIB
 
 _EXACT = """
     Abs BitCast Cast CastLike Ceil CenterCropPad Clip Compress Concat Constant ConstantOfShape DepthToSpace Expand
     EyeLike Flatten Floor Gather GatherElements GatherND GlobalMaxPool Hardmax Identity Max MaxPool MaxUnpool Min
-    Neg OneHot Pad ReduceMax ReduceMin Relu Reshape ReverseSequence Round Sign Slice SpaceToDepth Split Squeeze
+    Neg OneHot Pad ReduceMax ReduceMin Relu Reshape ReverseSequence Round Scatter Sign Slice SpaceToDepth Split Squeeze
     TensorScatter ThresholdedRelu Tile TopK Transpose Trilu Unique Unsqueeze Where
 """
 _SUMS = "AveragePool Col2Im Conv ConvTranspose CumSum Einsum Gemm GlobalAveragePool MatMul ReduceMean ReduceSum"
@@ -47,13 +46,19 @@ def _classes(name: str, scores: str) -> Callable[[Named], Mapping[str, Domain]]:
     return values
 
 
+def _recurrent(a: Named) -> Mapping[str, Domain]:
+    """Weights as large as the inputs would make the recurrence chaotic, and no two right kernels would then agree."""
+    weights = {name: Signed(max(getattr(a, name).shape[-1], 4) ** -0.5 / 2) for name in ("W", "R")}
+    return {**weights, "sequence_lens": Between(1, a.X.shape[getattr(a, "layout", 0)])}
+
+
 def _fixed(**domains: Domain) -> Callable[[Named], Mapping[str, Domain]]:
     return lambda _: domains
 
 
 _VALUES: dict[str, Callable[[Named], Mapping[str, Domain]]] = {
     **dict.fromkeys(["Gather", "GatherElements"], lambda a: {"indices": Index(a.data.shape[a.axis], wraps=True)}),
-    "ScatterElements": _scatter,
+    **dict.fromkeys(["Scatter", "ScatterElements"], _scatter),
     "GatherND": lambda a: _coordinates(a, distinct=False),
     "ScatterND": lambda a: _coordinates(a, distinct=getattr(a, "reduction", "none") == "none"),
     "OneHot": lambda a: {"indices": Index(int(a.depth.values[0]), wraps=True)} if a.depth.values else {},
@@ -71,9 +76,7 @@ _VALUES: dict[str, Callable[[Named], Mapping[str, Domain]]] = {
     "Pow": lambda a: {"X": Positive()} | ({} if a.X.dtype.is_float else {"Y": Between(0, 2)}),
     "BitShift": _fixed(Y=Between(0, 7)),
     "BatchNormalization": _fixed(input_var=Positive(), var=Positive()),
-    **dict.fromkeys(["QuantizeLinear", "DequantizeLinear"], _fixed(y_scale=Positive(), x_scale=Positive())),
-    "MatMulInteger": lambda a: {**quantised(a.A, "A", "a_zero_point"), **quantised(a.B, "B", "b_zero_point")},
-    "ConvInteger": lambda a: {**quantised(a.x, "x", "x_zero_point"), **quantised(a.w, "w", "w_zero_point")},
+    **dict.fromkeys(["RNN", "GRU", "LSTM"], _recurrent),
 }
 
 _RULES = {
@@ -84,6 +87,7 @@ _RULES = {
     "Conv": Rule(accuracy=Accuracy.SUM, terms=lambda a: math.prod(a.W.shape[1:]), is_convolution=True),
     "ConvTranspose": Rule(accuracy=Accuracy.SUM, is_convolution=True),
     **{CONTRIB + name: rule for name, rule in contrib_rules.RULES.items()},
+    **quantised_rules.RULES,
 }
 
 

@@ -19,7 +19,7 @@ from opgauge.ops.onnx.oracles import oracle_for
 from opgauge.ops.onnx.rules import rule_for
 from opgauge.ops.onnx.session import onnxruntime_function
 from opgauge.ops.operator import TORCH_DEVICES, Function, Operator
-from opgauge.records.arguments import Arguments
+from opgauge.records.arguments import Arguments, Dtype
 from opgauge.records.errors import Unjudgeable
 
 _RANDOM = ("Bernoulli", "Multinomial", "Random")
@@ -73,11 +73,14 @@ def _rounded(oracle: Function, node: Node) -> Function:
         outputs = returned if isinstance(returned, list) else [returned]
         # Where ONNX infers no dtype, a floating-point output has the first input's.
         first = next((each.dtype for each in tensors if each is not None), torch.float32)
-        return [
-            None
-            if each is None
-            else each.to(getattr(torch, to.torch_name) if to else first if each.is_floating_point() else each.dtype)
-            for each, to in zip(outputs, node.output_dtypes, strict=True)
-        ]
+        pairs = zip(outputs, node.output_dtypes, strict=True)
+        return [None if each is None else _narrowed(each, dtype, first) for each, dtype in pairs]
 
     return baseline
+
+
+def _narrowed(output: torch.Tensor, dtype: Dtype | None, usual: torch.dtype) -> torch.Tensor:
+    if dtype is None:
+        return output.to(usual) if output.is_floating_point() else output
+    is_quantised = output.is_floating_point() and not dtype.is_float
+    return (output.round() if is_quantised else output).to(getattr(torch, dtype.torch_name))

@@ -6,17 +6,29 @@ keyword, under the schema's names. It may also ask for the node's `opset`, and f
 """
 
 import inspect
+import sys
 from typing import Any
 
 import torch
 
 from opgauge.ops.onnx.node import Node
-from opgauge.ops.onnx.oracles import activations, attention, norms, products, quantised, windows
+from opgauge.ops.onnx.oracles import (
+    activations,
+    attention,
+    norms,
+    products,
+    quantised,
+    recurrent,
+    requantised,
+    sampling,
+    selection,
+    windows,
+)
 from opgauge.ops.onnx.oracles.reference import reference_oracle
 from opgauge.ops.operator import Function
 from opgauge.records.errors import Unjudgeable
 
-_MODULES = (activations, attention, norms, products, quantised, windows)
+_MODULES = (activations, attention, norms, products, quantised, recurrent, requantised, sampling, selection, windows)
 ORACLES: dict[str, Function] = {name: each for module in _MODULES for name, each in module.ORACLES.items()}
 
 
@@ -36,12 +48,8 @@ def oracle_for(node: Node, device: torch.device) -> Function:
 def bound_to(function: Function, node: Node) -> Function:
     """Gives a function the node's attributes that it names, and keeps the outputs that the node has."""
     parameters = inspect.signature(function).parameters
-    known = node.defaults | node.attributes | {"opset": node.schema.since_version, "outputs": node.output_count}
-    options = {
-        name: known[name]
-        for name, each in parameters.items()
-        if each.kind is each.KEYWORD_ONLY and known.get(name) is not None
-    }
+    known = {"opset": node.schema.since_version, "outputs": node.output_count} | node.defaults | node.attributes
+    options = {name: known[name] for name in parameters if known.get(name) is not None}
     count = _input_count(function)
 
     def oracle(*tensors: torch.Tensor | None, **_: Any) -> list[torch.Tensor | None]:
@@ -67,4 +75,9 @@ def _lacking(function: Function, node: Node) -> str | None:
 
 
 def _input_count(function: Function) -> int:
-    return sum(each.kind is each.POSITIONAL_OR_KEYWORD for each in inspect.signature(function).parameters.values())
+    kinds = [each.kind for each in inspect.signature(function).parameters.values()]
+    return (
+        sys.maxsize
+        if inspect.Parameter.VAR_POSITIONAL in kinds
+        else kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    )

@@ -35,7 +35,7 @@ def fused_activation(x: Tensor, name: str, parameters: Sequence[float]) -> Tenso
     raise NotImplementedError(f"it does not cover the activation {name} with the parameters {list(parameters)}")
 
 
-def _along_axis(function: Callable[[Tensor, int], Tensor]) -> Function:
+def along_axis(function: Callable[[Tensor, int], Tensor]) -> Function:
     def oracle(x: Tensor, *, axis: int, opset: int) -> Tensor:
         return function(x, axis) if opset >= SINGLE_AXIS_OPSET else function(x.flatten(axis), -1).view(x.shape)
 
@@ -64,9 +64,10 @@ def _quick_gelu(x: Tensor, *, alpha: float) -> Tensor:
 
 
 ORACLES: dict[str, Function] = {
-    "Softmax": _along_axis(torch.softmax),
-    "LogSoftmax": _along_axis(torch.log_softmax),
-    "Hardmax": _along_axis(_hardmax),
+    "Softmax": along_axis(torch.softmax),
+    "LogSoftmax": along_axis(torch.log_softmax),
+    "Hardmax": along_axis(_hardmax),
+    "Softsign": lambda x: x / (1 + x.abs()),
     "com.microsoft.Gelu": lambda x: functional.gelu(x),
     "com.microsoft.BiasGelu": lambda x, bias: functional.gelu(add_bias(x, bias)),
     "com.microsoft.FastGelu": lambda x, bias=None: functional.gelu(add_bias(x, bias), approximate="tanh"),

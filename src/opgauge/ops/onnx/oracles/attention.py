@@ -105,6 +105,8 @@ def _multi_head_attention(
         scores += attention_bias
     if mask is not None:
         scores += _padding(mask, len(q), k.shape[2]) * mask_filter_value
+    if unidirectional and past + q.shape[2] != k.shape[2]:
+        raise NotImplementedError("`unidirectional` is defined only where there are as many new keys as queries")
     if unidirectional:
         scores.masked_fill_(_count(q, k.shape[2]) > past + _count(q, q.shape[2])[:, None], -math.inf)
     return [_merge_heads(scores.softmax(-1) @ v), k.contiguous(), v.contiguous()]

@@ -9,6 +9,8 @@ from opgauge.ops.operator import Function
 
 # From this opset on, an attribute says whether batch norm is training. Before it, the number of outputs did.
 TRAINING_MODE_OPSET = 14
+# From this opset on, group norm has a scale and a bias for each channel. Before it, they were for each group.
+PER_CHANNEL_OPSET = 21
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -95,7 +97,16 @@ def _group_norm(
     return (functional.silu(y) if activation else y).contiguous()
 
 
+def _group_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float, opset: int, stash_type: int = 1
+) -> Tensor:
+    if opset < PER_CHANNEL_OPSET:
+        scale, bias = (each.view(num_groups).repeat_interleave(x.shape[1] // num_groups) for each in (scale, bias))
+    return torch.group_norm(x, num_groups, scale, bias, epsilon)
+
+
 ORACLES: dict[str, Function] = {
+    "GroupNormalization": _group_normalization,
     "BatchNormalization": _batch_norm,
     "com.microsoft.SimplifiedLayerNormalization": _simplified_layer_norm,
     "com.microsoft.SkipLayerNormalization": _skip_layer_norm,

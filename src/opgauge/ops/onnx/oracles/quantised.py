@@ -17,8 +17,25 @@ def _by_row(values: Tensor) -> Tensor:
     return values[:, None] if values.dim() == 1 and len(values) > 1 else values
 
 
-def _product(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
-    return centred(a, None if a_zero is None else _by_row(a_zero)) @ centred(b, b_zero)
+def integer_product(
+    a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None, a_scale: Tensor | None = None
+) -> Tensor:
+    sums = centred(a, None if a_zero is None else _by_row(a_zero)) @ centred(b, b_zero)
+    return sums if a_scale is None else sums * _by_row(a_scale)
+
+
+def dynamic_range(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the scale and the zero point that DynamicQuantizeLinear chooses, which it defines in float32."""
+    low, high = torch.cat([x.flatten(), x.new_zeros(1)]).float().aminmax()
+    # A tensor as the divisor keeps CUDA from multiplying by a rounded reciprocal.
+    scale = torch.where(high > low, (high - low) / low.new_tensor(LARGEST_UINT8), 1)
+    return scale, (-low / scale).clamp(0, LARGEST_UINT8).round().to(torch.uint8)
+
+
+def dynamically_rounded(x: Tensor) -> Tensor:
+    """Quantises as DynamicQuantizeLinear does, and returns the values that those integers stand for."""
+    scale, zero = dynamic_range(x)
+    return centred(((x.float() / scale).round() + zero).clamp(0, LARGEST_UINT8), zero) * scale.double()
 
 
 def _unpacked(packed: Tensor, bits: int) -> Tensor:
@@ -30,7 +47,7 @@ def _unpacked(packed: Tensor, bits: int) -> Tensor:
 
 
 def _matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
-    return _product(a, b, a_zero, b_zero).long().int()
+    return integer_product(a, b, a_zero, b_zero).long().int()
 
 
 def _matmul_integer_to_float(
@@ -42,20 +59,13 @@ def _matmul_integer_to_float(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    return add_bias(_product(a, b, a_zero, b_zero) * _by_row(a_scale) * b_scale, bias)
+    return add_bias(integer_product(a, b, a_zero, b_zero, a_scale) * b_scale, bias)
 
 
 def _dynamic_quantize_matmul(
     a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
-    """A is quantised as DynamicQuantizeLinear does it, which is defined in float32."""
-    narrow = a.float()
-    low, high = torch.cat([narrow.flatten(), narrow.new_zeros(1)]).aminmax()
-    # A tensor as the divisor keeps CUDA from multiplying by a rounded reciprocal.
-    scale = torch.where(high > low, (high - low) / narrow.new_tensor(LARGEST_UINT8), 1)
-    zero = (-low / scale).clamp(0, LARGEST_UINT8).round()
-    quantised = ((narrow / scale).round() + zero).clamp(0, LARGEST_UINT8)
-    return _matmul_integer_to_float(quantised, b, scale.double(), b_scale, zero, b_zero, bias)
+    return add_bias(dynamically_rounded(a) @ centred(b, b_zero) * b_scale, bias)
 
 
 def nbits_weights(

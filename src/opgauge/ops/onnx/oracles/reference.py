@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy
 import torch
-from onnx import TensorProto, defs
+from onnx import ModelProto, TensorProto, defs, shape_inference, version_converter
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
@@ -17,25 +17,29 @@ from opgauge.ops.operator import Function
 from opgauge.records.arguments import DTYPES
 
 # What these compute depends on their inputs' dtypes, so they run in those.
-_DEFINED_BY_DTYPE = frozenset(
-    {"BitCast", "Cast", "CastLike", "DequantizeLinear", "DequantizePacked", "DynamicQuantizeLinear"}
-    | {"QLinearConv", "QLinearMatMul", "QuantizeLinear"}
-)
+_DEFINED_BY_DTYPE = frozenset({"BitCast", "Cast", "CastLike", "DequantizeLinear", "DequantizePacked", "QuantizeLinear"})
 # The reference rounds to float32 inside these operators, whatever it is given. Each maps to its module there.
 _ROUNDING = {
     "CausalConvWithState": "op_causal_conv_with_state",
     "LinearAttention": "op_linear_attention",
     "HammingWindow": "op_hamming_window",
-    "GridSample": "op_grid_sample",
     "RMSNormalization": "op_rms_normalization",
     "LayerNormalization": "op_layer_normalization",
 }
 # These operators have an attribute that sets the precision of a step, and the reference accepts float64 in it.
 _PRECISIONS = {
     "Attention": "softmax_precision",
-    "GroupNormalization": "stash_type",
     **dict.fromkeys(["BlackmanWindow", "HammingWindow", "HannWindow"], "output_datatype"),
 }
+# Each of these deprecated operators has become another one.
+_SUCCESSORS = {"Scatter": "ScatterElements", "Upsample": "Resize"}
+# The reference lacks the Resize of models that come from TensorFlow. Another one picks the same pixels.
+_TENSORFLOW_NEAREST = {
+    "mode": "nearest",
+    "coordinate_transformation_mode": "tf_half_pixel_for_nn",
+    "nearest_mode": "floor",
+}
+_SAME_PIXELS = {"coordinate_transformation_mode": "half_pixel", "nearest_mode": "round_prefer_ceil"}
 
 
 class Erf(OpRun):
@@ -74,23 +78,35 @@ def reference_oracle(node: Node, device: torch.device) -> Function:
         for spec in node.inputs
     ]
     precision = _PRECISIONS.get(node.op_type)
-    changes = {precision: TensorProto.DOUBLE} if precision in node.schema.attributes else {}
-    own: list[type[OpRun]] = [
-        Erf,
-        *([_in_double(node.op_type, node.schema.since_version)] if node.op_type in _ROUNDING else []),
-    ]
+    changes: dict[str, Any] = {precision: TensorProto.DOUBLE} if precision in node.schema.attributes else {}
+    if all((node.defaults | node.attributes).get(name) == value for name, value in _TENSORFLOW_NEAREST.items()):
+        changes |= _SAME_PIXELS
+
+    @cache
+    def evaluator() -> ReferenceEvaluator:
+        model = _upgraded(node.model(dtypes=dtypes, **changes), node.op_type)
+        widened = [_in_double(node.op_type, model.opset_import[0].version)] if node.op_type in _ROUNDING else []
+        return ReferenceEvaluator(model, new_ops=[Erf, *widened])
 
     def oracle(*tensors: torch.Tensor | None, **_: Any) -> list[torch.Tensor]:
-        evaluator = ReferenceEvaluator(node.model(dtypes=dtypes, **changes), new_ops=own)
         with warnings.catch_warnings(action="ignore"):
             feeds = {
                 f"input{i}": to_array(each).astype(dtypes[i]) for i, each in enumerate(tensors) if each is not None
             }
-            outputs = [numpy.asarray(output) for output in evaluator.run(None, feeds)]
+            outputs = [numpy.asarray(output) for output in evaluator().run(None, feeds)]
             wide = [each.astype(numpy.float64) if DTYPES[each.dtype.name].is_float else each.copy() for each in outputs]
         return [to_tensor(each).to(device) for each in wide]
 
     return oracle
+
+
+def _upgraded(model: ModelProto, op_type: str) -> ModelProto:
+    """Converts a model to its operator's newest opset, since the reference lacks or misreads many older versions."""
+    newest = defs.get_schema(_SUCCESSORS.get(op_type, op_type)).since_version
+    try:
+        return version_converter.convert_version(model, newest) if model.opset_import[0].version < newest else model
+    except (RuntimeError, version_converter.ConvertError, shape_inference.InferenceError):
+        return model
 
 
 def _widens(node: Node, is_float: bool) -> bool:

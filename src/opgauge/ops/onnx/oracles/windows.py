@@ -80,7 +80,7 @@ def _window_sums(x: Tensor, axes: list[_Axis]) -> Tensor:
     return sum(_taps(_padded(x, [(axis.before, axis.overhang) for axis in axes]), axes), x.new_zeros(()))
 
 
-def _conv(
+def conv(
     x: Tensor,
     w: Tensor,
     bias: Tensor | None = None,
@@ -97,6 +97,9 @@ def _conv(
 ) -> Tensor:
     """Conv, or FusedConv, which adds `z` and then applies an activation."""
     axes = _axes(x, w.shape[2:], strides, dilations, pads, auto_pad)
+    if x.shape[1] == w.shape[1] == 0:
+        # Every sum is empty, and PyTorch would leave the output's channels out.
+        x, w = x.new_zeros(len(x), group, *x.shape[2:]), w.new_zeros(len(w), 1, *w.shape[2:])
     padded, none = _padded(x, [(axis.before, axis.after) for axis in axes]), [0] * len(axes)
     strides, dilations = [axis.stride for axis in axes], [axis.dilation for axis in axes]
     y = torch.convolution(padded, w, bias, strides, none, dilations, False, none, group)
@@ -117,7 +120,7 @@ def _conv_integer(
     pads: Ints = (),
 ) -> Tensor:
     x, w = centred(x, x_zero), centred(w, None if w_zero is None else w_zero.view(-1, *[1] * (w.dim() - 1)))
-    return _conv(x, w, auto_pad=auto_pad, group=group, strides=strides, dilations=dilations, pads=pads).round().int()
+    return conv(x, w, auto_pad=auto_pad, group=group, strides=strides, dilations=dilations, pads=pads).round().int()
 
 
 def _conv_transpose(
@@ -177,7 +180,7 @@ def _max_pool(
     return [largest.contiguous(), chosen.contiguous()]
 
 
-def _average_pool(
+def average_pool(
     x: Tensor,
     *,
     kernel_shape: Ints,
@@ -208,9 +211,8 @@ def _lp_pool(
     pads: Ints = (),
     ceil_mode: int = 0,
 ) -> Tensor:
-    return _window_sums(x.abs().pow(p), _axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)).pow(
-        1 / p
-    )
+    axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    return _window_sums(x.abs().pow(p), axes).pow(1 / p)
 
 
 def _global_max_pool(x: Tensor) -> Tensor:
@@ -218,12 +220,12 @@ def _global_max_pool(x: Tensor) -> Tensor:
 
 
 ORACLES: dict[str, Function] = {
-    "Conv": _conv,
+    "Conv": conv,
     "ConvInteger": _conv_integer,
     "ConvTranspose": _conv_transpose,
     "MaxPool": _max_pool,
-    "AveragePool": _average_pool,
+    "AveragePool": average_pool,
     "LpPool": _lp_pool,
     "GlobalMaxPool": _global_max_pool,
-    "com.microsoft.FusedConv": _conv,
+    "com.microsoft.FusedConv": conv,
 }
