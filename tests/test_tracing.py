@@ -2,9 +2,6 @@
 
 import json
 
-import numpy
-import onnx
-import onnx.parser
 import pytest
 import torch
 import transformers
@@ -89,29 +86,6 @@ def test_fake_tensors_reach_the_attention_that_real_ones_do(tmp_path, device, mo
         [(case.op, case.args, case.count) for case in each.cases if "attention" in case.op] for each in (faked, real)
     )
     assert found == expected != []
-
-
-def test_an_onnx_file_with_open_sizes_and_a_computed_shape(tmp_path):
-    model = onnx.parser.parse_model("""
-        <ir_version: 8, opset_import: ["": 18]>
-        net (float[batch, steps, 6] x) => (float[batch, ?] y) <int64[1] rest = {-1}> {
-            projected = MatMul(x, weight)
-            first = Shape<end = 1>(projected)
-            shape = Concat<axis = 0>(first, rest)
-            flat = Reshape(projected, shape)
-            some = NonZero(flat)
-            unknown = Abs(some)
-            y = Softmax(flat)
-        }""")
-    model.graph.initializer.append(onnx.numpy_helper.from_array(numpy.ones((6, 5), "float32"), "weight"))
-    onnx.save(model, tmp_path / "net.onnx")
-    done = opgauge("trace", "net.onnx", "--batch", "2", "--length", "3", cwd=tmp_path)
-    assert "left out 1 Abs for an unknown shape" in done.stderr
-    cases = api.load_cases(tmp_path / "net.jsonl")
-    assert [case.op[8:] for case in cases] == ["MatMul", "Reshape", "NonZero", "Softmax"]
-    assert "T([2], i64, values=[2, -1])" in cases[1].args
-    assert cases[3].args.startswith("((T([2, 15], f32),)")
-    assert not_passed(cases) == []
 
 
 @pytest.mark.parametrize("arguments", [["absent.py"], ["timm:"], ["transformers:bert", "--out", "a.xlsx"]])

@@ -1,6 +1,7 @@
 """`opgauge trace` records the operator calls of a script or a model as a case file, or its modules as definitions."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,13 @@ from opgauge.cases.writing import check_writable, write_case_file
 from opgauge.records.arguments import MAX_INTEGER
 from opgauge.records.errors import OpgaugeError
 from opgauge.report.text import counted, escape_controls
+
+
+def _named_sizes(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, int]:
+    found = [match for text in texts if (match := re.fullmatch(r"\s*(.+?)\s*=\s*(\d{1,18})\s*", text))]
+    if len(found) < len(texts):
+        raise click.BadParameter("expected NAME=N, such as height=224")
+    return {match[1]: int(match[2]) for match in found}
 
 
 @click.command("trace")
@@ -28,7 +36,12 @@ from opgauge.report.text import counted, escape_controls
     help="Write a definition for each module whose class's name holds one of these, such as RMSNorm,MLP.",
 )
 @click.option("--name", metavar="NAME", help="The model's name in the cases. [default: from TARGET]")
-@click.option("--mode", type=click.Choice(["train", "infer", "decode"]), default="train", help="For a model by name.")
+@click.option(
+    "--mode",
+    type=click.Choice(["train", "infer", "decode"]),
+    default="train",
+    help="For a model by name. `decode` is also for an ONNX file with a cache.",
+)
 @click.option(
     "--batch", type=click.IntRange(1, MAX_INTEGER), default=1, metavar="N", help="Also an ONNX file's open first size."
 )
@@ -40,6 +53,9 @@ from opgauge.report.text import counted, escape_controls
     help="Tokens, and an ONNX file's other open sizes.",
 )
 @click.option(
+    "--size", "sizes", multiple=True, metavar="NAME=N", callback=_named_sizes, help="An open size of an ONNX file."
+)
+@click.option(
     "--dtype", type=click.Choice(["bfloat16", "float16", "float32"]), default="bfloat16", help="For a model by name."
 )
 def trace_command(
@@ -48,6 +64,7 @@ def trace_command(
     out: Path | None,
     modules: tuple[str, ...],
     name: str | None,
+    sizes: dict[str, int],
     **workload: Any,
 ) -> None:
     """Record a model's operators as cases, or its modules as definitions.
@@ -60,6 +77,8 @@ def trace_command(
         raise OpgaugeError(f"{target}: expected a .py or .onnx file that exists, transformers:NAME or timm:NAME")
     if script_arguments and (is_named or path.suffix.lower() != ".py"):
         raise click.UsageError("only a script takes arguments")
+    if sizes and (is_named or path.suffix.lower() != ".onnx"):
+        raise click.UsageError("--size is only for an ONNX file")
     name = name or (Path(model).name if is_named else path.stem)
     if modules:
         folder = (out or Path(f"{name.replace('/', '_')}-modules")).absolute()
@@ -74,12 +93,14 @@ def trace_command(
     elif path.suffix.lower() == ".onnx":
         from opgauge.cases.readers.onnx_model import read_onnx_model
 
-        cases = read_onnx_model(path, name, batch=workload["batch"], length=workload["length"])
+        batch, length, decodes = workload["batch"], workload["length"], workload["mode"] == "decode"
+        cases, failure = read_onnx_model(path, name, batch=batch, length=length, decodes=decodes, sizes=sizes)
+        failure = failure and f"{target}: {failure}"
     else:
         from opgauge.tracing.script import record_script
 
         recording, failure = record_script(path, script_arguments, name)
-        cases = recording.cases
+        cases, failure = recording.cases, failure and f"{target} {failure}, so the recording ends there"
     if failure and (not cases or out.exists()):
         # An earlier, whole recording is worth more than part of one.
         out = out.with_stem(f"{out.stem}-partial")
@@ -88,7 +109,7 @@ def trace_command(
         operators = counted(len({case.op for case in cases}), "operator")
         click.echo(escape_controls(f"{counted(len(cases), 'case')} of {operators} in {out}"), err=True)
     if failure:
-        raise OpgaugeError(f"{target} {failure}, so the recording ends there")
+        raise OpgaugeError(failure)
 
 
 def _trace_modules(

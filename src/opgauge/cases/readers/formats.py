@@ -1,6 +1,8 @@
 """This module chooses the reader for a case file: by its suffix, or by its content where the suffix does not tell."""
 
+import codecs
 import re
+import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -23,6 +25,8 @@ MAX_FILE_BYTES = 256 * 2**20
 
 def read_rows(path: Path) -> Iterable[Row]:
     """A file that has nothing of its suffix's format, such as a page pasted into `a.md`, is read like a `.txt`."""
+    if path.suffix.lower() == ".onnx":
+        raise CaseFileError(f"a model is no case file: record its cases with `opgauge trace {shlex.quote(str(path))}`")
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
         raise CaseFileError(f"the file has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}")
     suffix = path.suffix.lower()
@@ -55,6 +59,9 @@ def _read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
+        # Text in any encoding but UTF-16 and UTF-32, which start with a mark, has no NUL.
+        if b"\0" in error.object and not error.object.startswith((codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_BE)):
+            raise CaseFileError(f"a binary file is no case file (*{', *'.join(CASE_SUFFIXES)})") from None
         line = error.object.count(b"\n", 0, error.start) + 1
         raise CaseFileError("not UTF-8 text: save it as UTF-8", place=f"line {line}") from None
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from opgauge.cases.merging.rows import CaseMetadata, Row
 from opgauge.records.argument_text import tensor_spec
-from opgauge.records.arguments import DTYPES, OPSET, OUTPUT_COUNT, Arguments, TensorSpec
+from opgauge.records.arguments import DTYPES, OPSET, OUTPUT_COUNT, STANDARD, Arguments, TensorSpec
 from opgauge.records.case import Expected
 from opgauge.records.errors import OpgaugeError, missing_extra
 
@@ -53,6 +53,8 @@ def node_tests() -> list[Any]:
 
 
 def node_test_row(test: Any) -> Row:
+    from opgauge.cases.readers.onnx_schemas import find_schema
+
     (node,), graph = test.model.graph.node, test.model.graph
     if node.domain:
         raise NotACase("another domain")
@@ -70,21 +72,21 @@ def node_test_row(test: Any) -> Row:
         for position, name in enumerate(node.output)
         if name and all(tensor is None or tensor.values is not None for tensor in tensors)
     )
-    arguments = node_arguments(node, tensors, test.model.opset_import[0].version)
+    if (schema := find_schema(STANDARD + node.op_type, test.model.opset_import[0].version)) is None:
+        raise NotACase("an unknown operator")
+    arguments = node_arguments(node, tensors, schema)
     return Row(
         test.name, f"ai.onnx.{node.op_type}", str(arguments), metadata=CaseMetadata(test.name, expected=expected)
     )
 
 
-def node_arguments(node: Any, tensors: list[TensorSpec | None], opset: int) -> Arguments:
-    from onnx import defs
+def node_arguments(node: Any, tensors: list[TensorSpec | None], schema: Any) -> Arguments:
+    from opgauge.cases.readers.onnx_schemas import is_contrib
 
     attributes = {attribute.name: _attribute(attribute) for attribute in node.attribute}
-    try:
-        attributes[OPSET] = defs.get_schema(node.op_type, opset).since_version
-    except defs.SchemaError:
-        raise NotACase("an unknown operator") from None
-    count = max(position + 1 for position, name in enumerate(node.output) if name)
+    if not is_contrib(schema):
+        attributes[OPSET] = schema.since_version
+    count = max((position + 1 for position, name in enumerate(node.output) if name), default=1)
     if count > 1:
         attributes[OUTPUT_COUNT] = count
     return Arguments(list(tensors), attributes)
