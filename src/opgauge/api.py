@@ -94,6 +94,7 @@ def run(
     own_kernels: bool = False,
     all_variants: bool = False,
     sweep: bool = False,
+    sandbox: bool = False,
 ) -> list[Result]:
     """Judges the kernels on the cases, resuming the run folder `out`. Returns one result for each job."""
     options = Options(
@@ -111,7 +112,9 @@ def run(
             all_variants=all_variants,
             sweep=sweep,
         ),
-        worker_options=WorkerOptions(device=device, workers=workers, timeout=timeout, warm_cache=warm_cache),
+        worker_options=WorkerOptions(
+            device=device, workers=workers, timeout=timeout, warm_cache=warm_cache, sandbox=sandbox
+        ),
         rerun=rerun,
         ray=ray,
     )

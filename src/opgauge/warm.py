@@ -126,12 +126,15 @@ class Judge:
         warm_cache: bool = False,
         ray: str | None = None,
         own_kernels: bool = False,
+        sandbox: bool = False,
     ) -> None:
         self.own_kernels = own_kernels
         self._is_remote = ray is not None
         self._tickets = itertools.count(1)
         with ExitStack() as stack:
-            worker_options = WorkerOptions(device=device, workers=workers, timeout=timeout, warm_cache=warm_cache)
+            worker_options = WorkerOptions(
+                device=device, workers=workers, timeout=timeout, warm_cache=warm_cache, sandbox=sandbox
+            )
             pool = Pool(stack.enter_context(start_workers(worker_options, ray)), stays_warm=True)
             self.device = pool.open()[0].device
             self._dispatcher = _Dispatcher(pool)

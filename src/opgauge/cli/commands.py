@@ -1,6 +1,7 @@
 """The click group that holds every command, and its main command, `opgauge run`."""
 
 import sys
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -59,6 +60,7 @@ def main() -> None:
 @own_kernels_option
 @click.option("--all-variants", is_flag=True, help="Judge every eligible variant of a WebGPU package.")
 @click.option("--sweep", is_flag=True, help="Try each setting in a case's tunableSpace on a WebGPU package.")
+@click.option("--sandbox", is_flag=True, help="Run kernels in a confined process, for code that nobody has read.")
 @click.option("--rerun", is_flag=True, help="Judge again what the run folder already holds.")
 @with_policy
 @with_cases
@@ -77,6 +79,7 @@ def run_command(
     own_kernels: bool,
     all_variants: bool,
     sweep: bool,
+    sandbox: bool,
     **options: Any,
 ) -> None:
     """Judge kernels on cases.
@@ -105,6 +108,7 @@ def run_command(
         all_variants=all_variants,
         sweep=sweep,
     )
+    worker_options = replace(worker_options, sandbox=sandbox)
     with progress_bar() as progress:
         summary = execute(cases, Options(scope=scope, worker_options=worker_options, **options), progress)
     click.echo(summary_text(summary))

@@ -171,7 +171,7 @@ class DefinedCase:
             raise
         except Exception as error:
             raise Unjudgeable(f"the reference raised {type(error).__name__}: {error}") from None
-        return replace(operator, types=latitude.types, variants=self._variants())
+        return replace(operator, asked=arguments, types=latitude.types, variants=self._variants())
 
     @cached_property
     def _latitude(self) -> Latitude:
@@ -229,6 +229,7 @@ class DefinedCase:
 
         shapes = {label: spec.shape for label, spec in template.specs(arguments).items()}
         chain = Chain(
+            case=self._case,
             adapt=lambda kernel: Caller(defined.implementation(kernel, len(template.parameters)), plan),
             compiled=compiled,
             is_reference=defined.identity.is_running_in,

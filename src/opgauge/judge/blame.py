@@ -4,9 +4,10 @@ from opgauge.judge.candidate.errors import describe, is_device_limit, is_out_of_
 from opgauge.judge.candidate.interface import KernelError, Patched
 from opgauge.judge.checks import Wrong
 from opgauge.judge.reference.setup import TooLarge
-from opgauge.records.errors import BrokenDefinition, NotApplicable, Unjudgeable
+from opgauge.records.errors import BrokenDefinition, ChildEnded, NotApplicable, Unjudgeable
 from opgauge.records.job import LOADING, Cause, Phase
 from opgauge.records.result import Outcome
+from opgauge.records.text import crash_output
 from opgauge.runtimes.runtime import Runtime
 
 
@@ -14,6 +15,9 @@ def blame(error: BaseException, phase: Phase, runtime: Runtime) -> tuple[Outcome
     """The job's outcome, and the cause that its worker and its supervisor must know of, if there is one."""
     if isinstance(error, Patched):
         return Outcome(status="wrong", check="tampering", message=f"the kernel replaced {error}"), Cause.TAMPERED
+    if isinstance(error, ChildEnded):
+        message = f"{error} while {phase}\n{crash_output(error.printed)}".strip()
+        return Outcome(status="crashed", message=message), Cause.WORKER_DIED
     if isinstance(error, Wrong):
         message = "; ".join(filter(None, [str(error), runtime.known_fault()]))
         return Outcome(status="wrong", check=error.check, message=message, worst=error.worst), None

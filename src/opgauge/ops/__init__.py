@@ -1,5 +1,7 @@
 """What a call means: its baseline, its oracle, and the values that its arguments may hold."""
 
+from dataclasses import replace
+
 from opgauge.ops.aten import aten_operator
 from opgauge.ops.defined import factory_of
 from opgauge.ops.onnx import onnx_operator
@@ -13,4 +15,6 @@ def find_operator(name: str, arguments: Arguments, device: str) -> Operator:
     if (factory := factory_of(name)) is not None:
         return factory(arguments)
     operator = (onnx_operator if name.startswith(ONNX_DOMAINS) else aten_operator)(name, arguments, device)
+    fallback = operator.fallback and replace(operator.fallback, asked=arguments)
+    operator = replace(operator, asked=arguments, fallback=fallback)
     return with_builtin_error(operator) if device == "webgpu" else operator

@@ -8,6 +8,7 @@ from typing import Any
 from opgauge.ops.cost import CostModel, plain_cost
 from opgauge.ops.rule import Fit, Named, Rule
 from opgauge.records.arguments import Arguments, TensorSpec
+from opgauge.records.case import Case
 from opgauge.records.errors import BrokenDefinition, Unjudgeable
 
 Function = Callable[..., Any]
@@ -20,6 +21,8 @@ TORCH_DEVICES = ("cpu", "cuda")
 class Chain:
     """What sets apart an operator that is a chain of PyTorch's, as a definition's is."""
 
+    # The recorded case that it was made for, or derived from.
+    case: Case
     # Makes a user's function or module into a function of the judge's arguments, for the pass that is judged.
     adapt: Callable[[Function], Function]
     # The same for the reference, once the given compiler has had it.
@@ -44,6 +47,8 @@ class Operator:
     name: str
     # As a kernel gets them.
     arguments: Arguments
+    # As `find_operator` was given them, so that another process can find it too. A definition's own case has none.
+    asked: Arguments | None = None
     parameters: tuple[str, ...]
     defaults: Mapping[str, Any] = field(default_factory=dict)
     # Each parameter's type as a PyTorch schema spells it, such as "Optional[Tensor]". The search varies only these.

@@ -40,3 +40,11 @@ class MisdeclaredOutputs(UnmetNeed, BrokenDefinition):
 
 class NotApplicable(Unjudgeable):
     """This is raised for a derived edge case that the baseline itself fails, and that therefore does not count."""
+
+
+class ChildEnded(Exception):
+    """This is raised when a confined child has died or been killed. `printed` is the end of its output."""
+
+    def __init__(self, ending: str, printed: str = "") -> None:
+        super().__init__(f"the kernel's process {ending}")
+        self.printed = printed

@@ -1,6 +1,8 @@
-"""This module writes a user's file in one step, so that a failure never leaves half of one."""
+"""This module writes a file or removes a folder, so that a failure never leaves half of one."""
 
 import os
+import shutil
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,3 +24,11 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def remove_tree(folder: Path) -> None:
+    try:
+        shutil.rmtree(folder, ignore_errors=True)
+    except RecursionError:
+        # A kernel can nest folders more deeply than Python can follow.
+        subprocess.run(["rm", "-rf", "--", folder], check=False)

@@ -21,7 +21,7 @@ from typing import NoReturn
 import psutil
 
 from opgauge.workers.output import DRAIN_INTERVAL_S, SpoolDrain
-from opgauge.workers.worker import serve
+from opgauge.workers.worker import prepare_sandbox, serve
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -31,11 +31,12 @@ _RESTART = (
 )
 
 
-def main(control_fd: int, log: str, execs: bool) -> NoReturn:
+def main(control_fd: int, log: str, mode: str) -> NoReturn:
     """Serves the parent on the socket `control_fd`. `log` is the path of the log, or is empty if none is kept.
 
     A byte that carries a socket starts a worker, which talks on that socket. A bare byte kills the worker. However
-    a worker ends, the parent is sent its exit code. If `execs`, each worker starts Python anew after the fork.
+    a worker ends, the parent is sent its exit code. In the `mode` "exec", each worker starts Python anew after the
+    fork. In "sandbox", each runs its kernel in a confined child.
     """
     drain = SpoolDrain(sys.stdout.fileno(), Path(log) if log else None)
     control = socket.socket(fileno=control_fd)
@@ -44,6 +45,8 @@ def main(control_fd: int, log: str, execs: bool) -> NoReturn:
     if sys.platform == "linux":
         # A process that leaves the worker's group, as a daemon does, still ends up as this one's child.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    if mode == "sandbox":
+        prepare_sandbox()
     gc.freeze()
     gc.enable()
     with suppress(ConnectionError):
@@ -56,7 +59,7 @@ def main(control_fd: int, log: str, execs: bool) -> NoReturn:
             if (pid := os.fork()) == 0:
                 for inherited in (control, child_ended, wakeup):
                     inherited.close()
-                become_worker(channels[0], execs=execs)
+                become_worker(channels[0], mode)
             os.close(channels[0])
             code = _wait_for_worker(pid, control, child_ended, wakeup, drain)
             control.sendall(code.to_bytes(4, signed=True))
@@ -101,10 +104,10 @@ def _kill_descendants() -> None:
                         descendant.kill()
 
 
-def become_worker(channel_fd: int, *, execs: bool = False) -> NoReturn:
+def become_worker(channel_fd: int, mode: str = "") -> NoReturn:
     try:
         os.setpgid(0, 0)
-        if execs:
+        if mode == "exec":
             os.set_inheritable(channel_fd, True)
             os.execv(sys.executable, [sys.executable, "-u", "-P", "-c", _RESTART, str(channel_fd), *map(str, sys.path)])
         if sys.platform == "linux":
@@ -114,7 +117,7 @@ def become_worker(channel_fd: int, *, execs: bool = False) -> NoReturn:
         # Cached bytecode could hide an edit to a kernel's helper, and would litter the user's folders.
         sys.dont_write_bytecode = True
         with suppress(EOFError):
-            serve(Connection(channel_fd))
+            serve(Connection(channel_fd), confines=mode == "sandbox")
     except BaseException:
         traceback.print_exc()
     finally:

@@ -1,5 +1,6 @@
 """The workers of a device on this machine."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from opgauge.records.errors import OpgaugeError
 from opgauge.records.job import Environment, Job
 from opgauge.workers.device_workers import JobOutcome
 from opgauge.workers.options import MAX_DEFAULT_WORKERS, WorkerOptions
-from opgauge.workers.process import WorkerProcess
+from opgauge.workers.process import WorkerProcess, worker_variables
 from opgauge.workers.protocol import Setup
 from opgauge.workers.supervisor import Supervisor
 
@@ -40,6 +41,7 @@ class LocalWorkers:
         self._worker_options = worker_options
         self._supervisors: list[Supervisor] = []
         workers = worker_options.workers or _default_workers(worker_options, devices_on_host)
+        variables = {os.fsencode(name): os.fsencode(value) for name, value in worker_variables().items()}
         try:
             with _errors_named(logs):
                 self._scratch = tempfile.TemporaryDirectory(prefix="opgauge-", ignore_cleanup_errors=True)
@@ -51,10 +53,12 @@ class LocalWorkers:
                     is_exact=worker_options.workers is not None,
                     warm_cache=worker_options.warm_cache,
                     lock=str(scratch / "device"),
+                    environment=variables if worker_options.sandbox else {},
                 )
                 # All the launchers import torch at once. `open` closes those that the device has no room for.
                 for number in range(workers):
-                    process = WorkerProcess(logs and logs / f"worker-{label}{number}.log", worker_options.device)
+                    log = logs and logs / f"worker-{label}{number}.log"
+                    process = WorkerProcess(log, worker_options.device, sandbox=worker_options.sandbox)
                     self._supervisors.append(Supervisor(process, setup, worker_options.timeout, scratch / str(number)))
         except OpgaugeError:
             _close(self._supervisors)

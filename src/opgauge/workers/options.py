@@ -28,6 +28,8 @@ class WorkerOptions:
     timeout: float
     # Whether timed calls on a GPU find its L2 cache as the call before left it.
     warm_cache: bool
+    # Whether users' kernels run in a confined child.
+    sandbox: bool = False
     # How many workers the run has enough jobs for.
     worthwhile_workers: int = MAX_DEFAULT_WORKERS
 

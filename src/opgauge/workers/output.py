@@ -15,13 +15,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from opgauge.records.text import QUOTED_CHARACTERS, crash_output
+
 DRAIN_INTERVAL_S = 0.1
 MAX_LOG_BYTES = 2 * 2**20
 # A log that would pass that size is cut down to this much of its start, and as much of its end.
 KEPT_BYTES = MAX_LOG_BYTES // 4
 CUT_NOTICE = f"\n[opgauge dropped the middle of this log, to keep it under {MAX_LOG_BYTES // 2**20} MiB]\n".encode()
-# A crash's message quotes up to this much of what was printed, and as much of the stack.
-QUOTED_CHARACTERS = 600
 # This much of the spool's end stays readable. It must hold a whole dump of faulthandler's.
 SPOOL_END_BYTES = 16 * QUOTED_CHARACTERS
 
@@ -84,11 +84,7 @@ def last_output(spool_fd: int, since: int) -> str:
     """The end of what was printed after the offset `since`, and the kernel's part of a crash's stack."""
     size = os.fstat(spool_fd).st_size
     start = max(since if since <= size else 0, size - SPOOL_END_BYTES)
-    text = os.pread(spool_fd, SPOOL_END_BYTES, start).decode(errors="replace")
-    # A fault's dump goes on through the judge's own frames and every loaded extension.
-    printed, fault, dump = text.partition("Fatal Python error")
-    frames = dump.split(f'  File "{Path(__file__).parents[1] / "judge"}')[0].split("Extension modules")[0]
-    return (printed[-QUOTED_CHARACTERS:] + fault + frames[:QUOTED_CHARACTERS]).strip()
+    return crash_output(os.pread(spool_fd, SPOOL_END_BYTES, start).decode(errors="replace"))
 
 
 def _punch_hole(fd: int, nbytes: int) -> bool:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 
+from opgauge.sandbox.environment import allowed_variables
 from opgauge.workers import protocol
 from opgauge.workers.cancellation import Cancellation, Cancelled
 from opgauge.workers.output import last_output, open_spool
@@ -20,12 +21,16 @@ from opgauge.workers.output import last_output, open_spool
 # Collecting garbage would take a tenth of the time that it spends importing torch.
 _LAUNCH = (
     "import gc, json, sys; gc.disable(); sys.path[:] = json.loads(sys.argv[2]); "
-    "from opgauge.workers.launcher import main; main(int(sys.argv[1]), sys.argv[3], bool(sys.argv[4]))"
+    "from opgauge.workers.launcher import main; main(int(sys.argv[1]), sys.argv[3], sys.argv[4])"
 )
 # A killed worker can take this long to give back a GPU.
 EXIT_WAIT_S = 30
 # Kernels are often written by language models, and must not see the keys to those models' APIs.
 _IS_A_KEY = re.compile(r"(ANTHROPIC|OPENAI)_\w*(KEY|TOKEN|SECRET|HEADERS)")
+
+
+def worker_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not _IS_A_KEY.fullmatch(name)}
 
 
 def survives_fork(device: str | None) -> bool:
@@ -40,8 +45,8 @@ class WorkerDied(Exception):
 class WorkerProcess:
     """A launcher and the workers that it forks, one at a time. What they print is added to `log`, if there is one."""
 
-    def __init__(self, log: Path | None, device: str | None = None) -> None:
-        self._log, self._execs = log, not survives_fork(device)
+    def __init__(self, log: Path | None, device: str | None = None, *, sandbox: bool = False) -> None:
+        self._log, self._mode = log, "sandbox" if sandbox else "" if survives_fork(device) else "exec"
         if log is not None:
             # A log that cannot be written is an error now, before any job has run.
             log.open("ab").close()
@@ -141,10 +146,11 @@ class WorkerProcess:
                     str(theirs.fileno()),
                     json.dumps(sys.path, default=str),
                     str(self._log or ""),
-                    "exec" if self._execs else "",
+                    self._mode,
                 ],
                 pass_fds=[theirs.fileno()],
-                env={name: value for name, value in os.environ.items() if not _IS_A_KEY.fullmatch(name)},
+                # A confined child is a fork, and has in its memory every variable that the launcher started with.
+                env=allowed_variables(os.environ) if self._mode == "sandbox" else worker_variables(),
                 stdin=subprocess.DEVNULL,
                 stdout=self._spool,
                 stderr=self._spool,

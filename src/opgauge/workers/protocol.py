@@ -1,7 +1,7 @@
 """The messages between a supervisor and its worker. They travel on a socket that kernels' output never touches.
 
 The supervisor sends a `Setup`, and then one order at a time. The worker answers each with any number of
-`PhaseStarted` and `EdgeArguments`, and then with one last report.
+`PhaseStarted`, `Paused` and `EdgeArguments`, and then with one last report.
 """
 
 from msgspec import Struct, msgpack
@@ -28,6 +28,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     lock: str
     # Where it writes its kernel's snapshot. The supervisor removes that folder when the worker has ended.
     scratch: str = ""
+    # With the sandbox, the launcher has only the variables that a kernel may see, and the worker gets the rest here.
+    environment: dict[bytes, bytes] = {}
 
 
 class JudgeJob(Struct, frozen=True, tag=True):
@@ -67,6 +69,12 @@ class PhaseStarted(Struct, tag=True):
     phase: Phase
 
 
+class Paused(Struct, tag=True):
+    """A report that the kernel has been stopped so that other workers can time, or that this `is_over`."""
+
+    is_over: bool
+
+
 class EdgeArguments(Struct, tag=True):
     """A report of an edge case's arguments, sent before the kernel has a chance to crash on them."""
 
@@ -90,7 +98,7 @@ class AttemptEnded(Struct, tag=True):
 
 
 Order = JudgeJob | ConfirmSkip | TimeNextJob
-Report = Ready | SetupFailed | PhaseStarted | EdgeArguments | TimingDeferred | AttemptEnded
+Report = Ready | SetupFailed | PhaseStarted | Paused | EdgeArguments | TimingDeferred | AttemptEnded
 
 encode = msgpack.encode
 decode_setup = msgpack.Decoder(Setup).decode

@@ -1,7 +1,5 @@
 """The supervisor of one slot, which gets exactly one outcome for each job whatever the kernel does to its worker."""
 
-import shutil
-import signal
 import time
 from collections import deque
 from collections.abc import Callable
@@ -13,9 +11,11 @@ from msgspec import structs
 
 from opgauge.kernels.snapshot import with_original_paths
 from opgauge.records.errors import OpgaugeError
+from opgauge.records.files import remove_tree
 from opgauge.records.job import LOADING, MOST_CRASHES, Cause, Job, Phase
 from opgauge.records.kernel import Kernel, Kind
 from opgauge.records.result import Outcome
+from opgauge.records.text import describe_exit
 from opgauge.workers import retry
 from opgauge.workers.cancellation import CANCELLED, Cancellation, Cancelled
 from opgauge.workers.device_workers import JobOutcome
@@ -28,6 +28,7 @@ from opgauge.workers.protocol import (
     EdgeArguments,
     JudgeJob,
     Order,
+    Paused,
     PhaseStarted,
     Ready,
     Setup,
@@ -155,6 +156,7 @@ class Supervisor:
     def close(self) -> None:
         self._process.close()
         self._cancellation.close()
+        remove_tree(self._scratch)
 
     @property
     def _worker_state(self) -> WorkerState:
@@ -292,10 +294,21 @@ class Supervisor:
     def _send(self, order: Order) -> _Reply:
         """Sends the order and follows the worker through its phases. A worker that needs a restart is stopped."""
         self._process.send(order)
-        phase, started = Phase.WAITING, time.monotonic()
+        phase = Phase.WAITING
+        started = paused = time.monotonic()
         limit: float | None = OWN_WORK_LIMIT_S
         try:
-            while isinstance(report := self._process.receive(limit, self._cancellation), PhaseStarted | EdgeArguments):
+            while isinstance(
+                report := self._process.receive(limit, self._cancellation), PhaseStarted | EdgeArguments | Paused
+            ):
+                if isinstance(report, Paused):
+                    # The time limit does not start anew, or a kernel that hangs would never reach it.
+                    now = time.monotonic()
+                    if report.is_over:
+                        started += now - paused
+                    paused, whole = now, self._limit(phase)
+                    limit = max(whole - (now - started), 0) if report.is_over and whole else None
+                    continue
                 if isinstance(report, EdgeArguments):
                     self._args = report.args
                     continue
@@ -305,7 +318,7 @@ class Supervisor:
                 limit = self._limit(phase)
         except TimeoutError:
             self._stop()
-            return _Reply(self._timed_out(phase, limit), phase, Cause.TIMED_OUT)
+            return _Reply(self._timed_out(phase, self._limit(phase) or OWN_WORK_LIMIT_S), phase, Cause.TIMED_OUT)
         except WorkerDied:
             return _Reply(self._died(phase, self._stop()), phase, Cause.WORKER_DIED)
         assert isinstance(report, TimingDeferred | AttemptEnded)
@@ -324,7 +337,7 @@ class Supervisor:
             while isinstance(report := self._process.receive(limit), PhaseStarted):
                 limit = None if report.phase is Phase.WAITING else OWN_WORK_LIMIT_S
         except (WorkerDied, TimeoutError):
-            ending = _describe_exit(self._stop())
+            ending = describe_exit(self._stop())
             raise OpgaugeError(f"a worker could not start: it {ending}\n{self._process.last_output()}") from None
         if isinstance(report, SetupFailed):
             raise OpgaugeError(report.message)
@@ -337,7 +350,7 @@ class Supervisor:
         self._to_repeat += [job for job, _ in self._deferred]
         self._deferred.clear()
         code = self._process.stop()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        remove_tree(self._scratch)
         return code
 
     def _limit(self, phase: Phase) -> float | None:
@@ -351,20 +364,12 @@ class Supervisor:
             return self._timeout_s
         return max(self._timeout_s, OWN_WORK_LIMIT_S)
 
-    def _timed_out(self, phase: Phase, limit: float | None) -> Outcome:
+    def _timed_out(self, phase: Phase, limit: float) -> Outcome:
         message = f"still {phase} after {limit:.3g} s; --timeout raises the limit"
         return Outcome(
             status="skipped" if phase in _BLAMELESS_PHASES else "timeout", message=message, timeout_s=self._timeout_s
         )
 
     def _died(self, phase: Phase, code: int) -> Outcome:
-        message = f"the worker {_describe_exit(code)} while {phase}\n{self._process.last_output()}".strip()
+        message = f"the worker {describe_exit(code)} while {phase}\n{self._process.last_output()}".strip()
         return Outcome(status="skipped" if phase in _BLAMELESS_PHASES else "crashed", message=message)
-
-
-def _describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}"
-    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-    hint = ", as the system does when memory runs out," if -code == signal.SIGKILL else ""
-    return f"was killed by {name}{hint}"

@@ -8,7 +8,7 @@ import torch
 from opgauge.records.job import LOADING, Phase
 from opgauge.workers import protocol
 from opgauge.workers.lock import DeviceLock, LockMode
-from opgauge.workers.protocol import PhaseStarted
+from opgauge.workers.protocol import Paused, PhaseStarted
 
 
 class DeviceTurns:
@@ -46,6 +46,18 @@ class DeviceTurns:
 
     def has_exclusive_waiter(self) -> bool:
         return self._lock is not None and self._lock.has_exclusive_waiter()
+
+    def is_in_the_way(self) -> bool:
+        """Whether other workers may be waiting for this one. One that has the device alone cannot see them."""
+        return self._held is LockMode.EXCLUSIVE or (self._held is LockMode.SHARED and self.has_exclusive_waiter())
+
+    def make_way(self) -> None:
+        """Lets those workers have their turns, and then shares the device until the next phase starts."""
+        assert self._lock is not None
+        self._channel.send_bytes(protocol.encode(Paused(is_over=False)))
+        self._lock.acquire(LockMode.SHARED)
+        self._held = LockMode.SHARED
+        self._channel.send_bytes(protocol.encode(Paused(is_over=True)))
 
     def leave(self, *, staying_queued: bool = False) -> None:
         """Ends the turn. `DeviceLock.release` explains `staying_queued`."""

@@ -1,16 +1,15 @@
 """The main loop of a worker process, which carries out its supervisor's orders one at a time until it is killed."""
 
 import os
-import resource
-import sys
 import time
 from collections import deque
-from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import psutil
+from msgspec import structs
 
+from opgauge.host.limits import HostLimits
 from opgauge.judge.candidate.in_process import InProcessCandidate
 from opgauge.judge.candidate.interface import Candidate
 from opgauge.judge.candidate.stand_in import StandIn
@@ -20,7 +19,10 @@ from opgauge.judge.trial import Trial
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.job import HUGE_EDGES, Phase
 from opgauge.runtimes import open_runtime
+from opgauge.runtimes.memory_cap import cap_memory
 from opgauge.runtimes.runtime import Runtime
+from opgauge.sandbox.support import CannotConfine, missing_support
+from opgauge.sandbox.usage import Limits
 from opgauge.workers import protocol
 from opgauge.workers.lock import DeviceLock, lock_of_device
 from opgauge.workers.protocol import (
@@ -35,8 +37,13 @@ from opgauge.workers.protocol import (
 from opgauge.workers.retry import needs_restart
 from opgauge.workers.turns import DeviceTurns
 
+if TYPE_CHECKING:
+    from opgauge.judge.candidate.confined.sandbox import Sandbox
+
 # A worker may take this share of the memory that was free when it started.
 MEMORY_SHARE = 0.9
+# A confined kernel may take this share, since the worker holds its inputs and its outputs too.
+CONFINED_SHARE = 0.5
 # Judging a half-precision case takes up to about this many times its own bytes.
 JUDGING_FACTOR = 20
 # Between jobs a worker keeps up to this much of its share of the device's memory, since the driver allocates slowly.
@@ -47,32 +54,56 @@ DEFERRED_SHARE = 0.2
 LONGEST_DEFERRAL_S = 5.0
 
 
-def serve(channel: Connection) -> None:
+def serve(channel: Connection, *, confines: bool) -> None:
     """Opens the device that the first message names, and then answers orders."""
-    setup = protocol.decode_setup(channel.recv_bytes())
-    if setup.gpu is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = setup.gpu
+    report: protocol.Report
     try:
-        runtime = open_runtime(setup.device, warm_cache=setup.warm_cache)
+        worker, report = _start(channel, confines=confines)
     except OpgaugeError as error:
         channel.send_bytes(protocol.encode(SetupFailed(str(error))))
+        channel.recv_bytes()
         return
+    while True:
+        channel.send_bytes(protocol.encode(report))
+        order = protocol.decode_order(channel.recv_bytes())
+        report = worker.judge(order) if isinstance(order, JudgeJob | ConfirmSkip) else worker.time_next()
+
+
+def prepare_sandbox() -> None:
+    """Imports what confining needs, so that each fork has it."""
+    if missing_support() is None:
+        import opgauge.judge.candidate.confined.candidate  # noqa: F401
+
+
+def _start(channel: Connection, *, confines: bool) -> tuple["_Worker", Ready]:
+    if confines:
+        if reason := missing_support():
+            raise CannotConfine(reason)
+        from opgauge.judge.candidate.confined.sandbox import Sandbox, fork_child
+
+        child = fork_child()
+    setup = protocol.decode_setup(channel.recv_bytes())
+    os.environb.update(setup.environment)
+    if setup.gpu is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = setup.gpu
+    runtime = open_runtime(setup.device, warm_cache=setup.warm_cache)
     workers = setup.workers if setup.is_exact else min(setup.workers, runtime.room_for_workers())
     if runtime.is_exclusive:
         workers = 1
     lock = setup.lock if runtime.serial is None else lock_of_device(runtime.serial)
     shared = DeviceLock(lock) if workers > 1 or runtime.serial else None
     turns = DeviceTurns(channel, shared, workers, is_host=runtime.name != "cuda")
-    report: protocol.Report = Ready(runtime.environment(), workers, lock)
+    environment, scratch, sandbox = runtime.environment(), Path(setup.scratch), None
     turns.enter(Phase.REFERENCE)
     runtime.synchronize()
-    _limit_memory(runtime)
-    worker = _Worker(channel, runtime, turns, workers, Path(setup.scratch))
+    cap_memory(runtime, int(runtime.free_bytes() * MEMORY_SHARE))
+    if confines:
+        limits = Limits(memory_bytes=int(HostLimits().free_bytes() * CONFINED_SHARE))
+        sandbox = Sandbox(child, runtime, scratch, limits, turns=turns, gpu=setup.gpu, warm_cache=setup.warm_cache)
+        environment = structs.replace(environment, details=environment.details | {"sandbox": "on"})
+    worker = _Worker(channel, runtime, turns, workers, scratch, sandbox)
     turns.leave()
-    while True:
-        channel.send_bytes(protocol.encode(report))
-        order = protocol.decode_order(channel.recv_bytes())
-        report = worker.judge(order) if isinstance(order, JudgeJob | ConfirmSkip) else worker.time_next()
+    return worker, Ready(environment, workers, lock)
 
 
 class _Worker:
@@ -82,7 +113,16 @@ class _Worker:
     in cuDNN or a compiler. So a worker that shares its device checks many jobs, and then times them all in one turn.
     """
 
-    def __init__(self, channel: Connection, runtime: Runtime, turns: DeviceTurns, workers: int, scratch: Path) -> None:
+    def __init__(
+        self,
+        channel: Connection,
+        runtime: Runtime,
+        turns: DeviceTurns,
+        workers: int,
+        scratch: Path,
+        sandbox: "Sandbox | None",
+    ) -> None:
+        self._sandbox = sandbox
         self._channel, self._runtime, self._turns, self._scratch = channel, runtime, turns, scratch
         # A worker only ever has one kernel.
         self._candidate: Candidate | None = None
@@ -123,6 +163,10 @@ class _Worker:
     def _candidate_for(self, order: JudgeJob | ConfirmSkip) -> Candidate:
         if isinstance(order, ConfirmSkip):
             return StandIn(self._runtime)
+        if self._candidate is None and self._sandbox is not None and not order.job.kernel.is_peer:
+            from opgauge.judge.candidate.confined.candidate import ConfinedCandidate
+
+            self._candidate = ConfinedCandidate(order.job.kernel, self._sandbox)
         if self._candidate is None:
             self._candidate = InProcessCandidate(order.job.kernel, self._runtime, self._scratch, self._turns.enter)
         return self._candidate
@@ -142,17 +186,3 @@ class _Worker:
 
     def _announce_arguments(self, args: str) -> None:
         self._channel.send_bytes(protocol.encode(EdgeArguments(args)))
-
-
-def _limit_memory(runtime: Runtime) -> None:
-    """Sees to it that a kernel that takes all memory gets an error, or at worst is the one that the system kills."""
-    if sys.platform != "linux":
-        return
-    with suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    # GPU drivers map far more than they use, so only a run on the host can be capped.
-    if runtime.name == "cpu":
-        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-        limit = psutil.Process().memory_info().data + int(runtime.free_bytes() * MEMORY_SHARE)
-        if soft == resource.RLIM_INFINITY or limit < soft:
-            resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))

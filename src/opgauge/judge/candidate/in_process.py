@@ -27,7 +27,7 @@ from opgauge.kernels.loaders.loaded import LoadedKernel
 from opgauge.ops.operator import Function, Operator
 from opgauge.records.job import Phase
 from opgauge.records.kernel import Kernel
-from opgauge.runtimes.runtime import Reading, Runtime
+from opgauge.runtimes.runtime import Reading, Runtime, Work
 
 # How long other threads get to show that they were still working.
 THREADS_SETTLE_S = 0.05
@@ -80,12 +80,12 @@ class InProcessCandidate:
         assert self._loaded is not None
         self._loaded.require(op)
 
-    def bind(self, operator: Operator) -> "_BoundKernel":
+    def bind(self, operator: Operator) -> "InProcessKernel":
         assert self._loaded is not None
         function = self._loaded.function_for(operator)
         if operator.chain is not None and not self.kernel.is_peer:
             function = operator.chain.adapt(function)
-        return _BoundKernel(self, function, operator)
+        return InProcessKernel(self, function, operator)
 
     def close(self) -> None:
         if self._loaded is not None:
@@ -128,7 +128,7 @@ class InProcessCandidate:
         )
 
 
-class _BoundKernel:
+class InProcessKernel:
     """A loaded kernel's function for one operator."""
 
     def __init__(self, candidate: InProcessCandidate, function: Function, operator: Operator) -> None:
@@ -145,7 +145,7 @@ class _BoundKernel:
             with candidate.tuning_alone(), runtime.delaying_side_work() as streams:  # noqa: SIM117
                 with watch.watching(), candidate.running():
                     began, waited_s = time.perf_counter(), candidate.waited_s
-                    returned = self._run(call)
+                    returned = self.stage(call)()
                     seconds = time.perf_counter() - began - (candidate.waited_s - waited_s)
         except KernelError as error:
             if not is_peer:
@@ -170,7 +170,7 @@ class _BoundKernel:
 
     def call_unwatched(self, call: Call) -> object:
         with self._candidate.running():
-            return self._run(call)
+            return self.stage(call)()
 
     def sampler(self) -> Sampler:
         candidate = self._candidate
@@ -178,8 +178,9 @@ class _BoundKernel:
             return FunctionSampler(self._function, candidate.runtime, around=partial(as_kernel_error, candidate.kernel))
         return _KernelSampler(self._function, candidate)
 
-    def _run(self, call: Call) -> object:
-        return self._candidate.runtime.stage(self._function, call.positional, call.keyword)()
+    def stage(self, call: Call) -> Work:
+        """Use this, and the work that it gives, inside the candidate's `running`."""
+        return self._candidate.runtime.stage(self._function, call.positional, call.keyword)
 
     def _matrix_flops(self, call: Call, outputs: list[torch.Tensor]) -> int:
         try:

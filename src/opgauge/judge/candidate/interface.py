@@ -2,13 +2,13 @@
 
 On the judge's side are the inputs, the oracle, the comparison and the verdict. On the candidate's side is all that must
 run beside the kernel's code: the dispatcher watch, its global state, the thread check and the patch check. Only
-tensors and plain data cross, so that a candidate could be another process.
+tensors and plain data cross, so that a candidate can be a confined child.
 """
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from opgauge.definitions.operators import Defined
 from opgauge.judge.inputs.inputs import Call
@@ -73,6 +73,21 @@ class Sampler(Protocol):
 
     def sample(self, arguments: Callable[[], Call]) -> Reading:
         """Times one call. If the reading does not count, the caller asks for another."""
+
+
+class Witnessed(NamedTuple):
+    """How long some calls took by the judge's own clock, and what each returned."""
+
+    seconds: float
+    outputs: list[object]
+
+
+@runtime_checkable
+class Witness(Protocol):
+    """A sampler is also a witness if the judge's clock is out of its kernel's reach."""
+
+    def witness(self, calls: list[Call]) -> Witnessed:
+        """Makes the calls one after another. The kernel cannot see their inputs before the clock has started."""
 
 
 class BoundKernel(Protocol):

@@ -11,12 +11,12 @@ class Guarded:
     """A block of memory between two guards. `storage` is the block alone, so tensors on it start at offset 0."""
 
     def __init__(self, nbytes: int, device: torch.device) -> None:
-        self._whole = torch.empty(nbytes + 2 * GUARD_BYTES, dtype=torch.uint8, device=device)
-        self._guards = self._whole.as_strided((2, GUARD_BYTES), (nbytes + GUARD_BYTES, 1)).fill_(_GUARD)
-        self.storage = self._whole.untyped_storage()[GUARD_BYTES : GUARD_BYTES + nbytes]
+        self.whole = torch.empty(nbytes + 2 * GUARD_BYTES, dtype=torch.uint8, device=device)
+        self._guards = self.whole.as_strided((2, GUARD_BYTES), (nbytes + GUARD_BYTES, 1)).fill_(_GUARD)
+        self.storage = self.whole.untyped_storage()[GUARD_BYTES : GUARD_BYTES + nbytes]
 
     def flat(self, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(0, dtype=dtype, device=self._whole.device).set_(self.storage)
+        return torch.empty(0, dtype=dtype, device=self.whole.device).set_(self.storage)
 
     def is_intact(self) -> bool:
         return bool((self._guards == _GUARD).all())

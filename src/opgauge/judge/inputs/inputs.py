@@ -13,7 +13,7 @@ from opgauge.judge.inputs.guards import Guarded
 from opgauge.judge.inputs.values import Variation, draw_storage, torch_dtype
 from opgauge.ops.domains import Derived, Domain, Given, Signed
 from opgauge.ops.operator import Operator
-from opgauge.records.arguments import DTYPES, GENERATOR, Constant, Dtype, TensorSpec
+from opgauge.records.arguments import DTYPES, GENERATOR, Arguments, Constant, Dtype, TensorSpec
 from opgauge.records.errors import Unjudgeable
 
 # A tensor with fewer elements has too few rotations to give each timed call its own.
@@ -86,8 +86,8 @@ class Inputs:
         is_shaped = any(each.spec.fill or (each.spec.dist and each.spec.dtype.is_float) for each in self.originals)
         return self.variation.scale > 1 or self.variation.shift != 0 or is_shaped
 
-    def redrawn(self) -> "Inputs":
-        return Inputs(self._operator, ~self._seed, self._device, self.variation)
+    def redrawn(self, seed: int | None = None) -> "Inputs":
+        return Inputs(self._operator, ~self._seed if seed is None else seed, self._device, self.variation)
 
     def renewed(self, turn: int) -> "Inputs":
         """Other values of the same domains for each turn. The same turn always gives the same values."""
@@ -147,24 +147,36 @@ class Inputs:
         self, storages: list[torch.Tensor], tensors: list[torch.Tensor] | None = None, *, wide: bool = False
     ) -> Call:
         tensors = tensors or [each.view(storage) for each, storage in zip(self.originals, storages, strict=True)]
-        remaining = iter(tensors)
-
-        def real(value: Any) -> Any:
-            match value:
-                case TensorSpec():
-                    return next(remaining)
-                case Dtype():
-                    return widen(torch_dtype(value)) if wide else torch_dtype(value)
-                case Constant(name=name):
-                    return self.generator if value == GENERATOR else getattr(torch, name)
-                case "cuda" | "cuda:0" | "torch.device('cuda')":
-                    return self._device
-                case "cpu" | "torch.device('cpu')":
-                    return torch.device("cpu")
-            return value
-
-        arguments = self._operator.arguments.map(real)
+        arguments = real_arguments(self._operator.arguments, tensors, self._device, self.generator, wide=wide)
         return Call(arguments.positional, arguments.keyword, tensors, storages)
+
+
+def real_arguments(
+    described: Arguments,
+    tensors: list[torch.Tensor],
+    device: torch.device,
+    generator: torch.Generator | None,
+    *,
+    wide: bool = False,
+) -> Arguments:
+    """The arguments with PyTorch's own objects in place of their descriptions."""
+    remaining = iter(tensors)
+
+    def real(value: Any) -> Any:
+        match value:
+            case TensorSpec():
+                return next(remaining)
+            case Dtype():
+                return widen(torch_dtype(value)) if wide else torch_dtype(value)
+            case Constant(name=name):
+                return generator if value == GENERATOR else getattr(torch, name)
+            case "cuda" | "cuda:0" | "torch.device('cuda')":
+                return device
+            case "cpu" | "torch.device('cpu')":
+                return torch.device("cpu")
+        return value
+
+    return described.map(real)
 
 
 def widen(dtype: torch.dtype) -> torch.dtype:

@@ -1,9 +1,8 @@
 """Calls that come just before a generated one, to catch a kernel that caches a plan under too coarse a key."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
-from opgauge.judge.candidate.interface import Candidate
+from opgauge.judge.candidate.interface import Candidate, Patched
 from opgauge.judge.inputs.inputs import Inputs
 from opgauge.judge.progress import Progress
 from opgauge.judge.search.draft import Draft, Slot
@@ -11,6 +10,7 @@ from opgauge.ops import find_operator
 from opgauge.ops.operator import Operator
 from opgauge.records.argument_text import parse_arguments
 from opgauge.records.arguments import Arguments
+from opgauge.records.errors import ChildEnded
 from opgauge.records.job import Job, Phase
 from opgauge.runtimes.runtime import POISON_BYTES, Runtime
 
@@ -22,9 +22,14 @@ def prime(
     for primer in _primers(
         operator, call, parse_arguments(job.case.args).without_distributions(), by_itself=job.search is None
     ):
-        with progress.during(Phase.KERNEL), suppress(Exception):
-            operator = find_operator(job.case.op, primer, runtime.name)
-            candidate.bind(operator).call(Inputs(operator, 0, runtime.device).guarded_copy(), POISON_BYTES[0])
+        with progress.during(Phase.KERNEL):
+            try:
+                operator = find_operator(job.case.op, primer, runtime.name)
+                candidate.bind(operator).call(Inputs(operator, 0, runtime.device).guarded_copy(), POISON_BYTES[0])
+            except (ChildEnded, Patched):
+                raise
+            except Exception:
+                continue
 
 
 def _primers(operator: Operator, call: Arguments, recorded: Arguments, *, by_itself: bool) -> Iterator[Arguments]:

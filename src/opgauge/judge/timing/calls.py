@@ -151,14 +151,25 @@ class CheckedCalls:
         self._pair_untimed()
         if self._failure is not None:
             raise self._verdict(self._failure)
-        assert self._call is not None
-        assert self._inputs is not None
-        # Nothing mends a guard, so one look covers every call.
-        for guard, original in zip(self._call.guards, self._inputs.originals, strict=True):
-            if not guard.is_intact():
-                raise Wrong("out_of_bounds", f"memory beside argument `{original.label}` was written in a timed call")
+        self._require_intact_guards()
         self._call = self._inputs = self._upcoming = None
         self._shelves.clear()
+
+    def check_apart(self, inputs: Inputs, call: Call, returned: object) -> None:
+        """Checks a call of the kernel that was made outside the rounds, on a copy of other inputs."""
+        self._pair_untimed()
+        self._require_intact_guards()
+        self._shelves["kernel"].release()
+        self._inputs, self._call = inputs, call
+        self.end("kernel", lambda: returned)
+        self._pair_untimed()
+
+    def _require_intact_guards(self) -> None:
+        """Nothing mends a guard, so one look covers every call that had these."""
+        assert self._inputs is not None
+        for guard, original in zip(self._call.guards if self._call else (), self._inputs.originals, strict=False):
+            if not guard.is_intact():
+                raise Wrong("out_of_bounds", f"memory beside argument `{original.label}` was written in a timed call")
 
     def _has_left_inputs_alone(self, call: Call) -> bool:
         assert self._inputs is not None

@@ -11,10 +11,11 @@ from operator import itemgetter
 from msgspec import structs
 
 from opgauge import stats
-from opgauge.judge.candidate.interface import Sampler
+from opgauge.judge.candidate.interface import Sampler, Witness
 from opgauge.judge.checks import Wrong
 from opgauge.judge.reference.reference import Reference
-from opgauge.judge.timing.calls import SideName, TimedCalls
+from opgauge.judge.timing.audit import least_time
+from opgauge.judge.timing.calls import CheckedCalls, SideName, TimedCalls
 from opgauge.judge.timing.roofline import Floor, bytes_and_flops, measure_floor, nothing_below_s
 from opgauge.judge.timing.sampler import FunctionSampler
 from opgauge.records.case import Case
@@ -49,7 +50,8 @@ class Measurement:
     """
 
     def __init__(self, reference: Reference, kernel: Sampler, runtime: Runtime, calls: TimedCalls) -> None:
-        self._runtime, self._calls = runtime, calls
+        self._runtime, self._calls, self._inputs = runtime, calls, reference.inputs
+        self._raised: str | None = None
         self._work = bytes_and_flops(reference)
         # ATen's operators hold little but their outputs, so only a chain's memory is worth a call.
         self._measured_inputs = reference.inputs if reference.operator.chain else None
@@ -64,6 +66,7 @@ class Measurement:
         with _no_collections():
             floor = measure_floor(self._work, self._runtime, heartbeat)
             self._take_rounds(heartbeat)
+            self._audit(heartbeat)
         self._calls.finish()
         timing = self._summarise(floor, self._work.nbytes if case.metric_bytes is None else case.metric_bytes)
         if case.metric_flops is not None:
@@ -75,8 +78,8 @@ class Measurement:
 
     @property
     def caveat(self) -> str:
-        sides = self._sides.items()
-        return "; ".join(f"the {name} {side.sampler.caveat}" for name, side in sides if side.sampler.caveat)
+        caveats = [f"the {name} {side.sampler.caveat}" for name, side in self._sides.items() if side.sampler.caveat]
+        return "; ".join(filter(None, [self._raised, *caveats]))
 
     def check_believable(self, timing: Timing) -> None:
         """An operator may skip most of its input, but never its output, so only that share of the floor counts.
@@ -110,6 +113,20 @@ class Measurement:
                 kernel.times, baseline.times if baseline else None
             ):
                 return
+
+    def _audit(self, heartbeat: Callable[[], None]) -> None:
+        """Raises a confined kernel's samples to the least time that the judge's own clock allows."""
+        kernel, calls = self._kernel, self._calls
+        if not (isinstance(kernel.sampler, Witness) and isinstance(calls, CheckedCalls)) or calls.has_failed:
+            return
+        claimed_s = statistics.median(kernel.times)
+        least_s = least_time(claimed_s, self._work.nbytes, self._inputs, kernel.sampler.witness, calls, heartbeat)
+        if least_s > claimed_s:
+            kernel.times = [max(each, least_s) for each in kernel.times]
+            self._raised = (
+                f"the kernel's own clock gave {claimed_s * 1e6:,.1f} us, and the judge's allows no less than "
+                f"{least_s * 1e6:,.1f} us, which is reported"
+            )
 
     def _take_block(self, heartbeat: Callable[[], None]) -> None:
         taken = [

@@ -1,0 +1,56 @@
+"""The audit bounds a confined kernel's own times by the judge's clock, which the kernel cannot reach.
+
+The judge times a batch of calls from the moment that their inputs can be seen until the kernel has been stopped, and
+then checks every output. The inputs come from a secret seed. The span also holds the cost of waking and stopping the
+child, and a batch finds colder caches than a single call does, so the bound allows for both.
+"""
+
+import math
+import secrets
+from collections.abc import Callable
+
+from opgauge.judge.candidate.interface import Witnessed
+from opgauge.judge.inputs.inputs import Call, Inputs
+from opgauge.judge.timing.calls import CheckedCalls
+
+# A batch is meant to last this long, unless it would then have more calls or bytes than these.
+BATCH_S = 0.004
+MOST_CALLS = 32
+MOST_BYTES = 2**24
+# The first batch that agrees with the kernel's own time ends the audit. Noise only ever lengthens one.
+MOST_BATCHES = 6
+# What a batch may cost besides its calls, and what each call may cost to describe.
+WAKING_S = 500e-6
+DESCRIBING_S = 10e-6
+# A call in a batch may be slower than a sample by this share, and by the time to move its bytes from main memory.
+NOISE = 0.1
+MEMORY_BYTES_PER_S = 8e9
+# On a GPU, inputs and outputs also cross the bus inside the span.
+BUS_BYTES_PER_S = 1e9
+BUS_S = 200e-6
+
+
+def least_time(
+    claimed_s: float,
+    nbytes: int,
+    inputs: Inputs,
+    witness: Callable[[list[Call]], Witnessed],
+    checked: CheckedCalls,
+    heartbeat: Callable[[], None],
+) -> float:
+    """The least time that a call can have taken. `nbytes` is the size of its inputs and outputs."""
+    count = max(min(math.ceil(BATCH_S / claimed_s), MOST_CALLS, MOST_BYTES // max(nbytes, 1)), 1)
+    least_s = math.inf
+    for _ in range(MOST_BATCHES):
+        heartbeat()
+        drawn = [inputs.redrawn(secrets.randbits(62)) for _ in range(count)]
+        calls = [each.guarded_copy() for each in drawn]
+        seconds, outputs = witness(calls)
+        for each in zip(drawn, calls, outputs, strict=True):
+            checked.check_apart(*each)
+        is_on_gpu = any(each.is_cuda for each in calls[0].tensors)
+        moving_s = BUS_S + nbytes / BUS_BYTES_PER_S if is_on_gpu else nbytes / MEMORY_BYTES_PER_S
+        least_s = min(least_s, ((seconds - WAKING_S) / count - DESCRIBING_S - moving_s) / (1 + NOISE))
+        if least_s <= claimed_s or checked.has_failed:
+            break
+    return least_s

@@ -1,0 +1,1 @@
+"""This package confines a child process with Landlock and seccomp. It knows nothing of kernels or tensors."""
