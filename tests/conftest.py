@@ -31,6 +31,11 @@ def pytest_runtest_setup(item):
         _require_cpp_compiler()
     if item.get_closest_marker("webgpu") and (reason := _why_no_webgpu()):
         unavailable(reason)
+    if item.get_closest_marker("sandbox"):
+        from opgauge.sandbox.support import missing_support
+
+        if reason := missing_support():
+            unavailable(reason)
 
 
 def unavailable(reason):

@@ -3,7 +3,7 @@
 import textwrap
 from contextlib import closing
 
-from support import runtime
+from support import confined, runtime
 
 from opgauge.definitions.finding import definitions_at
 from opgauge.definitions.lister import listed
@@ -31,14 +31,15 @@ def cases_at(source, scratch):
     return [case for each in found for case in cases_of(each, listed(load_definition(each, scratch)), str(source))]
 
 
-def judge_files(source, kernels, scratch, *, device="cpu", timing=False, edge=False, only=None, **scope):
+def judge_files(source, kernels, scratch, *, device="cpu", timing=False, edge=False, only=None, limits=None, **scope):
     """Gives the rows of a run. `only` chooses among the cases."""
     cases, on, rows = list(filter(only, cases_at(source, scratch / "listing"))), runtime(device), []
     assigned = KernelSet(kernels, cases=cases).assign_any(case.op for case in cases)
     jobs = plan_jobs(cases, assigned, Scope(timing=timing, edge=edge, **scope))
     for number, kernel in enumerate(dict.fromkeys(job.kernel for job in jobs)):
         definitions = Definitions(on, scratch / f"worker-{number}")
-        with closing(InProcessCandidate(kernel, on, scratch / f"worker-{number}")) as candidate:
+        unconfined = closing(InProcessCandidate(kernel, on, scratch / f"worker-{number}"))
+        with confined(kernel, limits) if limits else unconfined as candidate:
             for job in (job for job in jobs if job.kernel == kernel):
                 announced = [job.case.args]
                 outcome = Trial(job, candidate, on, Progress(on, announce=announced.append), definitions).judge()

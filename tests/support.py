@@ -7,7 +7,7 @@ import sys
 import tempfile
 import textwrap
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -76,29 +76,46 @@ def judge(
     op, args, parameters=None, body=None, *, prelude="", device="cpu", seed=0, timing=False, edge=None, **settings
 ):
     """With no body, judges the baseline against itself."""
-    kernel = Kernel(name="aten") if body is None else _kernel(parameters, body, prelude)
+    kernel = Kernel(name="aten") if body is None else source_kernel(parameters, body, prelude)
     return judge_case(make_case(op, args), kernel, device=device, seed=seed, timing=timing, edge=edge, **settings)
 
 
 def search(op, args, parameters, body, *, prelude="", device="cpu", seed=0, calls=None):
     """Gives the outcome of each batch and of each further finding."""
-    kernel, on = _kernel(parameters, body, prelude), runtime(device)
+    kernel, on = source_kernel(parameters, body, prelude), runtime(device)
     jobs = plan_jobs([make_case(op, args)], {op: [kernel]}, Scope(edge="search", timing=False, seed=seed, search=calls))
-    with tempfile.TemporaryDirectory() as scratch, closing(InProcessCandidate(kernel, on, Path(scratch))) as candidate:
+    with unconfined(kernel, on) as candidate:
         outcomes = [Trial(job, candidate, on, Progress(on)).judge() for job in jobs]
     return [*outcomes, *(finding.outcome for each in outcomes for finding in each.findings)]
 
 
-def _kernel(parameters, body, prelude):
+def source_kernel(parameters, body, prelude):
     source = kernel_source("kernel", parameters, body, prelude).encode()
     return structs.replace(kernel_from_source("op/test.py", source), function="kernel")
 
 
-def judge_case(case, kernel, *, device="cpu", seed=0, timing=False, edge=None, **settings):
+def judge_case(case, kernel, *, device="cpu", seed=0, timing=False, edge=None, limits=None, **settings):
+    """With `limits`, the kernel runs in a sandbox."""
     job = Job(case=case, kernel=kernel, settings=Settings(seed=seed, timing=timing, **settings), edge=edge)
     on = runtime(device)
-    with tempfile.TemporaryDirectory() as scratch, closing(InProcessCandidate(kernel, on, Path(scratch))) as candidate:
+    with confined(kernel, limits) if limits else unconfined(kernel, on) as candidate:
         return Trial(job, candidate, on, Progress(on)).judge()
+
+
+@contextmanager
+def unconfined(kernel, on):
+    with tempfile.TemporaryDirectory() as scratch, closing(InProcessCandidate(kernel, on, Path(scratch))) as candidate:
+        yield candidate
+
+
+@contextmanager
+def confined(kernel, limits):
+    """This forks the test's process, so it works only on the CPU."""
+    from opgauge.judge.candidate.confined.candidate import ConfinedCandidate
+    from opgauge.judge.candidate.confined.sandbox import Sandbox, fork_child
+
+    with tempfile.TemporaryDirectory() as scratch, closing(child := fork_child()):
+        yield ConfinedCandidate(kernel, Sandbox(child, runtime("cpu"), Path(scratch), limits))
 
 
 def is_gone(process):

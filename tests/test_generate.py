@@ -37,7 +37,7 @@ def test_it_learns_from_feedback_and_no_key_gets_out(tmp_path, model):
         done = generate(tmp_path, env | {"COPY": KEY}, model=model)
     assert done.returncode == 0, done.stderr
     told = [request["messages"][-1]["content"] for request in requests[2:]]
-    assert "aten::relu(Tensor self)" in told[0] and "T([6], f32)" in told[0] and "your rights" in done.stderr
+    assert "aten::relu(Tensor self)" in told[0] and "T([6], f32)" in told[0] and "your rights" not in done.stderr
     for feedback, words in zip(
         told[1:], ["no fenced code", "ran out of tokens", "([], '[key]')", "wrong (values)"], strict=True
     ):

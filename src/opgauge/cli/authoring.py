@@ -122,6 +122,9 @@ def digest_command(packages: tuple[Path, ...]) -> None:
 @click.option("--out", type=click.Path(path_type=Path), default="generated_kernels", metavar="DIR", help="Is resumed.")
 @search_option
 @own_kernels_option
+@click.option(
+    "--sandbox/--no-sandbox", default=None, help="Confine generated code, or fail. [default: where that is possible]"
+)
 @with_worker_options
 def generate_command(
     targets: tuple[str, ...],
@@ -135,9 +138,10 @@ def generate_command(
     ray: str | None,
     search: int | None,
     own_kernels: bool,
+    sandbox: bool | None,
     **budget: int,
 ) -> None:
-    """Have a language model write kernels. Its code runs with your rights: the judge is no sandbox.
+    """Have a language model write kernels.
 
     Targets are as for `new`. The key comes from ANTHROPIC_API_KEY or OPENAI_API_KEY.
     Exits with 1 if an operator is left without a confirmed kernel.
@@ -164,6 +168,7 @@ def generate_command(
             ray=ray,
             search=search,
             own_kernels=own_kernels,
+            sandbox=sandbox,
             tell=tell,
         )
     )

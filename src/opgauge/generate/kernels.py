@@ -2,17 +2,20 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 from opgauge.generate.llm import Budget, LLMClient
 from opgauge.generate.loop import KernelWriter, NoJudgeableCase, OperatorSummary
+from opgauge.host.gpus import visible_gpus
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
+from opgauge.sandbox.support import REFUSAL
 from opgauge.scaffold.languages import LANGUAGES
 from opgauge.warm import Judge
 from opgauge.workers.options import WorkerOptions
 
-WARNING = "generated code runs with your rights, and the judge is no sandbox"
+WARNING = "WARNING: generated code is NOT confined, and runs with your rights"
 
 
 def generate_kernels(
@@ -26,6 +29,7 @@ def generate_kernels(
     ray: str | None,
     search: int | None = None,
     own_kernels: bool = False,
+    sandbox: bool | None = None,
     tell: Callable[[str], None],
 ) -> Iterator[OperatorSummary]:
     needed = LANGUAGES[language].device
@@ -35,16 +39,19 @@ def generate_kernels(
         raise OpgaugeError(
             "--own-kernels refuses a kernel that is made of PyTorch's operators; choose another --language"
         )
-    tell(WARNING)
+    device = worker_options.device or needed
     # One candidate is judged at a time.
-    with Judge(
-        device=worker_options.device or needed,
+    open_judge = partial(
+        Judge,
+        device=device,
         workers=worker_options.workers or 1,
         timeout=worker_options.timeout,
         warm_cache=worker_options.warm_cache,
         ray=ray,
         own_kernels=own_kernels,
-    ) as judge:
+    )
+    may_use_gpu = device == "cuda" or (device is None and bool(ray or visible_gpus()))
+    with _safest_judge(open_judge, sandbox, tell, may_use_gpu=may_use_gpu) as judge:
         if language == "triton" and judge.device != "cuda" and os.environ.get("TRITON_INTERPRET", "0") == "0":
             raise OpgaugeError("Triton needs a GPU; on a CPU, choose the language pytorch or cpp")
         writer = KernelWriter(llm=llm, judge=judge, language=language, budget=budget, out=out, search=search, tell=tell)
@@ -53,3 +60,22 @@ def generate_kernels(
                 yield writer.write(op, own)
             except NoJudgeableCase as error:
                 tell(str(error))
+
+
+def _safest_judge(
+    open_judge: Callable[..., Judge], sandbox: bool | None, tell: Callable[[str], None], *, may_use_gpu: bool
+) -> Judge:
+    """A sandboxed judge, unless the user has chosen otherwise or has left the choice and there can be none."""
+    if sandbox is False:
+        reason = "--no-sandbox was given"
+    elif sandbox is None and may_use_gpu:
+        # If the sandbox broke a right kernel there, the user would pay for attempts that cannot pass.
+        reason = "the sandbox has not been tested on a GPU, so there it needs --sandbox"
+    else:
+        try:
+            return open_judge(sandbox=True)
+        except OpgaugeError as error:
+            if sandbox or REFUSAL not in (reason := str(error)):
+                raise
+    tell(f"{WARNING}: {reason}")
+    return open_judge()
