@@ -129,17 +129,30 @@ class Judge:
         sandbox: bool = False,
     ) -> None:
         self.own_kernels = own_kernels
+        worker_options = WorkerOptions(
+            device=device, workers=workers, timeout=timeout, warm_cache=warm_cache, sandbox=sandbox
+        )
+        self._start(worker_options, ray, shares_kernels=True)
+
+    def _start(self, worker_options: WorkerOptions, ray: str | None, *, shares_kernels: bool) -> None:
         self._is_remote = ray is not None
         self._tickets = itertools.count(1)
         with ExitStack() as stack:
-            worker_options = WorkerOptions(
-                device=device, workers=workers, timeout=timeout, warm_cache=warm_cache, sandbox=sandbox
-            )
-            pool = Pool(stack.enter_context(start_workers(worker_options, ray)), stays_warm=True)
+            devices = stack.enter_context(start_workers(worker_options, ray))
+            pool = Pool(devices, stays_warm=True, shares_kernels=shares_kernels)
             self.device = pool.open()[0].device
             self._dispatcher = _Dispatcher(pool)
             stack.callback(self._dispatcher.stop)
             self._closing = weakref.finalize(self, stack.pop_all().close)
+
+    @property
+    def _worker_count(self) -> int:
+        return self._dispatcher._pool.worker_count
+
+    @property
+    def _failure(self) -> BaseException | None:
+        """Why it judges no more, as when it is closed or has lost every device."""
+        return self._dispatcher._ending
 
     def __enter__(self) -> Self:
         return self

@@ -14,6 +14,7 @@ from opgauge.cli.explore import report_command, sql_command
 from opgauge.cli.kernelbench import kernelbench_command
 from opgauge.cli.options import own_kernels_option, search_option, with_cases, with_policy, with_worker_options
 from opgauge.cli.results import compare_command, results_command, scores_command
+from opgauge.cli.serve import serve_command
 from opgauge.cli.trace import trace_command
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
@@ -29,6 +30,7 @@ from opgauge.workers.options import WorkerOptions
     commands=[
         *(cases_command, trace_command, new_command, generate_command, backendbench_command, kernelbench_command),
         *(digest_command, results_command, scores_command, compare_command, sql_command, report_command),
+        serve_command,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )

@@ -145,7 +145,7 @@ def result_record(result: Result, samples: bool = False) -> dict[str, Any]:
     }
     record["worst"] = msgspec.to_builtins(result.worst)
     if result.failed:
-        record["message"] = f"{result.message}\nReproduce: {result.reproduce}"
+        record["message"] = f"{result.message}\nReproduce: {result.reproduce}" if result.reproduce else result.message
     elif result.warnings:
         record["message"] = "; ".join(f"warning: {warning}" for warning in result.warnings.values())
     return record

@@ -17,7 +17,7 @@ class Backlog:
     checks of one operator take about as long as each other.
     """
 
-    def __init__(self, jobs: Iterable[Job], *, least_to_share: int = 0) -> None:
+    def __init__(self, jobs: Iterable[Job], *, least_to_share: float = 0) -> None:
         self._least_to_share = least_to_share
         self._queues: dict[Kernel, deque[Job]] = {}
         # Kernels that have jobs and no worker, the oldest first.

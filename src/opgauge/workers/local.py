@@ -40,7 +40,8 @@ class LocalWorkers:
         self.name = "this machine" if gpu is None else f"GPU {gpu}"
         self._worker_options = worker_options
         self._supervisors: list[Supervisor] = []
-        workers = worker_options.workers or _default_workers(worker_options, devices_on_host)
+        suitable = _default_workers(worker_options, devices_on_host)
+        workers = worker_options.workers or max(suitable, worker_options.least_workers)
         variables = {os.fsencode(name): os.fsencode(value) for name, value in worker_variables().items()}
         try:
             with _errors_named(logs):
@@ -50,7 +51,7 @@ class LocalWorkers:
                     device=worker_options.device,
                     gpu=gpu,
                     workers=workers,
-                    is_exact=worker_options.workers is not None,
+                    is_exact=worker_options.workers is not None or suitable < workers,
                     warm_cache=worker_options.warm_cache,
                     lock=str(scratch / "device"),
                     environment=variables if worker_options.sandbox else {},

@@ -32,6 +32,8 @@ class WorkerOptions:
     sandbox: bool = False
     # How many workers the run has enough jobs for.
     worthwhile_workers: int = MAX_DEFAULT_WORKERS
+    # How many a device gets by default, even if fewer would suit the machine.
+    least_workers: int = 1
 
     def __post_init__(self) -> None:
         if self.device not in (None, *DEVICES):

@@ -1,6 +1,7 @@
 """The scheduler of a run, which hands each free slot its next job and gets one outcome for every job."""
 
 import logging
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -64,14 +65,15 @@ class Pool:
 
     One thread iterates over `outcomes`, and any thread may call `add`, `drop`, `cancel` and `stop`. The pool's own
     threads end when the caller closes the devices. With `stays_warm`, the pool waits for more jobs when it has none,
-    and keeps a fresh worker ready in each idle slot.
+    and keeps a fresh worker ready in each idle slot. Without `shares_kernels`, a kernel has one worker at a time.
     """
 
-    def __init__(self, devices: list[DeviceWorkers], *, stays_warm: bool = False) -> None:
+    def __init__(self, devices: list[DeviceWorkers], *, stays_warm: bool = False, shares_kernels: bool = True) -> None:
         self._devices, self._stays_warm = devices, stays_warm
         self._threads = ThreadPoolExecutor(MAX_THREADS)
         self._events: SimpleQueue[_Event | None] = SimpleQueue()
-        self._backlog = Backlog([], least_to_share=JOBS_WORTH_A_WORKER if stays_warm else 0)
+        least_to_share = JOBS_WORTH_A_WORKER if stays_warm else 0
+        self._backlog = Backlog([], least_to_share=least_to_share if shares_kernels else math.inf)
         self._slots: list[_Slot] = []
         self._devices_reopening = 0
         # The jobs that wait for an empty device, and the device that is being emptied for them.
@@ -96,6 +98,10 @@ class Pool:
             log.warning("%s is not used: %s", name, cause)
         environments = [slot.environment for slot in self._slots if slot.number == 0]
         return [each for at, each in enumerate(environments) if each not in environments[:at]]
+
+    @property
+    def worker_count(self) -> int:
+        return len(self._slots)
 
     def add(self, jobs: Iterable[Job]) -> None:
         def adding() -> list[FinalOutcome]:

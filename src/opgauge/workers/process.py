@@ -25,8 +25,8 @@ _LAUNCH = (
 )
 # A killed worker can take this long to give back a GPU.
 EXIT_WAIT_S = 30
-# Kernels are often written by language models, and must not see the keys to those models' APIs.
-_IS_A_KEY = re.compile(r"(ANTHROPIC|OPENAI)_\w*(KEY|TOKEN|SECRET|HEADERS)")
+# Kernels are often written by language models, and must not see the keys to those models' APIs or to a service.
+_IS_A_KEY = re.compile(r"(ANTHROPIC|OPENAI)_\w*(KEY|TOKEN|SECRET|HEADERS)|OPGAUGE_TOKEN")
 
 
 def worker_variables() -> dict[str, str]:

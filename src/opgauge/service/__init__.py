@@ -1,0 +1,1 @@
+"""This package is `opgauge serve`, the warm judge behind HTTP. docs/guides/service.md is its manual."""
