@@ -6,10 +6,8 @@ from typing import Any
 
 import torch
 
-from opgauge.cases.readers.onnx_schemas import find_schema
 from opgauge.judge.inputs.inputs import Inputs
 from opgauge.ops import find_operator
-from opgauge.ops.onnx.node import OLDEST_ALIKE_OPSET
 from opgauge.records.argument_text import parse_arguments
 from opgauge.records.arguments import OPSET, OUTPUT_COUNT, Arguments, TensorSpec
 from opgauge.records.case import Case
@@ -36,10 +34,13 @@ def bench_entry(
             if spec.values is None:
                 return None
             keyword[name.lower()] = spec.values[0] if name.lower() in manifest.get("args", ()) else list(spec.values)
-    if any(isinstance(value, TensorSpec) for value in keyword.values()) or not _is_newest(case.op, call.keyword):
+    if any(isinstance(value, TensorSpec) for value in keyword.values()) or case.nbytes > MOST_BYTES_RUN:
         return None
     newest = Arguments(call.positional, {name: value for name, value in call.keyword.items() if name != OPSET})
-    if case.nbytes > MOST_BYTES_RUN or (results := _results(case.op, newest)) is None:
+    if (results := _results(case.op, newest)) is None:
+        return None
+    # The format has no opset, so the newest version of the operator must mean the same for this call.
+    if OPSET in call.keyword and not _are_alike(results, _results(case.op, call)):
         return None
     args = {name: keyword.pop(name) for name in manifest.get("args", ()) if name in keyword}
     shown = {
@@ -55,14 +56,6 @@ def _is_plain(spec: Any) -> bool:
         return False
     is_finite = all(abs(value) < torch.inf for value in spec.values or ())
     return is_finite and spec == TensorSpec(spec.shape, spec.dtype, None, spec.seed, spec.scale, spec.values)
-
-
-def _is_newest(op: str, keyword: Mapping[str, Any]) -> bool:
-    """The format has no opset, so an older version of the operator must mean what the newest does."""
-    schema, newest = find_schema(op, keyword.get(OPSET)), find_schema(op)
-    if schema is None or newest is None:
-        return False
-    return schema.since_version >= min(OLDEST_ALIKE_OPSET, newest.since_version)
 
 
 def _input(spec: TensorSpec) -> dict[str, Any]:
@@ -87,3 +80,11 @@ def _results(op: str, call: Arguments) -> Sequence[torch.Tensor | None] | None:
             returned = Inputs(operator, 0, torch.device("cpu")).copy().run(operator.baseline)
             return returned if isinstance(returned, list | tuple) else [returned]
     return None
+
+
+def _are_alike(first: object, second: object) -> bool:
+    try:
+        torch.testing.assert_close(first, second, equal_nan=True)
+    except (AssertionError, TypeError):
+        return False
+    return True
