@@ -71,6 +71,13 @@ def test_the_skeleton_and_its_operands_suit_the_operator(op, args, words, operan
     assert words in text and f"    {operands}\n" in text
 
 
+def test_an_optional_input_before_a_required_one_has_no_default():
+    table, vector = "T([9, 4], f32)", "T([4], f32)"
+    args = f"((T([1, 3], i32), None, {table}, {table}, None, {vector}, {vector}), {{}})"
+    case = make_case("com.microsoft.EmbedLayerNormalization", args)
+    assert "segment_embedding, gamma, beta, mask=None" in signature_of(case.op, [case]).python_parameters
+
+
 def test_every_pattern_has_a_call_in_these_tests():
     assert {each.name for each in vars(patterns).values() if isinstance(each, patterns.Pattern)} == set(CALLS)
     assert [patterns.pattern_for(case_of(name).op, 2).name for name in CALLS] == list(CALLS)

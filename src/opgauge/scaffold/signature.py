@@ -73,7 +73,9 @@ def signature_of(op: str, cases: list[Case]) -> KernelSignature:
     names = list(
         dict.fromkeys([*(re.sub(r"(.*)\[.*", r"*\1", each) for each in operator.parameters), *operator.defaults])
     )
-    python = ", ".join(f"{name}={operator.defaults[name]!r}" if name in operator.defaults else name for name in names)
+    # An optional input may come before a required one, where Python allows no default.
+    required = max((at + 1 for at, name in enumerate(names) if name not in operator.defaults), default=0)
+    python = ", ".join([*names[:required], *(f"{name}={operator.defaults[name]!r}" for name in names[required:])])
     cpp = ", ".join(f"{_ANYTHING} {name}" for name in names if name.isidentifier())
     tensors = _tensors(operators[0].parameters, cases[0])
     return KernelSignature(f"{op}({python})", python, cpp, _ANYTHING, tensors=tensors)
