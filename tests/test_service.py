@@ -284,6 +284,12 @@ def test_paths_lose_their_folders_and_other_text_stays(text, filtered):
     assert PathFilter(["/srv/a b/tasks/x.py"]).apply({"rows": [text, 1]}) == {"rows": [filtered or text, 1]}
 
 
+def test_the_working_folder_is_not_taken_for_one_of_modules(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert PathFilter().apply(f"{tmp_path}/private/tasks/x.py") == "x.py"
+
+
 def test_a_submission_is_polled_until_it_is_deleted(service):
     path = service.submit(relu(RIGHT))
     status, answer = service.call("GET", f"{path}?wait=60")

@@ -1,6 +1,5 @@
 """This module takes the server's folders out of messages, which quote tracebacks, compilers and the system."""
 
-import os
 import re
 import sys
 import tempfile
@@ -26,7 +25,8 @@ class PathFilter:
     """
 
     def __init__(self, sources: Iterable[str] = ()) -> None:
-        packages = {path.rstrip("/") for path in sys.path if os.path.isabs(path)}  # noqa: PTH117
+        # `python -m` puts the working folder on the path, and what lies below that is not all modules.
+        packages = {str(path) for path in map(Path, sys.path) if path.is_absolute() and path != Path.cwd()}
         folders = [sys.prefix, Path.home(), Path.cwd(), tempfile.gettempdir(), cache_folder()]
         folders += [Path(source).parent for source in sources if source.startswith("/")]
         self._packages = re.compile(f"{_START}(?:{_any_of(packages)})/")
