@@ -3,7 +3,7 @@
 from enum import StrEnum
 from pathlib import PurePath
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 DEVICES = ("cpu", "cuda", "webgpu")
 
@@ -65,6 +65,13 @@ class Kernel(Struct, frozen=True, kw_only=True):
     @property
     def is_peer(self) -> bool:
         return self.kind is Kind.PEER
+
+    @property
+    def unpinned(self) -> "Kernel":
+        """What a package's variants and settings have in common. They run no Python, so they can share a worker."""
+        if self.kind is not Kind.PACKAGE:
+            return self
+        return structs.replace(self, name="", selector="", variant=None, tunables=(), is_alternative=False)
 
     @property
     def is_compiled(self) -> bool:

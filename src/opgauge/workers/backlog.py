@@ -8,7 +8,7 @@ from opgauge.records.kernel import Kernel
 
 
 class Backlog:
-    """The jobs that have not started, in one queue for each kernel.
+    """The jobs that have not started, in one queue for each kernel. A package's variants and settings share one.
 
     A worker keeps to one kernel while that has jobs, since another kernel needs a fresh process. It joins other
     workers on a kernel only if each of them would then have `least_to_share` jobs.
@@ -32,15 +32,15 @@ class Backlog:
     def add(self, jobs: Iterable[Job]) -> None:
         grouped: dict[Kernel, dict[tuple[bool, str], list[Job]]] = {}
         for job in jobs:
-            grouped.setdefault(job.kernel, {}).setdefault((job.edge is None, job.case.op), []).append(job)
-            self._weights[job.kernel] += job.weight
+            grouped.setdefault(job.kernel.unpinned, {}).setdefault((job.edge is None, job.case.op), []).append(job)
+            self._weights[job.kernel.unpinned] += job.weight
         for kernel, groups in grouped.items():
             if kernel not in self._queues and kernel not in self._workers:
                 self._unserved.append(kernel)
             self._queues.setdefault(kernel, deque()).extend(job for group in groups.values() for job in group)
 
     def has(self, kernel: Kernel) -> bool:
-        return kernel in self._queues
+        return kernel.unpinned in self._queues
 
     def take(self, *, after: Job | None) -> Job | None:
         """The next job for a worker whose last job was `after`, or None if there is none for it.
@@ -49,8 +49,8 @@ class Backlog:
         """
         if not self._queues:
             return None
-        if after is not None and after.kernel in self._queues:
-            kernel = after.kernel
+        if after is not None and self.has(after.kernel):
+            kernel = after.kernel.unpinned
         else:
             kernel = self._unserved.popleft() if self._unserved else max(self._queues, key=self._jobs_each)
             if kernel in self._workers and self._jobs_each(kernel) < self._least_to_share:
@@ -64,6 +64,7 @@ class Backlog:
 
     def leave(self, kernel: Kernel) -> None:
         """Notes that one of the kernel's workers will take no more of its jobs."""
+        kernel = kernel.unpinned
         self._workers[kernel] -= 1
         if not self._workers[kernel]:
             del self._workers[kernel]
@@ -72,10 +73,13 @@ class Backlog:
 
     def drop(self, kernel: Kernel) -> Iterable[Job]:
         """Removes all of the kernel's jobs, and returns them."""
-        if kernel in self._queues and kernel not in self._workers:
-            self._unserved.remove(kernel)
-        del self._weights[kernel]
-        return self._queues.pop(kernel, ())
+        shared = kernel.unpinned
+        if shared in self._queues and shared not in self._workers:
+            self._unserved.remove(shared)
+        del self._weights[shared]
+        jobs = self._queues.pop(shared, ())
+        self.add(job for job in jobs if job.kernel != kernel)
+        return [job for job in jobs if job.kernel == kernel]
 
     def _jobs_each(self, kernel: Kernel) -> float:
         """How many plain jobs' work each of the kernel's workers would have if one more joined them."""

@@ -103,6 +103,11 @@ class Supervisor:
     def judge(self, job: Job) -> list[JobOutcome]:
         return self._unless_cancelled(lambda: self._judge_or_defer(job), job)
 
+    def _shares_worker(self, kernel: Kernel) -> bool:
+        """In a sandbox each of a package's settings has a process of its own, and those must not pile up."""
+        is_same_package = self._kernel is not None and self._kernel.unpinned == kernel.unpinned
+        return is_same_package and "sandbox" not in self.ready().environment.details
+
     def judge_alone(self, job: Job) -> list[JobOutcome]:
         return self._unless_cancelled(
             lambda: self._judge(job, may_defer=False, is_alone=True) + self._confirm_skips(is_alone=True), job
@@ -130,7 +135,7 @@ class Supervisor:
         return ended
 
     def _judge_or_defer(self, job: Job) -> list[JobOutcome]:
-        if self._kernel not in (None, job.kernel):
+        if self._kernel not in (None, job.kernel) and not self._shares_worker(job.kernel):
             self.stop_worker()
         ended = self._judge(job, may_defer=True)
         return ended + (self._end_deferred() if self._is_timing_due or self._to_repeat else [])
@@ -268,7 +273,7 @@ class Supervisor:
         if not (isinstance(order, TimeNextJob) or self._process.is_running):
             self._start()
         if isinstance(order, JudgeJob):
-            if self._kernel is not None:
+            if self._kernel == kernel:
                 # The worker has kept the snapshot from its first job.
                 bare = structs.replace(kernel, snapshot=None)
                 order = JudgeJob(structs.replace(order.job, kernel=bare), order.may_defer)

@@ -18,6 +18,7 @@ from opgauge.judge.progress import Progress
 from opgauge.judge.trial import Trial
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.job import HUGE_EDGES, Phase
+from opgauge.records.kernel import Kind
 from opgauge.runtimes import open_runtime
 from opgauge.runtimes.memory_cap import cap_memory
 from opgauge.runtimes.runtime import Runtime
@@ -124,7 +125,7 @@ class _Worker:
     ) -> None:
         self._sandbox = sandbox
         self._channel, self._runtime, self._turns, self._scratch = channel, runtime, turns, scratch
-        # A worker only ever has one kernel.
+        # A worker only ever has one kernel, or one package in each of its settings in turn.
         self._candidate: Candidate | None = None
         self._definitions = Definitions(runtime, scratch)
         self._shares_device = workers > 1
@@ -163,6 +164,9 @@ class _Worker:
     def _candidate_for(self, order: JudgeJob | ConfirmSkip) -> Candidate:
         if isinstance(order, ConfirmSkip):
             return StandIn(self._runtime)
+        if order.job.kernel.kind is Kind.PACKAGE and order.job.kernel.snapshot and self._sandbox is None:
+            # Only the first job of a setting carries the snapshot.
+            self._candidate = None
         if self._candidate is None and self._sandbox is not None and not order.job.kernel.is_peer:
             from opgauge.judge.candidate.confined.candidate import ConfinedCandidate
 
