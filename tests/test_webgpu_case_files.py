@@ -46,6 +46,7 @@ def drawn(case):
         ("float32", {"data": {"kind": "linspace", "start": -1, "end": 3}}, lambda i, n: -1 + 4 * i / (n - 1)),
         ("int32", {"dist": "linearMod", "mod": 50, "step": 17, "offset": 3, "seed": 9}, lambda i, n: (3 + 17 * i) % 50),
         ("bool", {"dist": "linearMod", "mod": 2}, lambda i, n: i % 2),
+        ("float16", {"data": {"kind": "negativeInfinity"}}, lambda i, n: -math.inf),
         ("float16", {"dist": "empty"}, lambda i, n: 0),
     ],
 )

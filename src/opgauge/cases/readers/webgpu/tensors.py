@@ -4,6 +4,7 @@ Hugging Face's generators are not public. The formulas here are inferred from ho
 """
 
 import json
+import math
 import zlib
 from contextlib import suppress
 from typing import Any
@@ -37,6 +38,8 @@ def port_tensor(port: Port, fixtures: Any, most_spelled: int = MOST_SPELLED) -> 
             return _drawn(port, plain.dtype)
         case _, "constant":
             pattern = ["cycle", *listed_values([data.get("value", port.value)], fixtures)]
+        case True, "negativeinfinity":
+            pattern = ["cycle", -math.inf]
         case False, "empty":
             pattern = ["cycle", 0]
         case True, "cycle":
