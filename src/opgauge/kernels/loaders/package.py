@@ -47,7 +47,7 @@ class PackageKernel(LoadedKernel):
                 tensors = dict(request.tensors) | wanted
                 if (key := repr(request := replace(request, tensors=tensors))) not in plans:
                     plans[key] = self._plan(request, current_plan().device())
-            except NotImplementedError as error:
+            except (NotImplementedError, Unjudgeable) as error:
                 if self._kernel.is_alternative:
                     raise NotApplicable(str(error)) from None
                 raise

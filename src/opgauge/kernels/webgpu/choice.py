@@ -64,6 +64,9 @@ def _lack(manifest: Manifest, request: Request, device: Device) -> str | None:
         return choice.lacked(choice.candidates[-1])
     for variant in reversed(choice.candidates):
         lacked, required = choice.lacked(variant), frozenset([*manifest.requires.features, *variant.requires.features])
+        if not lacked and choice.failed_clause(variant) is None:
+            # It is superseded, or its `demoteWhen` fails, and no feature would change that.
+            continue
         for asked in [[], *([name] for name in _FEATURES if name not in device.features | required)]:
             with suppress(NotImplementedError):
                 if (lacked or asked) and given(required.union(asked)).failed_clause(variant) is None:

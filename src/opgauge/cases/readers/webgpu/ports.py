@@ -21,7 +21,7 @@ Side = Literal["inputs", "outputs"]
 class _Manifest(Struct):
     """The part of a package's manifest that names its operator and its ports."""
 
-    domain: str = ""
+    domain: str = "ai.onnx"
     name: str = ""
     conformance: Any = None
     inputs: dict[str, dict[str, Any]] = {}
