@@ -89,6 +89,11 @@ EXAMPLES = {
         call(RAMP, tensor([1, 1, 1], -1), mode="cubic", padding_mode="border"),
         [[1 - 3 / 32]],
     ),
+    "an old Pad ignores its value at an edge": (
+        "Pad",
+        call(RAMP, pads=[0] * 5 + [1], mode="edge", value=9.0, _opset=2),
+        [[1, 2, 3, 4, 4]],
+    ),
     "BiasAdd": ("com.microsoft.BiasAdd", call(RAMP, tensor([4], 0, 0, 1, 1), RAMP), [[2, 4, 7, 9]]),
     "BiasSoftmax repeats its bias over the outer rows": (
         "com.microsoft.BiasSoftmax",

@@ -20,6 +20,7 @@ from opgauge.ops.onnx.node import OLDEST_RUNTIME_OPSET, Node
 from opgauge.records.arguments import CONTRIB
 from opgauge.records.errors import Unjudgeable
 
+NEAR = 1e-4
 OPERATORS = sorted(op for op in GENERATORS if find_schema(op))
 
 
@@ -41,8 +42,8 @@ def compare(op, arguments):
     """Returns one of these verdicts, and its details.
 
     agrees      ONNX Runtime is within the error bound.
-    imprecise   It is outside the bound, but near the oracle.
-    differs     It is far from the oracle, so the judge skips the case.
+    imprecise   It is outside the bound, but within NEAR of the oracle.
+    differs     It is further from the oracle than that.
     refused     ONNX or ONNX Runtime does not take the call.
     no oracle   ONNX Runtime takes it, and the oracle does not.
     """
@@ -72,5 +73,6 @@ def compare(op, arguments):
         if outputs[position].dtype != (dtype := reference.baseline.outputs[position].dtype):
             return "differs", f"{target.label} is {outputs[position].dtype} against the oracle's {dtype}"
         if not (error := measure_error(outputs[position], target)).is_within_bound:
-            return "imprecise", f"{target.label} is off by {error.factor:.3g} allowances"
+            is_near = torch.allclose(outputs[position].double(), target.oracle.double(), NEAR, NEAR)
+            return "imprecise" if is_near else "differs", f"{target.label} is off by {error.factor:.3g} allowances"
     return "agrees", ""

@@ -88,13 +88,14 @@ SETTLED = {
     ],
     "imprecise": [
         (
-            "Attention FastGelu GroupNormalization Shrink",
+            "Attention FastGelu Gelu GroupNormalization Shrink",
             lambda a: a.x.dtype is Dtype.f64,
             "ONNX Runtime rounds a step or a constant to float32.",
         ),
-        ("DFT STFT", lambda _: True, "ONNX Runtime uses Bluestein's algorithm, which rounds more than a plain sum."),
+        ("GridSample Resize RoiAlign", lambda _: True, "ONNX Runtime computes its coordinates in float32."),
+        ("DFT STFT", lambda _: True, "ONNX Runtime's fast transform rounds more than a plain sum."),
         (
-            "BiasGelu FastGelu LRN",
+            "BiasGelu FastGelu GRU Gelu LRN LSTM RNN",
             lambda a: a.x.dtype is Dtype.f32,
             "ONNX Runtime approximates erf, tanh or a power, to a few steps of float32.",
         ),

@@ -86,10 +86,12 @@ class Node:
             yield from map(self.model, sorted(older, reverse=True))
 
     def model(self, opset: int | None = None, dtypes: list[Any] | None = None, **changes: Any) -> Any:
-        """Builds the model, optionally in another opset, or with other input dtypes and attributes."""
+        """Builds the model, optionally in another opset, or with other dtypes and attributes. None removes one."""
         names = ["" if spec is None else f"input{i}" for i, spec in enumerate(self.inputs)]
         node = helper.make_node(self.op_type, names, self.output_names, domain=self.schema.domain)
         for name, value in (self.attributes | changes).items():
+            if value is None and name in changes:
+                continue
             if isinstance(value, TensorSpec):
                 value = numpy_helper.from_array(
                     numpy.array(value.values, numpy_dtype(value.dtype)).reshape(value.shape)

@@ -77,14 +77,10 @@ def reference_oracle(node: Node, device: torch.device) -> Function:
         spec and (numpy.dtype("float64") if _widens(node, spec.dtype.is_float) else numpy_dtype(spec.dtype))
         for spec in node.inputs
     ]
-    precision = _PRECISIONS.get(node.op_type)
-    changes: dict[str, Any] = {precision: TensorProto.DOUBLE} if precision in node.schema.attributes else {}
-    if all((node.defaults | node.attributes).get(name) == value for name, value in _TENSORFLOW_NEAREST.items()):
-        changes |= _SAME_PIXELS
 
     @cache
     def evaluator() -> ReferenceEvaluator:
-        model = _upgraded(node.model(dtypes=dtypes, **changes), node.op_type)
+        model = _upgraded(node.model(dtypes=dtypes, **_changed_attributes(node)), node.op_type)
         widened = [_in_double(node.op_type, model.opset_import[0].version)] if node.op_type in _ROUNDING else []
         return ReferenceEvaluator(model, new_ops=[Erf, *widened])
 
@@ -98,6 +94,17 @@ def reference_oracle(node: Node, device: torch.device) -> Function:
         return [to_tensor(each).to(device) for each in wide]
 
     return oracle
+
+
+def _changed_attributes(node: Node) -> dict[str, Any]:
+    """Returns the changes that the reference needs in order to compute this node, and to do so in float64."""
+    given = node.defaults | node.attributes
+    if (precision := _PRECISIONS.get(node.op_type)) in node.schema.attributes:
+        return {precision: TensorProto.DOUBLE}
+    if _TENSORFLOW_NEAREST.items() <= given.items():
+        return _SAME_PIXELS
+    # The version converter would leave this unused attribute in an opset that lacks it.
+    return {"value": None} if node.op_type == "Pad" and given["mode"] != "constant" else {}
 
 
 def _upgraded(model: ModelProto, op_type: str) -> ModelProto:
