@@ -177,3 +177,25 @@ def test_a_kernel_for_a_contrib_operator_is_judged(order, status):
     args = call("T([3, 32], f32)", "T([5, 2, 8], u8)", "T([5, 2], f32)", K=32, N=5, bits=4, block_size=16)
     body = f"return a @ ((torch.stack([{order}], -1).view(5, 2, 16) - 8.0) * scales[..., None]).view(5, 32).T"
     assert judge("com.microsoft.MatMulNBits", args, "a, b, scales, **_", body).status == status
+
+
+def test_a_derived_call_that_onnx_runtime_calls_invalid_is_not_held_against_a_kernel():
+    """The edge case changes the size of the input, which the parts then no longer add up to."""
+    args = call("T([2, 64], f32)", tensor([2], 24, 40, dtype="i64"), axis=1, _outputs=2)
+    subject = ("ai.onnx.Split", args, "x, parts, axis", "return [each.clone() for each in x.split(parts.tolist(), 1)]")
+    assert judge(*subject).status == "passed"
+    assert (
+        judge(*subject, edge=call("T([2, 19], f32)", tensor([2], 24, 40, dtype="i64"), axis=1, _outputs=2)).status
+        == "skipped"
+    )
+
+
+def test_onnx_runtime_is_not_given_the_empty_batch_that_would_abort_it():
+    args = call("T([2, 0, 2], f32)", "T([1, 8, 2], f32)", "T([1, 8, 2], f32)", hidden_size=2)
+    assert judge_case(make_case("ai.onnx.LSTM", args), ONNXRUNTIME).status == "declined"
+
+
+def test_a_call_as_a_webgpu_package_spells_it_gets_a_second_opinion_too(monkeypatch):
+    monkeypatch.setattr("opgauge.ops.onnx.standard.onnxruntime_function", lambda _: lambda x, axes: [x[:, :1] * 3])
+    outcome = judge("ai.onnx.ReduceMax", call("T([5, 9], f32)", axes=[1]), "x, axes", "return x.amax(1, True)")
+    assert (outcome.status, "ONNX Runtime and the oracle disagree" in outcome.message) == ("skipped", True)

@@ -95,9 +95,9 @@ SETTLED = {
         ("GridSample Resize RoiAlign", lambda _: True, "ONNX Runtime computes its coordinates in float32."),
         ("DFT STFT", lambda _: True, "ONNX Runtime's fast transform rounds more than a plain sum."),
         (
-            "BiasGelu FastGelu GRU Gelu LRN LSTM RNN",
-            lambda a: a.x.dtype is Dtype.f32,
-            "ONNX Runtime approximates erf, tanh or a power, to a few steps of float32.",
+            "BiasGelu FastGelu FusedConv FusedGemm GRU Gelu LRN LSTM Mish QuickGelu RNN Sigmoid Swish Tanh",
+            lambda a: a.x.dtype is not Dtype.f16,
+            "ONNX Runtime approximates erf, tanh, the sigmoid or a power, or rounds a sum before its activation.",
         ),
     ],
 }

@@ -21,7 +21,12 @@ def check_second_opinion(reference: Reference, *, settled: Collection[int] = ())
     call = reference.inputs.copy()
     try:
         outputs = Effects.of(call, call.run(function)).comparable(operator)
-    except Exception:  # It has no opinion on a case that it refuses.
+    except NotImplementedError:
+        return
+    except Exception as error:
+        # The oracle checks little, so it may answer a derived call that is invalid. A recorded one is taken on trust.
+        if reference.inputs.variation.is_edge:
+            raise Unjudgeable(f"{name} refuses it: {error}") from error
         return
     for position in sorted(disputable):
         if difference := _difference(outputs[position], reference.outputs[position]):

@@ -108,7 +108,10 @@ def _norm(name: str) -> Rule:
 RULES = {
     **dict.fromkeys(["Gelu", "BiasGelu", "FastGelu", "QuickGelu", "BiasSplitGelu"], Rule(terms=lambda _: 1)),
     "BiasAdd": Rule(terms=lambda _: 3),
-    "SimplifiedLayerNormalization": Rule(terms=lambda a: math.prod(a.X.shape[a.axis :])),
+    "SimplifiedLayerNormalization": Rule(
+        terms=lambda a: math.prod(a.X.shape[a.axis :]),
+        is_searchable=lambda a: math.prod(a.X.shape[a.axis :]) >= LEAST_NORMALISED,
+    ),
     **dict.fromkeys(["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"], _norm("input")),
     "EmbedLayerNormalization": Rule(
         values=_embed_layer_norm,

@@ -74,6 +74,8 @@ class Node:
 
     def models(self) -> Iterator[Any]:
         """Yields the model in its own opset and, unless the case names one, in older ones that a runtime may know."""
+        if self.op_type.endswith(("GRU", "LSTM")) and self.inputs[0] and not self.inputs[0].numel:
+            raise NotImplementedError("ONNX Runtime aborts the process on an empty input to a recurrent layer")
         if self.schema.since_version < OLDEST_RUNTIME_OPSET and not self.is_contrib:
             later = defs.get_schema(self.op_type, OLDEST_RUNTIME_OPSET)
             yield from [self.model(OLDEST_RUNTIME_OPSET)] if later.since_version == self.schema.since_version else []

@@ -47,12 +47,14 @@ def web_operator(name: str, call: Arguments, device: str, standard: Callable[[Ar
         return run
 
     def respelled(operator: Operator) -> Operator:
+        opinion = operator.second_opinion
         return replace(
             operator,
             arguments=Arguments(call.positional, operator.arguments.keyword | {k: call.keyword[k] for k in keywords}),
             defaults={**operator.defaults, **{operator.parameters[at]: None for at in keywords.values()}},
             baseline=adapted(operator.baseline),
             oracle=adapted(operator.oracle),
+            second_opinion=opinion and (opinion[0], adapted(opinion[1])),
             peers={peer: adapted(function) for peer, function in operator.peers.items()},
             fallback=operator.fallback and respelled(operator.fallback),
         )
