@@ -94,6 +94,13 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     assert (outcome.status, outcome.variant) == ("passed", "lanes"), outcome.message
 
 
+def test_subgroup_elect_is_true_in_the_first_active_invocation(tmp_path):
+    body = "y[i] = -x[i]; if i % 4 > 0 { if subgroupElect() != (i == subgroupMin(i)) { y[i] = 0.0; } }"
+    write_package(tmp_path, variant("elect", step(body), requires={"features": ["subgroups"]}))
+    outcome = judge_package(tmp_path)
+    assert outcome.status == "passed", outcome.message
+
+
 @pytest.mark.parametrize(
     ("only", "status", "message"),
     [

@@ -10,7 +10,12 @@ from wgpu.backends.wgpu_native import _api
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from opgauge.records.errors import OpgaugeError, Unjudgeable
-from opgauge.runtimes.webgpu.conform import extensions, with_zeroed_workgroup_memory, without_subgroups_directive
+from opgauge.runtimes.webgpu.conform import (
+    extensions,
+    with_subgroup_elect,
+    with_zeroed_workgroup_memory,
+    without_subgroups_directive,
+)
 from opgauge.runtimes.webgpu.outline import Declaration, Outline
 
 _NO_ADAPTER = (
@@ -79,7 +84,7 @@ class Adapter:
         for extension in extensions(written):
             if extension in _FEATURES and _FEATURES[extension] not in self.features:
                 raise Unjudgeable(f"the shader enables {extension}, which {self.info['device']} lacks")
-        outline = Outline(without_subgroups_directive(written))
+        outline = with_subgroup_elect(Outline(without_subgroups_directive(written)))
         try:
             # The shader is first compiled as it was written, so that an error quotes the author's own text.
             module = self.device.create_shader_module(code=outline.source)

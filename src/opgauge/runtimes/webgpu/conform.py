@@ -1,7 +1,7 @@
 """The rewrites that make wgpu run a valid shader as the WGSL standard says. They keep its line numbers.
 
-wgpu leaves workgroup memory as it finds it, though WGSL promises zeros, and rejects `enable subgroups;`
-although it has the feature. A browser also pays for the zeroing, so it is right that it is timed.
+wgpu leaves workgroup memory as it finds it, though WGSL promises zeros. It rejects `enable subgroups;` although it has
+the feature, and it lacks `subgroupElect`. A browser also pays for the zeroing, so it is right that it is timed.
 """
 
 from collections.abc import Iterator
@@ -28,6 +28,14 @@ def without_subgroups_directive(outline: Outline) -> str:
             lines = "\n" * source.count("\n", start, end)
             return without_subgroups_directive(Outline(source[:start] + kept + lines + source[end:]))
     return source
+
+
+def with_subgroup_elect(outline: Outline) -> Outline:
+    """Defines `subgroupElect` if the shader calls it. It is true in the first active invocation of a subgroup."""
+    words = (token.text for statement in outline.statements for token in statement)
+    if "subgroupElect" in outline.by_name or "subgroupElect" not in words:
+        return outline
+    return Outline(f"{outline.source}\nfn subgroupElect() -> bool {{ return subgroupExclusiveAdd(1u) == 0u; }}\n")
 
 
 def with_zeroed_workgroup_memory(outline: Outline, entry: str) -> str:
