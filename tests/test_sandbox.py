@@ -36,7 +36,7 @@ def submit(warm, body, prelude="", **options):
 def test_a_run_is_confined_and_says_so(tmp_path):
     (secret := tmp_path / "secret").write_text("")
     write_kernel(tmp_path / "k", f"open({str(secret)!r}).close()\n{RIGHT}", name="reading")
-    write_kernel(tmp_path / "k", f"if x.dtype == torch.float16: os.abort()\n{RIGHT}", name="crashing")
+    write_kernel(tmp_path / "k", f"if x.dtype != torch.float32: os.abort()\n{RIGHT}", name="crashing")
     run = ("run", write_trace(tmp_path / "t.txt", "aten.relu.default", ARGS), "--kernels", tmp_path / "k")
     run += ("--device", "cpu", "--out", tmp_path / "run", "--search", 24)
     assert opgauge(*run, "--sandbox").returncode == 1
