@@ -176,15 +176,16 @@ class ConfinedChild:
 
     def _stop(self) -> None:
         """The system reports a stop only once every thread has stopped."""
+        options = os.WSTOPPED | os.WEXITED | os.WNOWAIT
         while True:
             os.killpg(self._pid, signal.SIGSTOP)
             deadline = time.perf_counter() + LONGEST_STOPPING_S
             while time.perf_counter() < deadline:
-                if state := os.waitid(os.P_PID, self._pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if state := os.waitid(os.P_PID, self._pid, options | (os.WNOHANG if self._group.has_forked else 0)):
                     if state.si_code != os.CLD_STOPPED:
                         self.end(describe_exit(self.close()))
                     return
-                os.sched_yield()
+                time.sleep(1e-5)
             os.killpg(self._pid, signal.SIGCONT)
             self._enforce_limits()
             self._attend(0.001)
