@@ -9,13 +9,14 @@ import numpy
 import onnx
 import pytest
 import torch
-from support import json_rows, judge, judge_case, make_case, opgauge
+from support import json_rows, judge, judge_case, make_case, opgauge, runtime
 
 from opgauge import OpgaugeError, load_cases
 from opgauge.cases.merging.rows import CaseCollector
 from opgauge.cases.readers import onnx_suite
 from opgauge.cases.readers.onnx_suite import NotACase, node_test_row, node_tests
 from opgauge.judge.inputs.inputs import Inputs
+from opgauge.judge.reference.fairness import largest_output
 from opgauge.judge.reference.golden import check_golden_outputs
 from opgauge.judge.reference.reference import Effects, make_reference
 from opgauge.ops import find_operator
@@ -238,6 +239,12 @@ def test_onnx_runtime_declines_a_scan_of_no_steps():
     assert (
         judge_case(make_case("ai.onnx.Scan", "((T([2], f32), T([0, 2], f32)), {})"), ONNXRUNTIME).status == "declined"
     )
+
+
+@pytest.mark.parametrize(("size", "elements"), [(64, 64 * 64), (4096, None)])
+def test_the_search_leaves_out_a_gather_whose_answer_is_huge(size, elements):
+    arguments = parse_arguments(f"((T([2, {size}], f32), T([{size}], i64)), {{}})")
+    assert largest_output("ai.onnx.Gather", arguments, runtime("cpu")) == elements
 
 
 def test_the_suite_has_the_same_ids_in_every_process():

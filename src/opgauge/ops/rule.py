@@ -65,7 +65,8 @@ class Rule:
     strided: frozenset[str] = frozenset()
     # Whether the search may give it huge values, NaN and infinity. It may not where honest kernels differ on those.
     takes_extreme_values: bool = True
-    # Whether a generated call is a fair test. It is not where right kernels may disagree. None allows every call.
+    # Whether a generated call is a fair test. It is not where right kernels may disagree, or where its answer would
+    # not fit in memory. None allows every call.
     is_searchable: Callable[[Named], bool] | None = None
     # Whether minus infinity in an output is a masked score. In any other reduction, NaN may stand in for it.
     gives_log_scores: bool = False

@@ -9,6 +9,8 @@ from opgauge.ops.onnx import contrib_rules, quantised_rules
 from opgauge.ops.rule import LEAST_NORMALISED, Accuracy, Named, Rule
 from opgauge.records.arguments import CONTRIB
 
+_MOST_GATHERED = 2**22
+
 _EXACT = """
     Abs BitCast Cast CastLike Ceil CenterCropPad Clip Compress Concat Constant ConstantOfShape DepthToSpace Expand
     EyeLike Flatten Floor Gather GatherElements GatherND GlobalMaxPool Hardmax Identity Max MaxPool MaxUnpool Min
@@ -79,11 +81,18 @@ _VALUES: dict[str, Callable[[Named], Mapping[str, Domain]]] = {
     **dict.fromkeys(["RNN", "GRU", "LSTM"], _recurrent),
 }
 
+
+def _gathers_few(a: Named) -> bool:
+    """The search estimates an output's size from the inputs' sizes, but here their ranks multiply it too."""
+    return math.prod(a.data.shape) // max(a.data.shape[a.axis], 1) * math.prod(a.indices.shape) <= _MOST_GATHERED
+
+
 _RULES = {
     "LayerNormalization": Rule(is_searchable=lambda a: math.prod(a.X.shape[a.axis :]) >= LEAST_NORMALISED),
     **dict.fromkeys(_EXACT.split(), Rule(accuracy=Accuracy.EXACT)),
     **dict.fromkeys(_SUMS.split(), Rule(accuracy=Accuracy.SUM)),
     **dict.fromkeys(_POINTWISE.split(), Rule(terms=lambda _: 1)),
+    "Gather": Rule(accuracy=Accuracy.EXACT, is_searchable=_gathers_few),
     "Conv": Rule(accuracy=Accuracy.SUM, terms=lambda a: math.prod(a.W.shape[1:]), is_convolution=True),
     "ConvTranspose": Rule(accuracy=Accuracy.SUM, is_convolution=True),
     **{CONTRIB + name: rule for name, rule in contrib_rules.RULES.items()},
