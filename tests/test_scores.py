@@ -73,6 +73,12 @@ def test_time_saved_counts_one_kernel_for_an_operator_and_prefers_a_right_one():
     assert Scorer(results, [A]).overall().saved_share == 0.5
 
 
+def test_a_variant_that_takes_few_cases_does_not_stand_for_its_package():
+    results = [result(A, 4, 3, kernel="a"), result(B, 4, 3, kernel="a"), result(A, 4, 1, kernel="a#narrow")]
+    assert Scorer(results, [A, B]).overall().coverage == 1
+    assert Scorer(results[2:], [A, B]).overall().coverage == 0.5
+
+
 def test_a_share_is_never_rounded_to_all_or_nothing():
     assert [*map(percent, (1, 0.99999, 0.5, 0.00001, 0, -0.00001))] == ["100%", ">99.9%", "50%", "<0.1%", "0%", "0%"]
 

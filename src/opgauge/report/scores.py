@@ -70,7 +70,8 @@ class Scorer:
         for result in results:
             self._by_kernel[result.op, result.kernel].append(result)
         # A model runs one kernel for an operator: the one with the fewest failures, and of those the fastest.
-        ranked = sorted(self._by_kernel, key=lambda key: self._rank(self._by_kernel[key]))
+        whole = [key for key in self._by_kernel if not self._is_a_setting(*key)]
+        ranked = sorted(whole, key=lambda key: self._rank(self._by_kernel[key]))
         self._chosen = dict(ranked)
 
     def overall(self) -> Score:
@@ -96,6 +97,11 @@ class Scorer:
                 for model in self._cases[result.case_id].models:
                     results[model].append(result)
         return [self._score(model, None, results[model], calls[model]) for model in sorted(calls)]
+
+    def _is_a_setting(self, op: str, kernel: str) -> bool:
+        """Whether it is a variant or a setting of a package that was also judged as it is. It may take few cases."""
+        package, _, setting = kernel.partition("#")
+        return bool(setting) and (op, package) in self._by_kernel
 
     def _rank(self, results: list[Result]) -> tuple[int, float]:
         saved = sum(self._cases[id].count * (base - own) for id, base, own in _paired_times(results))
