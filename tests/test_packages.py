@@ -62,6 +62,14 @@ def test_a_value_too_large_for_its_storage_saturates_or_is_declined(tmp_path, na
     assert outcome.status == status, outcome.message
 
 
+def test_an_empty_tensor_may_be_bound_as_vectors(tmp_path):
+    vectors = {"arg": "x", "elementType": "vec4<f32>"}
+    summed = variant("v", step("y[i] = 0.0; if params.count == 0 { y[i] = x[i].x; }", [vectors, "y"]))
+    write_package(tmp_path, summed, name="ReduceSum", outputs={"y": {"dtype": "T"}})
+    outcome = judge_package(tmp_path, "((T([2, 0], f32),), {})", "ReduceSum")
+    assert outcome.status == "passed", outcome.message
+
+
 def test_an_onnx_input_reaches_the_package_as_an_attribute_and_onnx_gives_the_shape(tmp_path):
     body = "'y[i] = 0.0; for (var r = 0u; r < ' ~ shapes.x[0] ~ '; r++) { y[i] += x[r * params.count + i]; }'"
     write_package(

@@ -83,7 +83,8 @@ class Program:
             if name not in dispatch.bindings:
                 raise ShaderError(f"`{dispatch.entry}` uses `{name}`, but the bindings are {list(dispatch.bindings)}")
             buffer = dispatch.bindings[name]
-            size = {} if dispatch.is_padded else {"size": max(-(-buffer.nbytes // 4), 1) * 4}
+            # A binding must hold one element, so an empty buffer is bound with its padding.
+            size = {} if dispatch.is_padded or not buffer.nbytes else {"size": -(-buffer.nbytes // 4) * 4}
             entries[group].append({"binding": binding, "resource": {"buffer": self._buffers[buffer], **size}})
         groups = [
             self._adapter.device.create_bind_group(layout=layout, entries=each)
