@@ -26,6 +26,14 @@ def _skips_pixels(a):
     return any((size - 1) // stride * stride + taps < size for size, taps, stride in windows)
 
 
+def _crops_to_the_same_size(a):
+    if getattr(a, "coordinate_transformation_mode", "") != "tf_crop_and_resize":
+        return False
+    ratios = [wanted / size for wanted, size in zip(a.sizes.values[::-1], a.x.shape[::-1], strict=False)]
+    choose = {"not_larger": min, "not_smaller": max}.get(getattr(a, "keep_aspect_ratio_policy", ""))
+    return choose(ratios) == 1 if choose else set(ratios) == {1}
+
+
 SETTLED = {
     "differs": [
         (
@@ -63,6 +71,11 @@ SETTLED = {
             "Resize",
             lambda a: a.opset == 10 and a.mode == "nearest" and min(a.scales.values) < 1,
             "Opset 10 does not say which pixel is nearest. When it shrinks, ONNX Runtime rounds up.",
+        ),
+        (
+            "Resize",
+            _crops_to_the_same_size,
+            "The region is stretched to the output's size. If that is the input's, ONNX Runtime copies the input.",
         ),
         (
             "Resize Upsample",
