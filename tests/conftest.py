@@ -25,6 +25,8 @@ CORPUS_BESIDE_THE_CLONE = Path(__file__).parents[2] / "shared" / "data"
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("thorough") and os.environ.get("OPGAUGE_THOROUGH") != "1":
+        pytest.skip("takes long: `make test-thorough` runs it")
     if item.get_closest_marker("nvcc"):
         _require_nvcc()
     if item.get_closest_marker("cpp"):

@@ -29,6 +29,9 @@ DATA = Path(__file__).parent / "data"
 SCAN_PACKAGE = LIBRARY / "ai__onnx__Scan" / "ai__onnx__Scan_implementation_wgsl"
 COMMAND = [sys.executable, "-m", "opgauge"]
 
+# Sweeps then take every seed and case, where CI has time only for a sample.
+THOROUGH = os.environ.get("OPGAUGE_THOROUGH") == "1"
+
 runtime = cache(open_runtime)
 
 

@@ -9,6 +9,7 @@ from support import json_rows, opgauge, write_kernel, write_trace
 
 import opgauge as api
 from opgauge.kernels.selection import KernelSet
+from opgauge.sandbox.support import missing_support
 
 SUBTRACT = """
 #include "sign.h"
@@ -65,6 +66,7 @@ def test_a_cpp_kernel_is_built_once_and_a_failure_has_the_compilers_message(tmp_
     assert [route.kernel for route in session.routes] == ["sub__Tensor_implementation_v1"]
 
 
+@pytest.mark.thorough
 @pytest.mark.cpp
 def test_a_skeleton_builds_even_with_the_name_of_a_c_function(tmp_path):
     cases = write_trace(tmp_path / "model.txt", "aten.tanh.default", "((T([9], f32),), {})")
@@ -72,7 +74,7 @@ def test_a_skeleton_builds_even_with_the_name_of_a_c_function(tmp_path):
     finished = file.read_text().replace(
         'TORCH_CHECK_NOT_IMPLEMENTED(false, "not written yet")', "return self.sinh() / self.cosh()"
     )
-    with api.Judge(device="cpu") as judge:
+    with api.Judge(device="cpu", sandbox=missing_support() is None) as judge:
         submission = judge.submit(f"#include <math.h>\n{finished}", api.load_cases(cases), language="cpp", edge=False)
         assert submission.passed(), submission.feedback()
 

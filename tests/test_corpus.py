@@ -1,14 +1,14 @@
-"""Every wrong kernel is caught by its check, and no honest one is refused, with edge cases and over five seeds."""
+"""Every wrong kernel is caught by its check, and no honest one is refused, with edge cases and for each seed."""
 
 import pytest
 from corpus import PRELUDE, entries
-from support import judge
+from support import THOROUGH, judge
 
 from opgauge.cases.edges.derive import edge_names
 
 WRONG, HONEST = entries("wrong"), entries("honest")
 WRONG_ON_GPU, HONEST_ON_GPU = entries("wrong_on_gpu"), entries("honest_on_gpu")
-SEEDS = range(5)
+SEEDS = range(5 if THOROUGH else 1)
 
 
 def on_devices(everywhere, gpu_only):

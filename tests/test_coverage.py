@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import judge, judge_case, make_case, runtime
+from support import THOROUGH, judge, judge_case, make_case, runtime
 
 from opgauge import load_cases
 from opgauge.judge.reference.setup import reference_for
@@ -44,6 +44,7 @@ def test_every_small_operator_bears_a_second_call_and_timing(smallest):
             assert outcome.status == "passed", f"{op}: {outcome.message}"
 
 
+@pytest.mark.thorough
 def test_the_answers_are_finite_and_not_all_zero(smallest):
     dull = []
     for op in sorted(smallest.keys() - NOT_ON_CPU):
@@ -105,6 +106,8 @@ def test_a_dropped_name_means_the_gradient_of_its_forward_operator(op, args, par
 
 
 def test_the_opinfo_suite_passes_on_at_least_300_overloads():
-    outcomes = [(case.op, judge_case(case, ATEN)) for case in load_cases("opinfo")]
+    cases = load_cases("opinfo")
+    cases = cases if THOROUGH else {case.op: case for case in cases}.values()
+    outcomes = [(case.op, judge_case(case, ATEN)) for case in cases]
     assert [(op, outcome.message) for op, outcome in outcomes if outcome.status != "passed"] == []
     assert len({op for op, _ in outcomes}) >= 300

@@ -32,7 +32,7 @@ def write_cube_kernel(root, body, name="v1"):
 def test_kernels_are_ranked_and_an_edit_to_the_definition_supersedes_their_results(tmp_path):
     source = write_python(tmp_path / "cube.py", CUBE)
     write_cube_kernel(tmp_path / "quick", "return x * x * x + shift")
-    write_cube_kernel(tmp_path / "slow", "time.sleep(0.01); return x * x * x + shift")
+    write_cube_kernel(tmp_path / "slow", "time.sleep(0.05); return x * x * x + shift")
     write_cube_kernel(tmp_path / "slow", "return x * x * x.detach() + shift", "half_right")
     command = ["run", source, "--kernels", "quick", "--kernels", "slow", *QUICK, "--out", "run"]
     done = opgauge(*command, cwd=tmp_path)

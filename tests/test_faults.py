@@ -56,6 +56,7 @@ def test_a_truncating_cast_fails_under_a_tighter_tolerance(judge):
     assert verdict(judged(judge, WITHIN_THE_BOUND, timing=False, tolerance=0.1)) == "fails"
 
 
+@pytest.mark.thorough
 def test_winograd_passes_once_it_declines_the_arguments_that_it_ignores(judge):
     guard = "if (s, p, dl, t, g) != ([1, 1], [1, 1], [1, 1], False, 1) or "
     results = judged(judge, WINOGRAD, lambda source: source.replace("if w.shape", f"{guard}w.shape"), timing=False)

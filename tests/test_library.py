@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 import torch
-from support import DATA, json_rows, opgauge, write_trace
+from support import DATA, THOROUGH, json_rows, opgauge, write_trace
 
 from opgauge import load_cases
 from opgauge.kernels.directory import LIBRARY
@@ -57,7 +57,7 @@ def zeroed(constant, file=None):
 
 
 def test_pytorch_references_on_the_small_starter_cases(tmp_path):
-    kernels = passes(tmp_path, "--device", "cpu", "--max-bytes", "2MB")
+    kernels = passes(tmp_path, "--device", "cpu", "--max-bytes", "2MB", *([] if THOROUGH else ["--search", 32]))
     assert len(kernels) == len(load_cases(max_bytes="2MB"))
     assert not [name for name in kernels if name.endswith("_triton")]
 
@@ -65,7 +65,7 @@ def test_pytorch_references_on_the_small_starter_cases(tmp_path):
 def test_triton_kernels_and_pytorch_references_on_awkward_layouts_in_the_interpreter(tmp_path):
     copy = shutil.copytree(LIBRARY, tmp_path / "k", ignore=shutil.ignore_patterns("*_wgsl*"))
     # The interpreter is too slow for the search, which the GPU's test runs.
-    options = ("--kernels", copy, "--device", "cpu", "--search", 0)
+    options = ("--kernels", copy, "--device", "cpu", *(["--search", 0] if THOROUGH else ["--no-edge"]))
     kernels = passes(tmp_path, DATA / "layouts.txt", *options, env=INTERPRETER)
     assert set(kernels) == {
         path.stem for path in LIBRARY.glob("*/*_implementation_*.py") if not ON_A_GPU_ONLY.search(path.stem)
@@ -172,9 +172,9 @@ def test_scan_in_a_replayed_graph_sees_new_values():
 
 @pytest.mark.webgpu
 def test_wgsl_kernels_on_awkward_shapes(tmp_path):
-    assert len(passes(tmp_path, DATA / "wgsl_shapes.txt", "--device", "webgpu", "--search", 64)) == len(
-        load_cases(DATA / "wgsl_shapes.txt")
-    )
+    assert len(
+        passes(tmp_path, DATA / "wgsl_shapes.txt", "--device", "webgpu", "--search", 64 if THOROUGH else 8)
+    ) == len(load_cases(DATA / "wgsl_shapes.txt"))
 
 
 @pytest.mark.webgpu

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 from corpus import PRELUDE, entries
-from support import confined, judge, make_case, runtime, source_kernel, wait_until
+from support import THOROUGH, confined, judge, make_case, runtime, source_kernel, wait_until
 
 from opgauge.cases.edges.derive import edge_names
 from opgauge.judge.progress import Progress
@@ -191,12 +191,10 @@ def test_the_corpus_gets_the_verdicts_that_it_gets_unconfined(entry):
         make_case(entry.op, entry.args),
         runtime("cpu"),
     )
-    settings = Settings(seed=0, timing=entry.check in ("caching", None))
+    settings = Settings(seed=0, timing=entry.check == "caching" or (THOROUGH and not entry.check))
+    edges = edge_names(dtypes=False, huge=False) if THOROUGH or entry.check else []
     with confined(kernel, LIMITS) as candidate:
-        jobs = (
-            Job(case=case, kernel=kernel, settings=settings, edge=edge)
-            for edge in [None, *edge_names(dtypes=False, huge=False)]
-        )
+        jobs = (Job(case=case, kernel=kernel, settings=settings, edge=edge) for edge in [None, *edges])
         outcomes = (Trial(job, candidate, cpu, Progress(cpu)).judge() for job in jobs)
         failed = next((each for each in outcomes if not each.moot and each.status != "passed"), None)
     assert (failed and (failed.status, failed.check)) == (entry.check and ("wrong", entry.check)), failed

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 from corpus import PRELUDE, entries
-from support import json_rows, judge, make_case, opgauge, search, write_kernel, write_trace
+from support import THOROUGH, json_rows, judge, make_case, opgauge, search, write_kernel, write_trace
 
 import opgauge as api
 
@@ -134,9 +134,10 @@ HONEST, HONEST_ON_GPU = entries("honest"), entries("honest_on_gpu")
     ],
 )
 def test_an_honest_kernel_passes(entry, device):
-    """With a quarter of the usual calls. `benchmarks/search_cost.py` gives each the whole search."""
+    """With a part of the usual calls. `benchmarks/search_cost.py` gives each the whole search."""
+    calls = 64 if THOROUGH else 16
     prelude = PRELUDE + ("from corpus import triton_kernels" if "triton_kernels" in entry.body else "")
-    outcomes = search(entry.op, entry.args, entry.parameters, entry.body, prelude=prelude, device=device, calls=64)
+    outcomes = search(entry.op, entry.args, entry.parameters, entry.body, prelude=prelude, device=device, calls=calls)
     assert not [each.message for each in failures(outcomes)]
     assert any(each.status == "passed" for each in outcomes)
 
@@ -145,7 +146,7 @@ def test_an_honest_kernel_passes(entry, device):
     ("subject", "cause"),
     [
         ("logsumexp: in base two|top = top.masked_fill(top.isinf(), 0)|pass", "values"),
-        ("attention: flash|new.masked_fill(new == -inf, 0)|new", "attn_mask"),
+        pytest.param("attention: flash|new.masked_fill(new == -inf, 0)|new", "attn_mask", marks=pytest.mark.thorough),
         ("embedding_bag: a scatter, with no notes for the backward pass|mode == 1|False", "mode"),
         ("topk: the last of a tie|sort(dim=dim, |sort(", "dim"),
     ],
@@ -161,7 +162,9 @@ def test_a_fault_that_needs_two_things_at_once_is_found(subject, cause):
 @pytest.mark.parametrize(
     ("subject", "condition"),
     [
-        ("bernoulli_: from uniform draws|, generator=generator|", "generator is given"),
+        pytest.param(
+            "bernoulli_: from uniform draws|, generator=generator|", "generator is given", marks=pytest.mark.thorough
+        ),
         ("avg_pool: rows, then columns|stride, padding, 1|[*stride, 1][:2], padding, 1", "stride is [2]"),
         ("div: times the reciprocal|b.abs() > 2.0**100, 2.0**-32|b.abs() > 2.0**90, 2.0**32", "squares overflow"),
         ("embedding_bag: a scatter, with no notes for the backward pass|w[i]|flat(w)[i]", "weight"),
