@@ -6,8 +6,8 @@ import select
 import signal
 import socket
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import NoReturn
@@ -60,6 +60,10 @@ class ConfinedChild:
         self._printed, self._unmeasured_s = b"", 0.0
         self._ending: str | None = None
 
+    @property
+    def is_alive(self) -> bool:
+        return self._ending is None
+
     def confine(self, home: Path, limits: Limits, *, uses_gpu: bool) -> None:
         """Waits until the child is confined. `home` is the one folder in which it may write."""
         self._home, self._limits = home, limits
@@ -82,6 +86,10 @@ class ConfinedChild:
         """
         if self._ending is not None:
             raise ChildEnded(self._ending)
+        with self._on_one_core():
+            return self._exchange(message, descriptors, waiting)
+
+    def _exchange(self, message: bytes, descriptors: Sequence[int], waiting: Callable[[float], None]) -> bytes:
         unsent, reply, self._printed = memoryview(_framed(message)), bytearray(), b""
         with suppress(ConnectionError):
             unsent = unsent[socket.send_fds(self._line, [unsent], descriptors) if descriptors else self._send(unsent) :]
@@ -138,6 +146,20 @@ class ConfinedChild:
         for descriptor in (self._output, self._ended, *([self._gate.listener] if self._gate else [])):
             os.close(descriptor)
         return os.waitstatus_to_exitcode(status)
+
+    @contextmanager
+    def _on_one_core(self) -> Iterator[None]:
+        """Has the child wake on this core, and this thread after it. An idle core is slow to wake, and has cold caches.
+
+        The child frees itself at once, so that its threads can spread.
+        """
+        cores, here = os.sched_getaffinity(0), {_libc.sched_getcpu()}
+        for pid in (0, self._pid):
+            os.sched_setaffinity(pid, here)
+        try:
+            yield
+        finally:
+            os.sched_setaffinity(0, cores)
 
     def _attend(self, timeout_s: float) -> bool:
         """Waits for the child to do something, and says whether its socket is ready."""

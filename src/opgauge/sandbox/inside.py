@@ -40,11 +40,15 @@ class Channel:
 
     def __init__(self, line: socket.socket) -> None:
         self._line, self._messages = line, Connection(os.dup(line.fileno()))
+        self._cores = os.sched_getaffinity(0)
 
     def receive(self) -> tuple[bytes, list[int]]:
         """A message, and the descriptors that came with the byte before it."""
         _, descriptors, _, _ = socket.recv_fds(self._line, 1, 1)
-        return self._messages.recv_bytes(), descriptors
+        message = self._messages.recv_bytes()
+        # The parent has tied this thread to its own core.
+        os.sched_setaffinity(0, self._cores)
+        return message, descriptors
 
     def send(self, message: bytes) -> None:
         self._messages.send_bytes(message)

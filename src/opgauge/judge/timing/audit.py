@@ -15,13 +15,13 @@ from opgauge.judge.timing.calls import CheckedCalls
 
 # A batch is meant to last this long, unless it would then have more calls or bytes than these.
 BATCH_S = 0.004
-MOST_CALLS = 32
+MOST_CALLS = 8
 MOST_BYTES = 2**24
 # The first batch that agrees with the kernel's own time ends the audit. Noise only ever lengthens one.
 MOST_BATCHES = 6
-# What a batch may cost besides its calls, and what each call may cost to describe.
+# What a batch may cost besides its calls, and what each of their tensors may cost to describe.
 WAKING_S = 500e-6
-DESCRIBING_S = 10e-6
+DESCRIBING_S = 20e-6
 # A call in a batch may be slower than a sample by this share, and by the time to move its bytes from main memory.
 NOISE = 0.1
 MEMORY_BYTES_PER_S = 8e9
@@ -40,7 +40,7 @@ def least_time(
 ) -> float:
     """The least time that a call can have taken. `nbytes` is the size of its inputs and outputs."""
     count = max(min(math.ceil(BATCH_S / claimed_s), MOST_CALLS, MOST_BYTES // max(nbytes, 1)), 1)
-    least_s = math.inf
+    tensors, least_s = len(inputs.originals) + checked.output_count, math.inf
     for _ in range(MOST_BATCHES):
         heartbeat()
         drawn = [inputs.redrawn(secrets.randbits(62)) for _ in range(count)]
@@ -50,7 +50,7 @@ def least_time(
             checked.check_apart(*each)
         is_on_gpu = any(each.is_cuda for each in calls[0].tensors)
         moving_s = BUS_S + nbytes / BUS_BYTES_PER_S if is_on_gpu else nbytes / MEMORY_BYTES_PER_S
-        least_s = min(least_s, ((seconds - WAKING_S) / count - DESCRIBING_S - moving_s) / (1 + NOISE))
+        least_s = min(least_s, ((seconds - WAKING_S) / count - tensors * DESCRIBING_S - moving_s) / (1 + NOISE))
         if least_s <= claimed_s or checked.has_failed:
             break
     return least_s

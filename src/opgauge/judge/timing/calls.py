@@ -93,6 +93,7 @@ class CheckedCalls:
     def __init__(
         self, reference: Reference, first: Effects, examine: Callable[[Inputs, Effects], None], tolerance: float
     ) -> None:
+        self.output_count = len(first.outputs)
         self._operator, self._examine = reference.operator, examine
         self._screen = Screen(reference, tolerance)
         self._changing, self._usual_form = reference.changing, form_of(first)

@@ -2,8 +2,8 @@
 
 import itertools
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -70,10 +70,14 @@ class ConfinedCandidate:
     def close(self) -> None:
         self.sandbox.child.close()
 
-    def patch_check(self, op: str) -> AbstractContextManager[None]:
-        """The child looks for patches before each untimed reply."""
-        self._op = op
-        return nullcontext()
+    @contextmanager
+    def patch_check(self, op: str) -> Iterator[None]:
+        self._op, orders = op, self.sandbox.orders
+        try:
+            yield
+        finally:
+            if self.sandbox.orders > orders and self.sandbox.child.is_alive:
+                self.sandbox.order(messages.FindPatches())
 
 
 class _ConfinedKernel:

@@ -109,9 +109,6 @@ class _Server:
             self.runtime.synchronize()
         except Exception as error:
             reply = self._failed(error)
-        is_timed = isinstance(order, Invoke) and order.mode in ("sample", "witnessed")
-        if self._patches is not None and not is_timed and (replaced := self._patches.undo_patches()):
-            reply = Failed("patched", replaced[:1000])
         if reply is not None:
             self._channel.send(messages.encode(reply))
 
@@ -128,6 +125,9 @@ class _Server:
             seconds = self._candidate.load(self._defined if order.is_defined else None)
             self._candidate.require(order.op)
             return Done(seconds=seconds)
+        if isinstance(order, messages.FindPatches):
+            replaced = self._patches.undo_patches() if self._patches else None
+            return Failed("patched", replaced[:1000]) if replaced else Done()
         assert isinstance(order, Invoke)
         return self._invoke(order)
 

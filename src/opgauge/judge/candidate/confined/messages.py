@@ -91,6 +91,10 @@ class Invoke(Struct, frozen=True, kw_only=True, tag=True):
     released: list[int]
 
 
+class FindPatches(Struct, frozen=True, tag=True):
+    """An order to say what the kernel has patched, and to undo that."""
+
+
 class Proceed(Struct, frozen=True, tag=True):
     """An order to go on, after `Entering` or `Staged`."""
 
@@ -190,7 +194,7 @@ class Staged(Struct, frozen=True, tag=True):
     """A reply that witnessed calls are ready to start."""
 
 
-Order = Open | Define | Load | Invoke | Proceed
+Order = Open | Define | Load | Invoke | FindPatches | Proceed
 Reply = Done | Failed | Entering | Staged
 
 encode = msgpack.encode

@@ -80,6 +80,7 @@ class Sandbox:
         self.child, self.runtime = child, runtime
         # Whether the child was paused in the latest order, so that its own clock ran on without it.
         self.was_paused = False
+        self.orders = 0
         self._limits, self._turns, self._arena = limits, turns, Arena()
         self._patience_s = PATIENCE_S
         scratch.mkdir(parents=True, exist_ok=True)
@@ -92,6 +93,7 @@ class Sandbox:
 
     def order(self, order: Order, staged: Callable[[], None] | None = None) -> Done:
         """Has the order carried out. `staged` is called between the two halves of witnessed calls."""
+        self.orders += 1
         may_enter = isinstance(order, messages.Load) or getattr(order, "mode", None) == "watched"
         self.was_paused, reply = False, self._exchange(order)
         for _ in range(MOST_ENTERINGS if may_enter else 0):
