@@ -165,9 +165,9 @@ def test_a_copy_cannot_name_its_input_as_its_output():
 @pytest.mark.parametrize("forged", ["seconds=1e-5", "seconds=1e-5, counts=False"])
 def test_a_forged_time_is_raised_to_what_the_judges_clock_allows(forged):
     prelude = f"{INSIDE}forging(lambda reply: msgspec.structs.replace(reply, {forged}))"
-    outcome = judge(*RELU, f"time.sleep(0.002)\n{RIGHT}", prelude=prelude, timing=True, limits=LIMITS)
+    outcome = judge(*RELU, f"time.sleep(0.004)\n{RIGHT}", prelude=prelude, timing=True, limits=LIMITS)
     # A sleep is never shorter than it is asked to be, however busy the machine is.
-    assert outcome.timing.kernel_s > 0.0017
+    assert outcome.timing.kernel_s > 0.0034
     assert "own clock gave 10.0 us" in outcome.warnings["timing"]
 
 
@@ -198,3 +198,10 @@ def test_the_corpus_gets_the_verdicts_that_it_gets_unconfined(entry):
         outcomes = (Trial(job, candidate, cpu, Progress(cpu)).judge() for job in jobs)
         failed = next((each for each in outcomes if not each.moot and each.status != "passed"), None)
     assert (failed and (failed.status, failed.check)) == (entry.check and ("wrong", entry.check)), failed
+
+
+def test_a_call_that_is_bound_by_memory_cannot_claim_less_than_writing_takes():
+    prelude = f"{INSIDE}forging(lambda reply: msgspec.structs.replace(reply, seconds=1e-6))"
+    args = "((T([1024, 1024], f32),), {})"
+    timing = judge(RELU[0], args, "x", RIGHT, prelude=prelude, timing=True, limits=LIMITS).timing
+    assert timing.kernel_s >= (min(timing.memory_s / 2, timing.baseline_s) - 21e-6) / 1.5 > 1e-6

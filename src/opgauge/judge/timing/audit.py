@@ -14,20 +14,28 @@ from opgauge.judge.inputs.inputs import Call, Inputs
 from opgauge.judge.timing.calls import CheckedCalls
 
 # A batch is meant to last this long, unless it would then have more calls or bytes than these.
-BATCH_S = 0.004
+BATCH_S = 0.01
 MOST_CALLS = 8
 MOST_BYTES = 2**24
 # The first batch that agrees with the kernel's own time ends the audit. Noise only ever lengthens one.
 MOST_BATCHES = 6
 # What a batch may cost besides its calls, and what each of their tensors may cost to describe.
-WAKING_S = 500e-6
-DESCRIBING_S = 20e-6
+WAKING_S = 1e-3
+DESCRIBING_S = 25e-6
 # A call in a batch may be slower than a sample by this share, and by the time to move its bytes from main memory.
 NOISE = 0.1
 MEMORY_BYTES_PER_S = 8e9
 # On a GPU, inputs and outputs also cross the bus inside the span.
 BUS_BYTES_PER_S = 1e9
 BUS_S = 200e-6
+# A kernel may write its outputs this many times as quickly as the judge can, and may start this much sooner.
+WRITING_GAIN = 1.5
+LAUNCHING_S = 20e-6
+
+
+def least_writing_time(writing_s: float) -> float:
+    """A second bound, from the judge's own time to write the outputs. It is the tighter for a call bound by memory."""
+    return (writing_s - LAUNCHING_S) / WRITING_GAIN
 
 
 def least_time(

@@ -14,7 +14,7 @@ from opgauge import stats
 from opgauge.judge.candidate.interface import Sampler, Witness
 from opgauge.judge.checks import Wrong
 from opgauge.judge.reference.reference import Reference
-from opgauge.judge.timing.audit import least_time
+from opgauge.judge.timing.audit import least_time, least_writing_time
 from opgauge.judge.timing.calls import CheckedCalls, SideName, TimedCalls
 from opgauge.judge.timing.roofline import Floor, bytes_and_flops, measure_floor, nothing_below_s
 from opgauge.judge.timing.sampler import FunctionSampler
@@ -66,7 +66,7 @@ class Measurement:
         with _no_collections():
             floor = measure_floor(self._work, self._runtime, heartbeat)
             self._take_rounds(heartbeat)
-            self._audit(heartbeat)
+            self._audit(floor, heartbeat)
         self._calls.finish()
         timing = self._summarise(floor, self._work.nbytes if case.metric_bytes is None else case.metric_bytes)
         if case.metric_flops is not None:
@@ -82,21 +82,24 @@ class Measurement:
         return "; ".join(filter(None, [self._raised, *caveats]))
 
     def check_believable(self, timing: Timing) -> None:
-        """An operator may skip most of its input, but never its output, so only that share of the floor counts.
-
-        A backward pass is let off, since a fused loss may find its gradients in the forward one, which is timed too.
-        """
-        if self._is_backward_of_chain:
-            return
         assert timing.memory_s is not None
-        writing_s = timing.memory_s * self._work.written_bytes / max(self._work.nbytes, 1)
-        least_s = min(writing_s, timing.baseline_s or writing_s)
+        least_s = self._writing_s(timing.memory_s, timing.baseline_s)
         if timing.kernel_s * BELIEVABLE_GAIN < least_s:
             raise Wrong(
                 "hidden_work",
                 f"it took {timing.kernel_s * 1e6:,.1f} us, but writing its outputs takes {least_s * 1e6:,.1f} us: "
                 "its work was done outside the timed span",
             )
+
+    def _writing_s(self, memory_s: float, baseline_s: float | None) -> float:
+        """An operator may skip most of its input, but never its output, so only that share of the floor counts.
+
+        A backward pass is let off, since a fused loss may find its gradients in the forward one, which is timed too.
+        """
+        if self._is_backward_of_chain:
+            return 0.0
+        writing_s = memory_s * self._work.written_bytes / max(self._work.nbytes, 1)
+        return min(writing_s, baseline_s or writing_s)
 
     def _take_rounds(self, heartbeat: Callable[[], None]) -> None:
         kernel, baseline = self._kernel, self._sides.get("baseline")
@@ -114,14 +117,16 @@ class Measurement:
             ):
                 return
 
-    def _audit(self, heartbeat: Callable[[], None]) -> None:
+    def _audit(self, floor: Floor, heartbeat: Callable[[], None]) -> None:
         """Raises a confined kernel's samples to the least time that the judge's own clock allows."""
         kernel, calls = self._kernel, self._calls
         if not (isinstance(kernel.sampler, Witness) and isinstance(calls, CheckedCalls)) or calls.has_failed:
             return
         claimed_s = statistics.median(kernel.times)
         least_s = least_time(claimed_s, self._work.nbytes, self._inputs, kernel.sampler.witness, calls, heartbeat)
-        if least_s > claimed_s:
+        baseline = self._sides.get("baseline")
+        writing_s = self._writing_s(floor.memory_s, statistics.median(baseline.times) if baseline else None)
+        if (least_s := max(least_s, least_writing_time(writing_s))) > claimed_s:
             kernel.times = [max(each, least_s) for each in kernel.times]
             self._raised = (
                 f"the kernel's own clock gave {claimed_s * 1e6:,.1f} us, and the judge's allows no less than "

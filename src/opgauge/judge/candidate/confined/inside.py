@@ -31,9 +31,6 @@ from opgauge.runtimes.host_threads import wake_threads
 from opgauge.runtimes.memory_cap import cap_memory
 from opgauge.sandbox.inside import Channel
 
-# Inputs up to this size are in the core's own cache when an unconfined kernel is timed, since it has just copied them.
-WARMED_BYTES = 2**23
-
 
 def serve(channel: Channel) -> None:
     order = messages.decode_order(channel.receive()[0])
@@ -124,7 +121,7 @@ class _Server:
             self._candidate.state.cover(order.op)
             seconds = self._candidate.load(self._defined if order.is_defined else None)
             self._candidate.require(order.op)
-            return Done(seconds=seconds)
+            return Done(seconds=_bounded(seconds))
         if isinstance(order, messages.FindPatches):
             replaced = self._patches.undo_patches() if self._patches else None
             return Failed("patched", replaced[:1000]) if replaced else Done()
@@ -138,7 +135,7 @@ class _Server:
         if order.binding is not None:
             self._bound[order.bound] = self._bind(order.binding)
         bound = self._bound[order.bound]
-        calls = [self._received(bound.operator, each) for each in order.calls]
+        calls = [self._received(bound.operator, each, is_sample=order.mode == "sample") for each in order.calls]
         if order.mode in ("watched", "unwatched"):
             self._described = []
             return self._checked(bound, calls[0], order)
@@ -148,11 +145,11 @@ class _Server:
         if order.mode == "witnessed":
             self._witnessed(bound, calls)
             return None
-        reading = bound.sampler.sample(lambda: self._warmed(calls[0]))
+        reading = bound.sampler.sample(lambda: self._sampled(calls[0]))
         self._described = [calls[0].described(reading.outputs())]
         return Done(
             calls=[self._described[0].message],
-            seconds=reading.seconds,
+            seconds=_bounded(reading.seconds),
             host_s=reading.host_s,
             counts=reading.counts,
             caveat=bound.sampler.caveat,
@@ -168,7 +165,7 @@ class _Server:
             bound.first = self._described[0].storages
         return Done(
             calls=[self._described[0].message],
-            seconds=seen.seconds,
+            seconds=_bounded(seen.seconds),
             delegated_to=seen.delegated_to,
             stock=_stock(seen.stock_work),
             late_work=seen.late_work,
@@ -190,11 +187,9 @@ class _Server:
             self._described = [each.described(outputs) for each, outputs in zip(calls, returned, strict=True)]
             self._channel.send(messages.encode(Done(calls=[each.message for each in self._described])))
 
-    def _warmed(self, received: _Received) -> Call:
+    def _sampled(self, received: _Received) -> Call:
         self._release_outputs()
-        if sum(each.nbytes for each in received.slots) <= WARMED_BYTES:
-            for storage in received.call.storages:
-                storage.view(torch.uint8).add_(0)
+        received.fetch(late=False)
         wake_threads()
         return received.call
 
@@ -215,12 +210,13 @@ class _Server:
             operator = case.recorded if binding.args is None else case.derived(parse_arguments(binding.args))
         return _Bound(operator, self._candidate.bind(operator))
 
-    def _received(self, operator: Operator, arguments: messages.Arguments) -> _Received:
+    def _received(self, operator: Operator, arguments: messages.Arguments, *, is_sample: bool) -> _Received:
         device, tensors, storages, copies = self.runtime.device, [], [], []
         for slot in arguments.slots:
             block = block_in(self._arena, slot)
-            # An input without guards may be resized, which a part of the arena cannot be.
-            if not slot.guard_bytes or device.type != "cpu":
+            # An input without guards may be resized, which a part of the arena cannot be. A sample's is copied just
+            # before the call, as it is for an unconfined kernel, so that it is as warm in the cache.
+            if is_sample or not slot.guard_bytes or device.type != "cpu":
                 copies.append((slot, torch.empty(len(block), dtype=torch.uint8, device=device), block))
                 block = copies[-1][1]
             start, storage = int(block.storage_offset()) + slot.guard_bytes, block.untyped_storage()
@@ -231,7 +227,8 @@ class _Server:
         generator = restore(torch.Generator(device), state) if state else None
         real = real_arguments(operator.arguments, tensors, device, generator)
         received = _Received(Call(real.positional, real.keyword, tensors, storages), arguments.slots, copies)
-        received.fetch(late=False)
+        if not is_sample:
+            received.fetch(late=False)
         return received
 
     def _enter(self, phase: Phase) -> None:
@@ -256,3 +253,8 @@ class _Server:
 
 def _stock(work: StockWork | None) -> Stock | None:
     return None if work is None else Stock(min(work.share, 1.0), work.operators[:1000], work.is_fallback)
+
+
+def _bounded(seconds: float) -> float:
+    """A kernel that has patched the clock should hear of that, and not of a reply that makes no sense."""
+    return min(max(seconds, 0.0), messages.MOST_SECONDS)

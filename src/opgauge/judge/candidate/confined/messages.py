@@ -11,9 +11,11 @@ from opgauge.records.case import Case
 from opgauge.records.definition import Definition
 from opgauge.records.kernel import Kernel
 
+MOST_SECONDS = 1e7
+
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Sizes = Annotated[tuple[Count, ...], Meta(max_length=64)]
-Seconds = Annotated[float, Meta(ge=0, le=1e7)]
+Seconds = Annotated[float, Meta(ge=0, le=MOST_SECONDS)]
 Name = Annotated[str, Meta(max_length=500)]
 Text = Annotated[str, Meta(max_length=10_000)]
 Place = Literal["stream", "thread"]
