@@ -3,9 +3,16 @@ BIN := .venv/bin
 
 .PHONY: run test test-thorough lint wheel-check
 
-# A CPU takes minutes over the largest cases, so it judges the small ones.
+SMALL := --max-bytes 1MB --search 32
+
+# A CPU takes minutes over the largest cases, so it judges the small ones. The second kernel must fail, with status 1.
+# Small cases gain little from threads, which stall each other on a busy machine.
+run: export OMP_NUM_THREADS ?= 1
 run: .venv/installed
-	$(BIN)/opgauge run $$($(BIN)/python -c "import torch; torch.cuda.is_available() or print('--max-bytes 8MB')")
+	$(BIN)/opgauge run $$($(BIN)/python -c "import torch; torch.cuda.is_available() or print('$(SMALL)')")
+	@printf '\nThe next kernel has a bug that no test on random values can find. opgauge should catch it.\n\n'
+	$(BIN)/opgauge run --kernels docs/example/flawed --ops threshold_backward $(SMALL) --no-timing \
+		--out opgauge-run/flawed; test $$? = 1
 
 test: .venv/installed
 	$(BIN)/pytest -n 2 --dist worksteal

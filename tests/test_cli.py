@@ -28,7 +28,8 @@ def mixed(tmp_path_factory):
 def test_the_summary_counts_every_job(mixed):
     _, done = mixed
     assert done.returncode == 1
-    assert "4/4" in done.stderr
+    assert "4/4" in done.stderr and "many minutes" not in done.stderr
+    assert done.stdout.startswith("2 of the 4 kernels failed: relu_implementation_bad on aten.relu.default and ")
     assert "passed  failed  not judged" in done.stdout
     assert next(line for line in done.stdout.splitlines() if line.startswith("all")).split()[1:4] == [
         "1",
@@ -36,6 +37,17 @@ def test_the_summary_counts_every_job(mixed):
         "1",
     ]
     assert "No kernel for 1 case of 1 operator" in done.stdout
+
+
+def test_the_summary_and_the_scores_as_markdown(mixed):
+    flags = ["--kernels", "k", "--device", "cpu", "--seed", "5", "--no-edge", "--out", "run", "--format", "markdown"]
+    done = opgauge("run", ".", *flags, cwd=mixed[0])
+    assert (done.returncode, done.stdout.startswith("2 of the 4 kernels failed: `relu_implementation_bad`")) == (
+        1,
+        True,
+    )
+    table = opgauge("scores", mixed[0] / "run", "--format", "markdown").stdout
+    assert "\n| all |  | 1 | 2 | 1 | 50% |" in table and table in done.stdout
 
 
 def test_result_rows(mixed):

@@ -37,7 +37,7 @@ def test_kernels_are_ranked_and_an_edit_to_the_definition_supersedes_their_resul
     command = ["run", source, "--kernels", "quick", "--kernels", "slow", *QUICK, "--out", "run"]
     done = opgauge(*command, cwd=tmp_path)
     assert done.returncode == 1 and "First or tied for first" in done.stdout, done.stderr
-    assert "peak memory" in done.stdout and "tiny spends" in done.stdout
+    assert "peak memory" in done.stdout and 'In the model "tiny", the calls that passed take' in done.stdout
     ranks = {(row["op"], row["kernel"]): row["rank"] for row in json_rows("results", tmp_path / "run")}
     assert ranks["cube", "quick/cube_implementation_v1"] == 1 < ranks["cube", "slow/cube_implementation_v1"]
     assert ranks["cube.backward", "cube_implementation_half_right"] is None

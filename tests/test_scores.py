@@ -164,10 +164,12 @@ def test_jobs_that_were_not_judged_never_read_as_a_full_pass_rate():
         return summary_text(summary)
 
     mixed = text(result(A), result(B, status="delegated"), result(C, status="declined"))
-    assert "33.3% of the jobs passed, with 2 not judged; a kernel passed 33.3% of the 3 cases." in mixed
+    assert "Of 3 jobs on H200, 1 passed and 2 were not judged (1 delegated, 1 declined)." in mixed
+    assert "A kernel passed 1 of the 3 selected cases." in mixed
     assert re.search(r"^all +1 +0 +2 +33.3%", mixed, re.MULTILINE)
     assert "100%" not in mixed
-    assert "Pass rate 50%; a kernel passed 33.3%" in text(result(A), result(B, status="wrong"))
+    failing = text(result(A), result(B, status="wrong"))
+    assert "Of 2 jobs on H200, 1 passed and 1 failed (1 wrong).\nA kernel passed 1 of the 3 selected cases." in failing
 
 
 def test_the_commands_on_real_runs(tmp_path):
@@ -176,7 +178,7 @@ def test_the_commands_on_real_runs(tmp_path):
         write_kernel(tmp_path / name, f"{pause}\nreturn x.clamp_min(0)")
         options = ["--kernels", tmp_path / name, "--device", "cpu", "--no-edge", "--out", tmp_path / f"{name}-run"]
         done = opgauge("run", trace, *options, env={"OMP_NUM_THREADS": "2" if pause else "1"})
-    assert "model spends" in done.stdout
+    assert 'In the model "model", the calls that passed take' in done.stdout
     quick, slow = tmp_path / "quick-run", tmp_path / "slow-run"
 
     worse, better, same = (opgauge("compare", *runs) for runs in ((quick, slow), (slow, quick), (slow, slow)))

@@ -1,6 +1,7 @@
 """The click group that holds every command, and its main command, `opgauge run`."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,11 +16,15 @@ from opgauge.cli.kernelbench import kernelbench_command
 from opgauge.cli.options import own_kernels_option, search_option, with_cases, with_policy, with_worker_options
 from opgauge.cli.results import compare_command, results_command, scores_command
 from opgauge.cli.serve import serve_command
+from opgauge.cli.streams import tell
 from opgauge.cli.trace import trace_command
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
+from opgauge.records.job import Job
 from opgauge.records.policy import Decision, Policy
 from opgauge.records.result import raise_if_broken
+from opgauge.report.blocks import SUMMARY_FORMATS
+from opgauge.report.forecast import long_run_notice
 from opgauge.report.summary import summary_text, unmet_demands
 from opgauge.runs.execute import DEFAULT_OUT, Options, execute
 from opgauge.runs.jobs import Scope
@@ -64,6 +69,12 @@ def main() -> None:
 @click.option("--sweep", is_flag=True, help="Try each setting in a case's tunableSpace on a WebGPU package.")
 @click.option("--sandbox", is_flag=True, help="Run kernels in a confined process, for code that nobody has read.")
 @click.option("--rerun", is_flag=True, help="Judge again what the run folder already holds.")
+@click.option(
+    "--format",
+    type=click.Choice(SUMMARY_FORMATS, case_sensitive=False),
+    default="text",
+    help="The summary's format. Markdown is for a pull request.",
+)
 @with_policy
 @with_cases
 def run_command(
@@ -82,6 +93,7 @@ def run_command(
     all_variants: bool,
     sweep: bool,
     sandbox: bool,
+    format: str,
     **options: Any,
 ) -> None:
     """Judge kernels on cases.
@@ -111,14 +123,18 @@ def run_command(
         sweep=sweep,
     )
     worker_options = replace(worker_options, sandbox=sandbox)
+    settings = Options(scope=scope, worker_options=worker_options, on_start=_warn_if_long, **options)
     with progress_bar() as progress:
-        summary = execute(cases, Options(scope=scope, worker_options=worker_options, **options), progress)
-    click.echo(summary_text(summary))
-    raise_if_broken(summary.results)
+        summary = execute(cases, settings, progress)
     decision, unmet = policy.decide(summary.results), list(unmet_demands(summary, policy))
-    for sentence in unmet:
-        click.echo(sentence)
+    click.echo(summary_text(summary, format, unmet))
+    raise_if_broken(summary.results)
     if unmet or decision is Decision.FAILED:
         sys.exit(EXIT_FAILED)
     if decision is Decision.NOT_JUDGED:
         raise OpgaugeError("nothing was judged: every job was delegated, declined or skipped")
+
+
+def _warn_if_long(jobs: Sequence[Job], device: str) -> None:
+    if notice := long_run_notice(jobs, device):
+        tell(notice)

@@ -9,7 +9,7 @@ from opgauge.cli.ending import EXIT_FAILED
 from opgauge.cli.options import format_option, non_negative
 from opgauge.records.errors import OpgaugeError
 from opgauge.report.comparison import CPU_THRESHOLD, USUAL_THRESHOLD, compare
-from opgauge.report.listings import write_changes, write_results, write_scores
+from opgauge.report.listings import TABLE_STYLES, write_changes, write_results, write_scores
 from opgauge.report.scores import GROUPINGS, scorers
 from opgauge.report.summary import comparison_notes
 from opgauge.report.text import escape_controls
@@ -23,7 +23,7 @@ from opgauge.store import read_cases, read_kernel_names, read_results
 @click.option("--samples", is_flag=True, help="Add the raw times, in jsonl or csv.")
 def results_command(run: Path, format: str, superseded: bool, samples: bool) -> None:
     """Print a run's results, even while it goes on."""
-    if samples and format == "table":
+    if samples and format in TABLE_STYLES:
         raise click.UsageError("--samples needs --format jsonl or csv")
     write_results(read_results(run, superseded=superseded, samples=samples), format, sys.stdout, samples=samples)
 

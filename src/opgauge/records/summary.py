@@ -18,3 +18,5 @@ class Summary(Struct, frozen=True, kw_only=True):
     resumed: int
     # Derived edge cases that did not count.
     moot: int
+    # Whether the library was judged on a CPU, where its kernels are only PyTorch references.
+    has_references: bool = False

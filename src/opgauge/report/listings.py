@@ -1,8 +1,8 @@
-"""This module lists cases, results, scores and changes, as a table, JSON Lines or CSV."""
+"""This module lists cases, results, scores and changes, as a table, JSON Lines, CSV or Markdown."""
 
 import csv
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
 import msgspec
@@ -10,11 +10,15 @@ import msgspec
 from opgauge.cases.writing import spreadsheet_cell
 from opgauge.records.case import Case
 from opgauge.records.result import Result
+from opgauge.report import markdown
+from opgauge.report.blocks import Table
 from opgauge.report.comparison import Change
 from opgauge.report.scores import Score
-from opgauge.report.text import duration, filled_table, interval, percent, ratio, size, table_lines
+from opgauge.report.text import duration, filled_table, interval, percent, ratio, saving, size, table_lines
 
-FORMATS = ("table", "jsonl", "csv")
+FORMATS = ("table", "jsonl", "csv", "markdown")
+# The formats that are for people to read, each with the function that lays out its rows.
+TABLE_STYLES = {"table": table_lines, "markdown": markdown.table_lines}
 
 _CASE_FIELDS = ("id", "op", "args", "models", "count", "nbytes", "name", "preset", "primary", "calls")
 _TIMING_FIELDS = ("kernel_s", "baseline_s", "floor_s", "speedup", "verdict", "gb_per_s", "over_floor")
@@ -39,9 +43,9 @@ RESULT_FIELDS = (
 
 
 def write_cases(cases: Sequence[Case], format: str, out: TextIO) -> None:
-    if format == "table":
+    if format in TABLE_STYLES:
         rows = [(case.id, case.op, str(case.count), _some(case.models), case.args) for case in cases]
-        _write_table([("id", "op", "count", "models", "args"), *rows], {2}, out)
+        _write_table([("id", "op", "count", "models", "args"), *rows], {2}, format, out)
     else:
         _write_records(
             _CASE_FIELDS,
@@ -53,21 +57,21 @@ def write_cases(cases: Sequence[Case], format: str, out: TextIO) -> None:
 
 def write_results(results: Sequence[Result], format: str, out: TextIO, *, samples: bool = False) -> None:
     records = (result_record(result, samples) for result in results)
-    if format == "table":
+    if format in TABLE_STYLES:
         header = ("case", "op", "kernel", "edge", "status", "time", "host", "speedup", "interval", "verdict")
         rows = [(*header, "GB/s", "over floor", "bound", *_WHERE_KNOWN, "message"), *map(_result_cells, records)]
         kept = [at for at, name in enumerate(rows[0]) if name not in _WHERE_KNOWN or any(row[at] for row in rows[1:])]
         right = {5, 6, 7, 8, 10, 11, *(at for at in range(13, len(kept) - 1) if rows[0][kept[at]] != "variant")}
-        _write_table([tuple(row[at] for at in kept) for row in rows], right, out)
+        _write_table([tuple(row[at] for at in kept) for row in rows], right, format, out)
     else:
         _write_records((*RESULT_FIELDS, *(["samples"] if samples else [])), records, format, out)
 
 
 def write_rows(columns: Sequence[str], rows: Sequence[Sequence[Any]], format: str, out: TextIO) -> None:
     """Writes any table, such as a query's answer."""
-    if format == "table":
+    if format in TABLE_STYLES:
         right = {at for at in range(len(columns)) if any(isinstance(row[at], int | float) for row in rows)}
-        _write_table([tuple(columns), *(tuple(map(_plain_cell, row)) for row in rows)], right, out)
+        _write_table([tuple(columns), *(tuple(map(_plain_cell, row)) for row in rows)], right, format, out)
         return
     # A record cannot have one name twice.
     names = [name if name not in columns[:at] else f"{name}_{at}" for at, name in enumerate(columns)]
@@ -84,13 +88,13 @@ def _finite(value: Any) -> Any:
 
 
 def write_scores(scores: Sequence[Score], grouping: str, p: float, format: str, out: TextIO) -> None:
-    if format == "table":
-        out.writelines(f"{line}\n" for line in score_table(scores, grouping, p))
+    if format in TABLE_STYLES:
+        _write_filled(score_table(scores, grouping, p), format, out)
     else:
         _write_records(Score.__struct_fields__, map(msgspec.structs.asdict, scores), format, out)
 
 
-def score_table(scores: Sequence[Score], grouping: str, p: float) -> Iterator[str]:
+def score_table(scores: Sequence[Score], grouping: str, p: float) -> Table:
     has_several_kernels = len({(score.hardware, score.name) for score in scores}) < len(scores)
     is_mixed = len({score.hardware for score in scores}) > 1
     names = ["hardware", grouping, "kernel"]
@@ -105,7 +109,7 @@ def score_table(scores: Sequence[Score], grouping: str, p: float) -> Iterator[st
             ratio(score.speedup),
             interval(score.speedup_low, score.speedup_high),
             percent(score.perf_at_p),
-            percent(score.saved_share),
+            saving(score.saved_share),
             duration(score.kernel_host_s),
             _rate(score.gb_per_s),
             ratio(score.over_floor),
@@ -113,11 +117,11 @@ def score_table(scores: Sequence[Score], grouping: str, p: float) -> Iterator[st
         ]
         for score in scores
     ]
-    return filled_table([[*header, "time saved", "host", "GB/s", "over floor", "peak memory"], *rows], left=names)
+    return Table([[*header, "time saved", "host", "GB/s", "over floor", "peak memory"], *rows], left=names)
 
 
 def write_changes(changes: Sequence[Change], format: str, out: TextIO) -> None:
-    if format != "table":
+    if format not in TABLE_STYLES:
         _write_records(Change.__struct_fields__, map(msgspec.structs.asdict, changes), format, out)
         return
     header = ("change", "case", "op", "kernel", "edge", "before", "after", "ratio", "by")
@@ -135,7 +139,7 @@ def write_changes(changes: Sequence[Change], format: str, out: TextIO) -> None:
         )
         for each in changes
     ]
-    out.writelines(f"{line}\n" for line in filled_table([header, *rows], left=(*header[:5], "by")))
+    _write_filled(Table([header, *rows], left=(*header[:5], "by")), format, out)
 
 
 def result_record(result: Result, samples: bool = False) -> dict[str, Any]:
@@ -182,8 +186,12 @@ def _some(models: list[str]) -> str:
     return f"{models[0]} +{len(models) - 1}" if len(models) > 1 else "".join(models)
 
 
-def _write_table(rows: list[tuple[str, ...]], right: set[int], out: TextIO) -> None:
-    out.writelines(f"{line}\n" for line in table_lines(rows, right=right))
+def _write_table(rows: list[tuple[str, ...]], right: set[int], format: str, out: TextIO) -> None:
+    out.writelines(f"{line}\n" for line in TABLE_STYLES[format](rows, right=right))
+
+
+def _write_filled(table: Table, format: str, out: TextIO) -> None:
+    out.writelines(f"{line}\n" for line in filled_table(table.rows, left=table.left, style=TABLE_STYLES[format]))
 
 
 def _write_records(fields: Sequence[str], records: Iterable[dict[str, Any]], format: str, out: TextIO) -> None:

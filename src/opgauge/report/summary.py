@@ -5,20 +5,21 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import get_args
 
-from opgauge.records.case import Case
 from opgauge.records.policy import Policy
 from opgauge.records.result import Result, Timing, Verdict
 from opgauge.records.summary import Summary
 from opgauge.records.text import shell_command
+from opgauge.report.blocks import Block, Legend, Sentences, Table, Verbatim, written
 from opgauge.report.causes import trouble_groups, unsupported
 from opgauge.report.comparison import Comparison
 from opgauge.report.listings import score_table
 from opgauge.report.rivals import ranking_lines
 from opgauge.report.scores import Score, Scorer, scorers
-from opgauge.report.text import counted, duration, escape_controls, percent
+from opgauge.report.text import counted, duration, escape_controls, listed, percent, ratio, table_lines
 from opgauge.report.variants import variant_lines, winner_lines
 
 EXAMPLES_SHOWN = 10
+KERNELS_NAMED = 3
 MODELS_SHOWN = 3
 OTHER_CONDITIONS_SHOWN = 3
 _WARNINGS = {
@@ -30,12 +31,36 @@ _WARNINGS = {
     "constant": "passed on a case whose output hardly depends on its input",
     "timing": "timed with launch gaps, because the call waits for the device",
 }
+_COLUMNS = {
+    "passed": "jobs, each of which is one kernel on a case, on an edge case or on a batch of generated calls",
+    "not judged": "jobs that the kernel declined or delegated to PyTorch, or that opgauge had to skip",
+    "coverage": "the share of the selected cases that passed",
+    "speedup": "the baseline's time over the kernel's, as a geometric mean over the passes; above 1 is faster",
+    "interval": "the range in which that speedup lies, given the noise",
+    "perf@1": "the share of the cases on which the kernel is right and surely faster",
+    "time saved": "how much of the baseline's time is saved, with each case counted as often as it is called",
+    "host": "the time that a call takes the CPU, which the speedup leaves out",
+    "GB/s": "the bytes that the operator must move, over the kernel's time",
+    "over floor": "the kernel's time over the least that the hardware allows",
+    "peak memory": "the most memory that the kernel holds, as a share of the baseline's",
+}
+_REFERENCES = (
+    "On a CPU, the library's kernels are PyTorch references, which are written to be read and not to be fast. "
+    "Its Triton kernels need a GPU."
+)
 
 
-def summary_text(summary: Summary) -> str:
-    scored = [part for scorer in scorers(summary.results, summary.cases) for part in _scored(scorer, summary.cases)]
-    parts = [*_examples(summary.results), *_unsupported(summary.results), *scored]
-    return escape_controls("\n".join(["\n\n".join(parts), *_notes(summary)]))
+def summary_text(summary: Summary, format: str = "text", unmet: Sequence[str] = ()) -> str:
+    """The answer comes first, and then its evidence. `unmet` has the sentences of `unmet_demands`."""
+    scored = [(scorer, scorer.overall()) for scorer in scorers(summary.results, summary.cases)]
+    answer = [_headline(summary.results), *unmet]
+    for scorer, overall in scored:
+        answer += [*_counts(scorer.results, overall), *_speed(scorer.results, overall)]
+    blocks: list[Block] = [Sentences(answer + [_REFERENCES] * summary.has_references), *_examples(summary.results)]
+    blocks.append(Verbatim(list(_unsupported(summary.results))))
+    for scorer, overall in scored:
+        blocks += _scores(scorer, overall, summary)
+    return written([*blocks, Sentences(list(_notes(summary))), Verbatim(list(_next_commands(summary)))], format)
 
 
 def unmet_demands(summary: Summary, policy: Policy) -> Iterator[str]:
@@ -75,7 +100,24 @@ def comparison_notes(comparison: Comparison) -> Iterator[str]:
             yield f"Only in the {which} run: {counted(len(results), 'job')}, of which {failed:,} failed."
 
 
-def _examples(results: Iterable[Result]) -> Iterator[str]:
+def _headline(results: Sequence[Result]) -> str:
+    kernels = {(each.op, each.kernel) for each in results}
+    failed = list(dict.fromkeys(f"{each.kernel} on {each.op}" for each in results if each.failed))
+    if failed:
+        more = [f"{len(failed) - KERNELS_NAMED:,} more"] if len(failed) > KERNELS_NAMED else []
+        subject = f"{len(failed):,} of the {len(kernels):,} kernels" if len(kernels) > 1 else "The kernel"
+        return f"{subject} failed: {listed(failed[:KERNELS_NAMED] + more)}."
+    passed = {(each.op, each.kernel) for each in results if each.status == "passed"}
+    if not passed:
+        return "Nothing was judged."
+    if passed != kernels:
+        return f"No kernel failed, but {len(kernels - passed):,} of the {len(kernels):,} could not be judged at all."
+    subject = f"All {len(kernels):,} kernels" if len(kernels) > 1 else "The kernel"
+    is_whole = all(each.status == "passed" for each in results)
+    return f"{subject} passed every job{'' if is_whole else ' that was judged'}."
+
+
+def _examples(results: Iterable[Result]) -> Iterator[Block]:
     """One example of each cause from each kernel, with failures first."""
     groups = trouble_groups(results)
     for group in groups[:EXAMPLES_SHOWN]:
@@ -88,49 +130,62 @@ def _examples(results: Iterable[Result]) -> Iterator[str]:
         details += [f"Reproduce: {result.reproduce}"] if result.failed else []
         variant = f", variant {result.variant}" if result.variant else ""
         head = f"{result.status}{check}: {result.kernel} on {result.op}{variant}{where}{times}"
-        yield "\n".join([head, *(textwrap.indent(each, "  ") for each in details)])
+        yield Verbatim([head, *(textwrap.indent(each, "  ") for each in details)])
     if len(groups) > EXAMPLES_SHOWN:
-        yield f"Not shown: {counted(len(groups) - EXAMPLES_SHOWN, 'more cause')}."
+        yield Sentences([f"Not shown: {counted(len(groups) - EXAMPLES_SHOWN, 'more cause')}."])
 
 
 def _unsupported(results: Iterable[Result]) -> Iterator[str]:
     lines = [f"  {kernel} on {op}: {conditions}" for op, kernel, conditions in unsupported(results)]
     more = [f"  and {counted(len(lines) - EXAMPLES_SHOWN, 'more kernel')}"] if len(lines) > EXAMPLES_SHOWN else []
     if lines:
-        yield "\n".join(["Not supported, which is no failure. These decline when:", *lines[:EXAMPLES_SHOWN], *more])
+        yield from ["Not supported, which is no failure. These decline when:", *lines[:EXAMPLES_SHOWN], *more]
 
 
-def _scored(scorer: Scorer, cases: Sequence[Case]) -> Iterator[str]:
-    overall, results = scorer.overall(), scorer.results
-    yield "\n".join(score_table([*scorer.by_operator(), overall], "operator", 1))
-    parts = ranking_lines(results), winner_lines(results, cases), variant_lines(results)
-    yield from filter(None, map("\n".join, parts))
-    yield "\n".join([*_counts(results, overall), *_times(results, overall), *_savings(scorer.by_model())])
+def _scores(scorer: Scorer, overall: Score, summary: Summary) -> Iterator[Block]:
+    results, table = scorer.results, score_table([*scorer.by_operator(), overall], "operator", 1)
+    yield from (table, _legend(table))
+    for lines in ranking_lines(results), winner_lines(results, summary.cases), variant_lines(results):
+        yield Verbatim(list(lines))
+    # Nobody would run a model on the references.
+    savings = () if summary.has_references else _savings(scorer.by_model())
+    yield Sentences([*_times(results, overall), *savings])
+
+
+def _legend(table: Table) -> Legend:
+    shown = [name for name, *cells in zip(*table.rows, strict=True) if any(cells)]
+    return Legend([(name, _COLUMNS[name]) for name in shown if name in _COLUMNS])
 
 
 def _counts(results: Sequence[Result], overall: Score) -> Iterator[str]:
-    statuses = Counter(result.status for result in results)
-    yield (
-        f"{counted(len(results), 'job')} on {overall.hardware}: "
-        + ", ".join(f"{number:,} {status}" for status, number in statuses.most_common())
-        + "."
-    )
-    coverage = f"a kernel passed {percent(overall.coverage)} of the {counted(overall.cases, 'case')}"
-    # The pass rate leaves out the jobs that were not judged, so beside any of those it would mislead.
+    def by_status(members: Iterable[Result]) -> str:
+        counts = Counter(each.status for each in members).most_common()
+        return ", ".join(f"{number:,} {status}" for status, number in counts)
+
+    parts = [f"{overall.passed:,} passed"]
+    if overall.failed:
+        parts.append(f"{overall.failed:,} failed ({by_status(each for each in results if each.failed)})")
     if overall.not_judged:
-        share = percent(overall.passed / len(results))
-        yield f"{share} of the jobs passed, with {overall.not_judged:,} not judged; {coverage}."
-    else:
-        yield f"Pass rate {percent(overall.pass_rate)}; {coverage}."
+        others = by_status(each for each in results if each.status != "passed" and not each.failed)
+        parts.append(f"{overall.not_judged:,} {'was' if overall.not_judged == 1 else 'were'} not judged ({others})")
+    yield f"Of {counted(len(results), 'job')} on {overall.hardware}, {listed(parts)}."
+    if any(each.edge is None for each in results):
+        covered = round(overall.coverage * overall.cases)
+        yield f"A kernel passed {covered:,} of the {counted(overall.cases, 'selected case')}."
+
+
+def _speed(results: Sequence[Result], overall: Score) -> Iterator[str]:
+    verdicts = Counter(each.timing.verdict for each in results if each.timing)
+    if overall.speedup is not None:
+        counts = listed([f"{verdicts[name]:,} {name}" for name in get_args(Verdict) if verdicts[name]])
+        yield f"The mean speedup over the baseline is {ratio(overall.speedup)}. The verdicts on speed are {counts}."
 
 
 def _times(results: Sequence[Result], overall: Score) -> Iterator[str]:
     timings = [result.timing for result in results if result.timing]
     if not timings:
         return
-    yield f"Speeds are geometric means over passes ({results[0].environment['timer']})."
-    if verdicts := Counter(timing.verdict for timing in timings if timing.verdict):
-        yield "Verdicts: " + ", ".join(f"{verdicts[name]:,} {name}" for name in get_args(Verdict)) + "."
+    yield f"Timer: {results[0].environment['timer']}."
     if idle := sum(timing.launches_nothing for timing in timings):
         yield f"No device speedup for {counted(idle, 'job')}, whose operator launches nothing."
     if overall.kernel_host_s and overall.baseline_host_s:
@@ -150,9 +205,10 @@ def _savings(models: list[Score]) -> Iterator[str]:
     """A sentence for each of the models whose time changes most."""
     changed = [(score.saved_share, score) for score in models if score.saved_share is not None]
     for share, score in sorted(changed, key=lambda pair: -abs(pair[1].saved_s or 0))[:MODELS_SHOWN]:
+        change = f"{percent(share)} less time than" if share >= 0 else f"{1 - share:.2f} times as long as"
         yield (
-            f"{score.name} spends {percent(abs(share))} {'less' if share >= 0 else 'more'} in the cases that passed, "
-            f"which are {percent(score.call_coverage)} of its calls here."
+            f'In the model "{score.name}", the calls that passed take {change} with the baseline. '
+            f"They are {percent(score.call_coverage)} of its selected calls."
         )
 
 
@@ -165,12 +221,25 @@ def _notes(summary: Summary) -> Iterator[str]:
         yield f"A nearly constant answer would be close for {', '.join(constant[:EXAMPLES_SHOWN])}{more}."
     if edges := sum(result.edge is not None for result in results):
         more = f" {summary.moot:,} more did not apply, or the baseline did not pass them." if summary.moot else ""
-        yield f"Derived edge cases: {edges:,} of those jobs.{more}"
+        yield f"Edge cases and the search account for {counted(edges, 'job')}.{more}"
     if generated := sum(result.generated or 0 for result in results):
-        yield f"Among them, the search judged {counted(generated, 'generated call')}; --search sets how many."
+        yield f"The search judged {counted(generated, 'generated call')}; --search sets how many."
     if left := [case.op for case in summary.cases if case.op not in summary.ops_with_kernel]:
         yield f"No kernel for {counted(len(left), 'case')} of {counted(len(set(left)), 'operator')}."
     if summary.resumed:
         yield f"Resumed: {counted(summary.resumed, 'result')} came from the run folder; --rerun judges them again."
+
+
+def _next_commands(summary: Summary) -> Iterator[str]:
     folder = shell_command([summary.folder])
-    yield f"Every result: opgauge results {folder}\nEvery model: opgauge scores {folder} --by model"
+    commands = {
+        f"opgauge report {folder}": "writes a page to explore in a browser",
+        f"opgauge results {folder}": "lists every result",
+    }
+    if any(each.timing for each in summary.results):
+        commands[f"opgauge scores {folder} --by model"] = "shows what each model gains"
+    if summary.has_references:
+        commands["opgauge new silu"] = "starts a kernel of your own"
+    has_failed = any(each.failed for each in summary.results)
+    yield "Next, fix the kernel and run this command again. To see more:" if has_failed else "Next:"
+    yield from table_lines([(f"  {command}", f"# {purpose}") for command, purpose in commands.items()])

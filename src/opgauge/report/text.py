@@ -1,7 +1,7 @@
 """These helpers format numbers, tables and users' text for a terminal."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -22,11 +22,13 @@ def table_lines(rows: Sequence[Sequence[str]], *, right: Collection[int] = ()) -
         yield line if line.isprintable() else escape_controls(line.replace("\n", " "))
 
 
-def filled_table(rows: Sequence[Sequence[str]], *, left: Collection[str]) -> Iterator[str]:
+def filled_table(
+    rows: Sequence[Sequence[str]], *, left: Collection[str], style: Callable[..., Iterator[str]] = table_lines
+) -> Iterator[str]:
     """A table without its empty columns. `left` names the columns that hold text, and the rest align right."""
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
     right = {position for position, column in enumerate(columns) if column[0] not in left}
-    return table_lines(list(zip(*columns, strict=True)), right=right) if columns else iter(())
+    return style(list(zip(*columns, strict=True)), right=right) if columns else iter(())
 
 
 def ratio(value: float | None) -> str:
@@ -56,6 +58,15 @@ def percent(share: float | None) -> str:
     if share is None:
         return ""
     return ">99.9%" if 0.999 < share < 1 else "<0.1%" if 0 < share < 0.001 else f"{round(share * 100, 1) + 0:g}%"
+
+
+def saving(share: float | None) -> str:
+    """The share of the baseline's time that is saved. A loss is given as a ratio, since it can pass 100%."""
+    return percent(share) if share is None or share >= 0 else f"{ratio(1 - share)} as long"
+
+
+def listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def interval(low: float | None, high: float | None) -> str:

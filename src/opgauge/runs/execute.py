@@ -39,6 +39,8 @@ class Options:
     worker_options: WorkerOptions
     rerun: bool = False
     ray: str | None = None
+    # Is told the jobs that are left to judge and the device, before the first of them starts.
+    on_start: Callable[[Sequence[Job], str], None] = lambda *_: None
 
 
 def execute(
@@ -70,8 +72,10 @@ def execute(
             sum(len(each.rows()) for each in results.values()),
             sum(each.failed for each in results.values()),
         )
+        left = [job for key, job in jobs.items() if key not in results]
+        options.on_start(left, device)
         progress(len(results), len(jobs), failed)
-        pool.add([job for key, job in jobs.items() if key not in results])
+        pool.add(left)
         for judged, environment in pool.outcomes():
             job = judged.job
             result = result_of(
@@ -93,6 +97,7 @@ def execute(
         moot=sum(result.moot for result in results.values()),
         folder=str(folder),
         resumed=resumed,
+        has_references=device == "cpu" and any(job.kernel.selector == "library" for job in jobs.values()),
     )
 
 

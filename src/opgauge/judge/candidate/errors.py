@@ -22,6 +22,7 @@ _DECLINING_MACROS = (b"CHECK_NOT_IMPLEMENTED", b"AT_DISPATCH_", b"C10_THROW_ERRO
 _JUDGES_MODULES = ("opgauge.judge.", "opgauge.runtimes.", "opgauge.kernels.", "contextlib", "functools")
 _REFUSING_MODULES = ("opgauge.runtimes.", "opgauge.kernels.webgpu.", "opgauge.kernels.loaders.package")
 _PYTORCHS = "raised_by_a_stock_operator"
+_TRITON_HINT = "Triton found no GPU. To check the kernel on small cases without one, set TRITON_INTERPRET=1."
 
 
 @contextmanager
@@ -33,6 +34,8 @@ def as_kernel_error(kernel: Kernel) -> Iterator[None]:
         if is_device_limit(error):
             raise
         message = describe(error) + _line_in(kernel, error)
+        if "0 active drivers" in message:
+            message += f"\n{_TRITON_HINT}"
         if is_out_of_memory(error):
             raise KernelError(message, "out of memory") from None
         if isinstance(error, NotImplementedError) and _is_raised_by(kernel, error):
