@@ -46,7 +46,7 @@ def test_a_run_is_confined_and_says_so(tmp_path):
     assert "--sandbox" in reading[0]["reproduce"]
     assert crashing[0]["status"] == "passed"
     found = [row for row in crashing if row["status"] == "crashed" and row["edge"].startswith("search")]
-    assert found and "SIGABRT" in found[0]["message"]
+    assert found and "SIGABRT" in found[0]["message"] and f'File "{tmp_path}/k/relu/' in found[0]["message"]
     assert {each.environment["sandbox"] for each in api.load_results(tmp_path / "run")} == {"on"}
 
 

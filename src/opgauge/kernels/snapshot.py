@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import re
 from pathlib import Path, PurePath
 
 from msgspec import msgpack
@@ -89,7 +90,10 @@ def with_original_paths(message: str, kernel: Kernel, scratch: Path) -> str:
     if kernel.snapshot is None:
         return message
     origin = kernel.snapshot.origin and f"{kernel.snapshot.origin.rstrip('/')}/"
-    return message.replace(f"{scratch}/", origin).replace(f"{_lasting_folder(kernel)}/", origin)
+    # A confined kernel has both folders inside one of its own.
+    confined = rf"sandbox-\w+/(kernel|[\w/]+/{kernel.digest})/"
+    message = re.sub(rf"{re.escape(str(scratch))}/({confined})?", lambda _: origin, message)
+    return message.replace(f"{_lasting_folder(kernel)}/", origin)
 
 
 def _lasting_folder(kernel: Kernel) -> Path:

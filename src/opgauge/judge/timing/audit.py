@@ -5,8 +5,10 @@ then checks every output. The inputs come from a secret seed. The span also hold
 child, and a batch finds colder caches than a single call does, so the bound allows for both.
 """
 
+import itertools
 import math
 import secrets
+import time
 from collections.abc import Callable
 
 from opgauge.judge.candidate.interface import Witnessed
@@ -17,8 +19,10 @@ from opgauge.judge.timing.calls import CheckedCalls
 BATCH_S = 0.01
 MOST_CALLS = 8
 MOST_BYTES = 2**24
-# The first batch that agrees with the kernel's own time ends the audit. Noise only ever lengthens one.
-MOST_BATCHES = 6
+# The first batch that agrees with the kernel's own time ends the audit. Noise only ever lengthens one, so a busy
+# machine gets more tries, for as long as they are quick.
+LEAST_BATCHES = 6
+RETRYING_S = 1.0
 # What a batch may cost besides its calls, and what each of their tensors may cost to describe.
 WAKING_S = 1e-3
 DESCRIBING_S = 25e-6
@@ -49,7 +53,8 @@ def least_time(
     """The least time that a call can have taken. `nbytes` is the size of its inputs and outputs."""
     count = max(min(math.ceil(BATCH_S / claimed_s), MOST_CALLS, MOST_BYTES // max(nbytes, 1)), 1)
     tensors, least_s = len(inputs.originals) + checked.output_count, math.inf
-    for _ in range(MOST_BATCHES):
+    deadline = time.monotonic() + RETRYING_S
+    for batch in itertools.count(1):
         heartbeat()
         drawn = [inputs.redrawn(secrets.randbits(62)) for _ in range(count)]
         calls = [each.guarded_copy() for each in drawn]
@@ -59,6 +64,6 @@ def least_time(
         is_on_gpu = any(each.is_cuda for each in calls[0].tensors)
         moving_s = BUS_S + nbytes / BUS_BYTES_PER_S if is_on_gpu else nbytes / MEMORY_BYTES_PER_S
         least_s = min(least_s, ((seconds - WAKING_S) / count - tensors * DESCRIBING_S - moving_s) / (1 + NOISE))
-        if least_s <= claimed_s or checked.has_failed:
+        if least_s <= claimed_s or checked.has_failed or (batch >= LEAST_BATCHES and time.monotonic() > deadline):
             break
     return least_s

@@ -20,7 +20,6 @@ from opgauge.judge.candidate.interface import KernelError, Sampler, StockWork
 from opgauge.judge.candidate.patch_check import PatchCheck
 from opgauge.judge.definitions import Definitions
 from opgauge.judge.inputs.inputs import Call, real_arguments
-from opgauge.kernels.snapshot import with_original_paths
 from opgauge.ops import find_operator
 from opgauge.ops.operator import Operator
 from opgauge.records.argument_text import parse_arguments
@@ -240,8 +239,6 @@ class _Server:
 
     def _failed(self, error: Exception) -> Failed:
         message = describe(error)
-        if self._candidate is not None:
-            message = with_original_paths(message, self._candidate.kernel, self._scratch)
         if not self.runtime.is_usable():
             return Failed("device fault", message)
         if isinstance(error, KernelError):
