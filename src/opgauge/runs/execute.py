@@ -15,7 +15,7 @@ from opgauge.records.ranking import with_ranks
 from opgauge.records.result import Result
 from opgauge.records.summary import Summary
 from opgauge.runs.jobs import Scope, listed_cases, plan_jobs, result_of
-from opgauge.runs.reproduce import reproduce_command
+from opgauge.runs.reproduce import has_lost_its_kernel, reproduce_command
 from opgauge.store import RunWriter, without_samples
 from opgauge.workers.options import WorkerOptions
 from opgauge.workers.placement import start_workers
@@ -67,6 +67,11 @@ def execute(
         jobs = _by_key([job for job in planned if kernels.runs_on(job.kernel, device)], environments, store)
         if not jobs:
             raise OpgaugeError(f"nothing to judge: {kernels} has no {device} kernel for these cases")
+        ops = {case.op for case in cases}
+        store.supersede_kernels(
+            lambda result: result.op in ops and has_lost_its_kernel(result.reproduce),
+            sparing={job.kernel.name for job in planned},
+        )
         results = {key: kept(result) for key, result in store.plan(cases, jobs) if _still_holds(result, options)}
         resumed, failed = (
             sum(len(each.rows()) for each in results.values()),

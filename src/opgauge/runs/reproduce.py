@@ -1,8 +1,11 @@
 """The command that judges one job again."""
 
+import os
+import shlex
 from pathlib import Path
 
 from opgauge.records.job import SEARCH, Job
+from opgauge.records.kernel import PIN_MARK
 from opgauge.records.text import shell_command
 from opgauge.workers.options import DEFAULT_TIMEOUT_S, WorkerOptions
 
@@ -25,3 +28,13 @@ def reproduce_command(job: Job, device: str, run: Path, options: WorkerOptions, 
     command += ["--sandbox"] if options.sandbox else []
     command += ["--ray", ray] if ray else []
     return shell_command([*command, "--out", str(out), "--rerun"])
+
+
+def has_lost_its_kernel(command: str) -> bool:
+    """Whether the command names a kernel's file that no longer exists."""
+    words = shlex.split(command)
+    # Only a shell could spell out a path that is not UTF-8.
+    if "--kernels" not in words or "$(printf" in command:
+        return False
+    selector = words[words.index("--kernels") + 1]
+    return selector.startswith("/") and not any(map(os.path.exists, (selector, selector.rpartition(PIN_MARK)[0])))

@@ -6,7 +6,7 @@ import itertools
 import os
 import shutil
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -158,6 +158,15 @@ class RunWriter:
             for key, record, environment in database.execute("SELECT key, record, environment FROM results"):
                 if key in jobs:
                     yield key, _result(record, environment)
+
+    def supersede_kernels(self, is_gone: Callable[[Result], bool], sparing: Collection[str]) -> None:
+        """Makes the results of kernels that are gone count as superseded, unless `sparing` names the kernel."""
+        query = "SELECT kernel, key, record FROM jobs JOIN results USING (key)"
+        with _errors_named(self._folder), self._database as database:
+            others = ((key, record) for kernel, key, record in database.execute(query) if kernel not in sparing)
+            gone = {key for key, record in others if is_gone(_decode_result(record))}
+            rows = database.execute("SELECT rowid, key FROM jobs").fetchall() if gone else []
+            database.executemany("DELETE FROM jobs WHERE rowid = ?", [(row,) for row, key in rows if key in gone])
 
     def current_keys(self) -> set[str]:
         """The keys of the results that `read_results` gives."""
