@@ -8,7 +8,7 @@ import click
 from opgauge.cli.ending import EXIT_FAILED
 from opgauge.cli.options import format_option, non_negative
 from opgauge.records.errors import OpgaugeError
-from opgauge.report.comparison import CPU_THRESHOLD, USUAL_THRESHOLD, compare
+from opgauge.report.comparison import CPU_THRESHOLD, USUAL_THRESHOLD, Comparison, compare
 from opgauge.report.listings import TABLE_STYLES, write_changes, write_results, write_scores
 from opgauge.report.scores import GROUPINGS, scorers
 from opgauge.report.summary import comparison_notes
@@ -63,10 +63,15 @@ def compare_command(before: Path, after: Path, threshold: float | None, format: 
     A kernel that passed a case and is now gone, with none in its place, is a regression too.
     Exits with 1 if there is a regression, and with 2 if the runs have no job in common.
     """
-    comparison = compare(read_results(before), read_results(after), threshold, read_kernel_names(after))
-    if not comparison.shared and not comparison.changes:
-        raise OpgaugeError(f"{before} and {after} have no job in common")
+    comparison = compared_runs(before, after, threshold)
     write_changes(comparison.changes, format, sys.stdout)
     click.echo(escape_controls("\n".join(comparison_notes(comparison))), err=True)
     if any(change.change == "regression" for change in comparison.changes):
         sys.exit(EXIT_FAILED)
+
+
+def compared_runs(before: Path, after: Path, threshold: float | None = None) -> Comparison:
+    comparison = compare(read_results(before), read_results(after), threshold, read_kernel_names(after))
+    if not comparison.shared and not comparison.changes:
+        raise OpgaugeError(f"{before} and {after} have no job in common")
+    return comparison

@@ -72,7 +72,7 @@ class Scorer:
         # A model runs one kernel for an operator: the one with the fewest failures, and of those the fastest.
         whole = [key for key in self._by_kernel if not self._is_a_setting(*key)]
         ranked = sorted(whole, key=lambda key: self._rank(self._by_kernel[key]))
-        self._chosen = dict(ranked)
+        self.chosen = dict(ranked)
 
     def overall(self) -> Score:
         return self._score("all", None, self.results, {id: case.count for id, case in self._cases.items()})
@@ -93,7 +93,7 @@ class Scorer:
                 calls[model][case.id] = count
         results: dict[str, list[Result]] = defaultdict(list)
         for result in self.results:
-            if result.edge is None and self._chosen[result.op] == result.kernel:
+            if result.edge is None and self.chosen[result.op] == result.kernel:
                 for model in self._cases[result.case_id].models:
                     results[model].append(result)
         return [self._score(model, None, results[model], calls[model]) for model in sorted(calls)]
@@ -109,7 +109,7 @@ class Scorer:
 
     def _score(self, name: str, kernel: str | None, results: Sequence[Result], calls: Mapping[str, int]) -> Score:
         passed, failed = sum(each.status == "passed" for each in results), sum(each.failed for each in results)
-        used = [each for each in results if each.edge is None and each.kernel == (kernel or self._chosen[each.op])]
+        used = [each for each in results if each.edge is None and each.kernel == (kernel or self.chosen[each.op])]
         covered = [each.case_id for each in used if each.status == "passed"]
         timings = [each.timing for each in results if each.timing]
         speedups = [estimate for timing in timings if (estimate := _speedup(timing))]

@@ -1,14 +1,18 @@
 "use strict";
-// Formats, and a table that sorts and pages. Strings only ever become text nodes.
+// Elements and formats that every view uses. Strings only ever become text nodes.
+
+// Leaves out what a condition made false or empty. Numbers are formatted before they come here.
+const present = (children) => children.flat(Infinity).filter((child) => child);
 
 function make(tag, properties, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
-  element.append(...children.filter((child) => child != null));
+  element.append(...present(children));
   return element;
 }
 
 const orBlank = (format) => (value) => (value == null ? "" : format(value));
 const whole = orBlank((value) => value.toLocaleString("en"));
+const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 const ratio = orBlank((value) => `${value >= 0.1 ? value.toFixed(2) : value.toPrecision(2)}x`);
 const percent = orBlank((share) => {
   if (share > 0.999 && share < 1) return ">99.9%";
@@ -16,75 +20,56 @@ const percent = orBlank((share) => {
 });
 const scaled = (units) =>
   orBlank((value) => {
-    const [size, unit] = units.find(([size]) => Math.abs(value) >= size) ?? units.at(-1);
-    return `${+(value / size).toPrecision(3)} ${unit}`;
+    const rounded = +value.toPrecision(3);
+    const [size, unit] = units.find(([size]) => rounded >= size) ?? units.at(-1);
+    return `${+(rounded / size).toPrecision(3)}\u00a0${unit}`;
   });
 const duration = scaled([[1, "s"], [1e-3, "ms"], [1e-6, "us"]]);
-const bytes = scaled([[1e12, "TB"], [1e9, "GB"], [1e6, "MB"], [1e3, "kB"], [1, "B"]]);
+const bytes = scaled([[1e15, "PB"], [1e12, "TB"], [1e9, "GB"], [1e6, "MB"], [1e3, "kB"], [1, "B"]]);
+const saving = orBlank((share) => (share > -0.005 ? percent(Math.max(share, 0)) : `${ratio(1 - share)} as long`));
 const interval = (row) => (row.speedup_low == null ? "" : `${ratio(row.speedup_low)} to ${ratio(row.speedup_high)}`);
+const shortened = (words, kept) => (words.length > kept ? `${words.slice(0, kept)}\u2026` : words);
+const sum = (items, valueOf) => items.reduce((total, item) => total + valueOf(item), 0);
+const distinct = (values) => [...new Set(values)].filter((value) => value != null).sort();
+const joined = (items) => items.flatMap((item, at) => (at ? [", ", item] : [item]));
 
-// On a logarithmic scale from 1/8 to 8, with a line at 1.
-function whisker(row) {
-  if (row.speedup == null) return "";
-  const [low, high] = [row.speedup_low ?? row.speedup, row.speedup_high ?? row.speedup];
-  const place = (value) => 50 + (50 * Math.max(-3, Math.min(3, Math.log2(value)))) / 3;
-  const bar = make("i", { className: low > 1 ? "good" : high < 1 ? "bad" : "" });
-  Object.assign(bar.style, { left: `${place(low)}%`, width: `${place(high) - place(low)}%` });
-  return make("div", { className: "whisker" }, bar);
+function grouped(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) {
+    const key = keyOf(item);
+    if (!groups.has(key)) groups.set(key, []);
+    groups.get(key).push(item);
+  }
+  return groups;
 }
 
-const text = (title, key, className = "") => ({ title, key, className, show: (row) => row[key] ?? "" });
-const figure = (title, key, format) => ({ title, key, className: "number", show: (row) => format(row[key]) });
-const speedupColumns = [
-  figure("speedup", "speedup", ratio),
-  { title: "interval", key: "speedup_low", className: "number", show: interval },
-  { title: "1/8x to 8x", key: "speedup_high", className: "", show: whisker },
-];
+const note = (...words) => make("p", { className: "faint" }, words);
+const small = (...words) => present(words).length > 0 && make("small", {}, words);
+const tinted = (className, ...words) => make("span", { className }, words);
+const section = (id, title, ...content) => make("section", { id }, make("h2", {}, title), content);
+// A long name may break after a dot or an underscore.
+const breakable = (name) => name.split(/(?<=[._,#/])(?=[^._])/).flatMap((part, at) => (at ? [make("wbr"), part] : [part]));
 
-class Table {
-  // Columns that no row has are left out.
-  constructor(columns, rows, pageSize, sortKey) {
-    this.columns = columns.filter((column) => rows.some((row) => row[column.key] != null));
-    this.pageSize = pageSize;
-    this.order = { key: sortKey, descending: true };
-    this.headers = this.columns.map((column) =>
-      make("th", { className: column.className }, make("button", { onclick: () => this.sortBy(column) }, column.title)),
-    );
-    this.body = make("tbody");
-    this.position = make("span", { role: "status" });
-    this.previous = make("button", { onclick: () => this.turnTo(this.first - pageSize) }, "Previous");
-    this.next = make("button", { onclick: () => this.turnTo(this.first + pageSize) }, "Next");
-    const table = make("table", {}, make("thead", {}, make("tr", {}, ...this.headers)), this.body);
-    const pager = make("div", { className: "controls", hidden: true }, this.previous, this.next, this.position);
-    this.element = make("div", {}, make("div", { className: "scroll" }, table), rows.length > pageSize ? pager : this.position);
-    this.show(rows);
-  }
-
-  sortBy(column) {
-    const descending = this.order.key === column.key ? !this.order.descending : column.className === "number";
-    this.order = { key: column.key, descending };
-    this.show(this.rows);
-  }
-
-  // Rows without the value come last either way.
-  show(rows) {
-    const { key, descending } = this.order;
-    const sign = descending ? -1 : 1;
-    this.rows = rows.toSorted((a, b) => (a[key] == null) - (b[key] == null) || sign * ((a[key] > b[key]) - (a[key] < b[key])));
-    this.headers.forEach((header, at) => {
-      header.ariaSort = this.columns[at].key !== key ? null : descending ? "descending" : "ascending";
-    });
-    this.turnTo(0);
-  }
-
-  turnTo(first) {
-    this.first = first;
-    const shown = this.rows.slice(first, first + this.pageSize);
-    const cells = (row) => this.columns.map((column) => make("td", { className: column.className }, column.show(row)));
-    this.body.replaceChildren(...shown.map((row) => make("tr", {}, ...cells(row))));
-    this.previous.disabled = first === 0;
-    this.next.disabled = first + this.pageSize >= this.rows.length;
-    const span = `${whole(first + 1)} to ${whole(first + shown.length)} of ${whole(this.rows.length)}`;
-    this.position.textContent = shown.length ? span : "Nothing matches.";
-  }
+// A list of terms, without those that have nothing to say.
+function facts(...pairs) {
+  const known = pairs.filter(([, ...words]) => present(words).length);
+  return make("dl", {}, known.map(([term, ...words]) => [make("dt", {}, term), make("dd", {}, words)]));
 }
+
+function copyButton(command) {
+  const button = make("button", { ariaLive: "polite" }, "Copy command");
+  button.onclick = async () => {
+    try {
+      await navigator.clipboard.writeText(command);
+      button.textContent = "Copied";
+    } catch {
+      // A page that is served over plain HTTP has no clipboard.
+      getSelection().selectAllChildren(button.previousSibling);
+      button.textContent = document.execCommand("copy") ? "Copied" : "Press Ctrl-C";
+    }
+  };
+  button.onblur = () => (button.textContent = "Copy command");
+  return button;
+}
+
+const commandBox = (command) => command && make("div", { className: "command" }, make("code", {}, command), copyButton(command));
