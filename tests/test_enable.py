@@ -233,3 +233,29 @@ def test_numbers_that_are_equal_but_promote_differently_are_different_calls(op):
 def test_a_whole_number_for_a_float_parameter_is_the_same_call():
     dropout = torch.ops.aten.native_dropout.default
     assert call_key(dropout, (X, 1, True), {}) == call_key(dropout, (X, 1.0, True), {})
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: torch.cat([torch.empty(0), torch.empty(0)], 1),
+        lambda: torch.cat([torch.ones(2, 2), torch.ones(3, 3)]),
+        lambda: torch.cat([torch.ones(2, 2), torch.ones(2)], 1),
+        lambda: torch.cat([torch.ones(2), torch.ones(2)], 1),
+        lambda: torch.cat([torch.ones(()), torch.ones(())]),
+        lambda: torch.ones(2, 2).sum([0, 0]),
+        lambda: torch.ones(2, 2).sum([2]),
+        lambda: torch.embedding(torch.ones(2, 2), torch.zeros(2)),
+        lambda: torch.embedding(torch.ones(2, 2), torch.tensor([2])),
+    ],
+)
+def test_the_library_answers_an_odd_call_as_aten_does(call):
+    def outcome():
+        try:
+            return call().shape
+        except (RuntimeError, ValueError, IndexError) as error:
+            return type(error)
+
+    stock = outcome()
+    with enable("library", ops="cat,sum,embedding"):
+        assert outcome() == stock

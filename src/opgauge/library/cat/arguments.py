@@ -18,12 +18,15 @@ def plan_cat(tensors: Sequence[torch.Tensor], dim: int) -> tuple[torch.Tensor, i
     positions = [position for position, tensor in enumerate(tensors) if tensor.shape != (0,)] or [0]
     joined = [tensors[position] for position in positions]
     shape = list(joined[0].shape)
-    dim = range(len(shape))[dim]
+    if not shape or any(tensor.dim() != len(shape) for tensor in joined):
+        raise RuntimeError("the tensors must all have the same number of dimensions, and at least one")
+    # Nor does it look at `dim` if there are only empty vectors.
+    dim = 0 if shape == [0] else range(len(shape))[dim]
     pieces, end = [], 0
     for position, tensor in zip(positions, joined, strict=True):
         shape[dim] = tensor.shape[dim]
         if list(tensor.shape) != shape:
-            raise ValueError(f"sizes must match except in dimension {dim}: {joined[0].shape} and {tensor.shape}")
+            raise RuntimeError(f"sizes must match except in dimension {dim}: {joined[0].shape} and {tensor.shape}")
         if tensor.numel():
             pieces.append((end, position))
         end += shape[dim]

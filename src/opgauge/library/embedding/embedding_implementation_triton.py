@@ -50,6 +50,8 @@ def embedding_kernel_impl(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> torch.Tensor:
+    if indices.dtype not in (torch.int64, torch.int32):
+        raise RuntimeError(f"the indices must be int64 or int32, not {indices.dtype}")
     _, columns = weight.shape
     out = weight.new_empty((*indices.shape, columns))
     if out.numel():

@@ -19,7 +19,7 @@ def native_batch_norm_kernel_impl(
             if running is not None:
                 running.copy_(widened(running).lerp(new, momentum))
     elif running_mean is None or running_var is None:
-        raise ValueError("outside training it needs the running statistics")
+        raise RuntimeError("outside training it needs the running statistics")
     else:
         mean, variance = widened(running_mean).clone(), widened(running_var)
     invstd = (variance + eps).rsqrt()

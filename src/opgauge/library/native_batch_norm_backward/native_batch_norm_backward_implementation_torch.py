@@ -14,7 +14,7 @@ def native_batch_norm_backward_kernel_impl(
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
     mean, spread = (save_mean, save_invstd) if train else (running_mean, running_var)
     if mean is None or spread is None:
-        raise ValueError("a statistic is missing")
+        raise RuntimeError("a statistic is missing")
     invstd = widened(spread) if train else (widened(spread) + eps).rsqrt()
     grad, normal = widened(grad_out).movedim(1, -1), (widened(input).movedim(1, -1) - mean) * invstd
     dims, count = list(range(grad.dim() - 1)), grad.shape[:-1].numel()

@@ -9,7 +9,7 @@ def summed_dims(source: torch.Tensor, dim: Sequence[int] | None) -> set[int]:
     """Returns the reduced dimensions as numbers from 0. An empty list, or None, means all of them."""
     dims = {range(max(source.dim(), 1))[each] for each in dim or ()}
     if len(dims) < len(dim or ()):
-        raise ValueError(f"a dimension appears twice in {dim}")
+        raise RuntimeError(f"a dimension appears twice in {dim}")
     return (dims or set(range(source.dim()))) & set(range(source.dim()))
 
 
