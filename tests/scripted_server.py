@@ -22,7 +22,10 @@ def answer(path, text, is_cut_off):
 
 @contextmanager
 def serving(script):
-    """A step is a reply, an HTTP status, or in a list a cut-off reply. Gives the environment and the requests."""
+    """Gives the environment and the requests.
+
+    A step is a reply, an HTTP status, a status with its whole body, or in a list a cut-off reply.
+    """
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -31,6 +34,8 @@ def serving(script):
             step = (script.pop(0) if script else 400) if KEY in str(self.headers) else 401
             if isinstance(step, int):
                 status, body = step, {"error": {"message": f"no, {KEY}"}}
+            elif isinstance(step, tuple):
+                status, body = step
             else:
                 status, body = 200, answer(self.path, "".join(step), isinstance(step, list))
             self.send_response(status)

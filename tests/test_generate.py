@@ -29,21 +29,25 @@ def test_it_learns_from_feedback_and_no_key_gets_out(tmp_path, model):
         503,
         "I cannot.",
         [relu_reply(RIGHT)[:60]],
+        [""],
         relu_reply(spying),
         relu_reply("return x.abs()"),
         relu_reply(RIGHT),
     ]
     with serving(script) as (env, requests):
-        done = generate(tmp_path, env | {"COPY": KEY}, model=model)
+        done = generate(tmp_path, env | {"COPY": KEY}, "--attempts", 6, model=model)
     assert done.returncode == 0, done.stderr
     told = [request["messages"][-1]["content"] for request in requests[2:]]
     assert "aten::relu(Tensor self)" in told[0] and "T([6], f32)" in told[0] and "your rights" not in done.stderr
     for feedback, words in zip(
-        told[1:], ["no fenced code", "ran out of tokens", "([], '[key]')", "wrong (values)"], strict=True
+        told[1:],
+        ["no fenced code", "ran out of tokens", "Think more briefly", "([], '[key]')", "wrong (values)"],
+        strict=True,
     ):
         assert words in feedback
+    assert done.stderr.count("--reply-tokens") == 1
     assert not any(f"T([{size}], f32)" in json.dumps(requests) for size in (2, 3))
-    assert [each["verdict"]["passed"] for each in attempts(tmp_path)] == [False] * 4 + [True]
+    assert [each["verdict"]["passed"] for each in attempts(tmp_path)] == [False] * 5 + [True]
     stored = [path.read_text() for path in (tmp_path / "k").rglob("*") if path.is_file()]
     assert not any(KEY in text for text in [*stored, done.stdout, done.stderr, json.dumps(requests)])
     results = api.run(
@@ -54,7 +58,7 @@ def test_it_learns_from_feedback_and_no_key_gets_out(tmp_path, model):
         edge=False,
         timing=False,
     )
-    assert {(each.kernel, each.status) for each in results} == {("relu_implementation_a5", "passed")}
+    assert {(each.kernel, each.status) for each in results} == {("relu_implementation_a6", "passed")}
 
 
 def test_a_kernel_that_fits_only_what_it_saw_is_not_the_winner_and_the_search_resumes(tmp_path):

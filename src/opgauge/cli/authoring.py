@@ -143,7 +143,7 @@ def generate_command(
 ) -> None:
     """Have a language model write kernels.
 
-    Targets are as for `new`. The key comes from ANTHROPIC_API_KEY or OPENAI_API_KEY.
+    Targets are as for `new`. The key comes from ANTHROPIC_API_KEY, ANTHROPIC_AUTH_TOKEN or OPENAI_API_KEY.
     Exits with 1 if an operator is left without a confirmed kernel.
     """
     found: dict[str, list[Case]] = {

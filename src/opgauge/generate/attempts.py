@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from opgauge.generate.llm import Stop
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.files import replacing
 
@@ -44,6 +45,8 @@ class Attempt(Struct, frozen=True, kw_only=True):
     confirmation_seed: int | None = None
     # Whether those evaluations were made with --own-kernels. A command with the other setting makes them again.
     own_kernels: bool = False
+    # Why the reply ended early, if it did. Older attempts have only `is_cut_off`.
+    stop: Stop | None = None
 
 
 class _Versioned(Struct):

@@ -127,7 +127,8 @@ class _AttemptLoop:
                 cases=[case.id for case in self._shown],
                 messages=messages,
                 reply=reply.text,
-                is_cut_off=reply.is_cut_off,
+                is_cut_off=reply.stop in ("length", "thinking", "context"),
+                stop=reply.stop,
                 tokens=reply.tokens,
             )
         )
@@ -156,11 +157,16 @@ class _AttemptLoop:
             self._attempts.save_code(attempt, code, self._suffix)
             evaluation = self._evaluate(code, self._shown, seed=0)
         else:
-            feedback = prompts.CUT_OFF if attempt.is_cut_off else prompts.NO_CODE.format(function=self._function)
+            stop = attempt.stop or ("length" if attempt.is_cut_off else None)
+            feedback = prompts.STOPPED[stop] if stop else prompts.NO_CODE.format(function=self._function)
             evaluation = Evaluation(passed=False, feedback=feedback)
         own_kernels = self._writer.judge.own_kernels
         self._attempts.save(structs.replace(attempt, verdict=evaluation, confirmation=None, own_kernels=own_kernels))
         self._writer.tell(f"{self._op}, attempt {attempt.number}: {_headline(evaluation)}")
+        if attempt.stop == "thinking":
+            self._writer.tell(
+                "thinking counts towards --reply-tokens and --tokens, so this model may need more of them"
+            )
 
     def _confirmed(self, attempt: Attempt) -> Attempt | None:
         if attempt.confirmation is None:

@@ -2,6 +2,7 @@
 
 import re
 
+from opgauge.generate.llm import Stop
 from opgauge.records.case import Case
 from opgauge.scaffold.languages import LANGUAGES
 from opgauge.scaffold.signature import KernelSignature
@@ -20,7 +21,13 @@ OWN_KERNELS = (
     "but a kernel whose arithmetic or data movement runs in PyTorch's operators is refused."
 )
 NO_CODE = "Your reply had no fenced code block that defines `{function}`. Give the whole file in one."
-CUT_OFF = "Your reply ran out of tokens before its code ended. Explain less, and give the whole file."
+STOPPED: dict[Stop, str] = {
+    "length": "Your reply ran out of tokens before its code ended. Explain less, and give the whole file.",
+    "thinking": "Your thinking used all of the reply's tokens. Think more briefly, and give the whole file.",
+    "context": "Your reply overflowed the context window. Give the whole file, and keep it short.",
+    "refusal": "Your reply was a refusal. The task is only to write a numerical kernel.",
+    "filter": "The provider's content filter stopped your reply. Give only the file.",
+}
 IMPROVE = "It is right. Now make it faster, and give the whole file."
 REPAIR = "Correct it, and give the whole file."
 
