@@ -6,6 +6,7 @@ A data set is named as `hf://datasets/OWNER/NAME[@REVISION][/FILE]`, and a packa
 import logging
 import re
 from pathlib import Path
+from urllib.parse import unquote
 
 from opgauge.cases.packages import BUILD, CASE_FILES, METADATA, read_metadata
 from opgauge.records.errors import OpgaugeError
@@ -19,8 +20,18 @@ CORPUS = "GPUMODE/backendbench_tests"
 CORPUS_REVISION = "ca7b1361b162d1499cb22ea4ad589dae506ead5d"
 MAIN_FILE, MAPPING_FILE = "backend_bench_problems.parquet", "operator_input_models_mapping.parquet"
 
-_ADDRESS = re.compile(r"hf://datasets/(?P<repository>[\w.-]+/[\w.-]+)(@(?P<revision>[^/]+))?(/(?P<file>.*))?")
-_PACKAGE = re.compile(r"hf://kernels/(?P<repository>[\w.-]+/[\w.-]+)(@(?P<revision>[^/]+))?/?")
+# A pull request and a conversion have slashes in their names. In any other revision, a slash is written as %2F.
+_REPOSITORY = r"(?P<repository>[\w.-]+/[\w.-]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?"
+_ADDRESS = re.compile(rf"hf://datasets/{_REPOSITORY}(/(?P<file>.*))?")
+_PACKAGE = re.compile(rf"hf://kernels/{_REPOSITORY}/?")
+_REMEDIES = {
+    403: "Check that your token may read it, and that no proxy blocks the Hub",
+    429: "That is its rate limit. Try again later, or set HF_TOKEN for a higher one",
+}
+
+
+class _Unreachable(OpgaugeError):
+    """This is raised for a file that is not in the cache, when the Hub gives no answer at all."""
 
 
 def hub_files(source: str) -> list[Path]:
@@ -39,13 +50,17 @@ def hub_files(source: str) -> list[Path]:
         raise OpgaugeError(f"{source}: it has no {address['file'] or MAIN_FILE}; name a case file after a slash")
     if address["file"]:
         return [main]
-    mapping = _download(source, repository, MAPPING_FILE, revision)
-    if mapping is None and not address["revision"] and revision != "main":
-        # The pin is the main file's, and the mapping may have been added later.
-        mapping = _download(source, repository, MAPPING_FILE, "main")
-    if mapping is None:
-        log.warning("%s: it has no %s, so its cases have no models", source, MAPPING_FILE)
-    return [main, *filter(None, [mapping])]
+    # The pin is the main file's, and the mapping may have been added later.
+    revisions = [revision] if address["revision"] or revision == "main" else [revision, "main"]
+    cause = f"it has no {MAPPING_FILE}"
+    for each in revisions:
+        try:
+            if mapping := _download(source, repository, MAPPING_FILE, each):
+                return [main, mapping]
+        except _Unreachable:
+            cause = f"the Hub cannot be reached and {MAPPING_FILE} is not in the cache"
+    log.warning("%s: %s, so its cases have no models", source, cause)
+    return [main]
 
 
 def hub_package(source: str) -> Path:
@@ -73,13 +88,18 @@ def _download(source: str, repository: str, file: str, revision: str, kind: str 
         if cached is not None:
             return Path(cached) if isinstance(cached, str) else None
     try:
-        return Path(hf_hub_download(repository, file, revision=revision, repo_type=kind))
-    except errors.LocalEntryNotFoundError:
-        raise OpgaugeError(
+        return Path(hf_hub_download(repository, file, revision=unquote(revision), repo_type=kind))
+    except errors.LocalEntryNotFoundError as error:
+        if isinstance(error.__cause__, errors.HfHubHTTPError):
+            status = error.__cause__.response.status_code
+            remedy = _REMEDIES.get(status, "Try again later")
+            raise OpgaugeError(f"{source}: the Hub answered {status} when asked for {file}. {remedy}") from None
+        raise _Unreachable(
             f"{source}: the Hub cannot be reached, and {file} is not in the cache. "
             "Connect once, or download its files and give their folder"
         ) from None
     except errors.EntryNotFoundError:
         return None
-    except (errors.HfHubHTTPError, OSError, ValueError) as error:
-        raise OpgaugeError(f"{source}: cannot fetch {file}: {str(error).strip()}") from None
+    # A broken download raises the error of whichever HTTP or Xet client this release of the library uses.
+    except Exception as error:
+        raise OpgaugeError(f"{source}: cannot fetch {file}: {str(error).strip() or type(error).__name__}") from None
