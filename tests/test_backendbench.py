@@ -8,8 +8,14 @@ import re
 import pyarrow
 import pyarrow.parquet
 import pytest
+from msgspec.structs import replace
 from scripted_server import relu_reply, serving
 from support import opgauge, write_kernel
+from test_scores import A, B, C, result
+
+from opgauge.backendbench.files import write_files
+from opgauge.backendbench.scores import by_operator, score_lines
+from opgauge.backendbench.suites import OFFICIAL_COLUMN, suite_cases
 
 SCORE = re.compile(r"^(correctness score|performance score|perf@p score).*: (\d+\.\d\d)$", re.MULTILINE)
 JOB = {"op_name", "args", "error_msg", "test_type"}
@@ -36,6 +42,8 @@ def test_a_directory_gets_backendbenchs_scores_and_files(tmp_path):
         for op, other in (("relu.default", ""), ("add.Tensor", " 2"), ("neg.default", ""), ("abs.default", ""))
         for size in (5, 6, 99)
     ]
+    rows = [row | {OFFICIAL_COLUMN: True} for row in rows]
+    rows.append(rows[0] | {"args": "((T([7], f32),), {})", OFFICIAL_COLUMN: False})
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "cases.parquet")
     kernels = tmp_path / "generated_kernels"
     write_kernel(kernels, "return x.clamp_min(0)")
@@ -47,6 +55,7 @@ def test_a_directory_gets_backendbenchs_scores_and_files(tmp_path):
         tmp_path,
         *("--suite", "torchbench", "--backend", "directory", "--alternative-torchbench-data-path", "cases.parquet"),
         *("--check-overhead-dominated-ops", "--topn-inputs", 9, "--no-daemon", "--log-level", "warning", "--p", 0.001),
+        "--official-cases",
     )
     records = json.loads((kernels / "full_results.json").read_text())
     assert len(records) == 12 and all(set(each) == FIELDS[each["test_type"]] for each in records)
@@ -67,6 +76,36 @@ def test_a_directory_gets_backendbenchs_scores_and_files(tmp_path):
     ]
     summary = (kernels / "OVERALL_SUMMARY.md").read_text()
     assert "opgauge backendbench --suite torchbench" in summary and "| `add.Tensor` | 50.0% |" in summary
+
+
+def test_the_table_leaves_failures_out_and_the_scores_count_them_as_1(tmp_path):
+    operators = by_operator([result(A, 4, 1), result(B, status="wrong"), result(C, status="wrong")])
+    write_files(tmp_path, operators, is_timed=True, command="", scores=[])
+    table = csv.DictReader((tmp_path / "operator_summary.csv").read_text().splitlines())
+    means = [float(row[name]) for row in table for name in ("avg_speedup", "geomean_speedup")]
+    assert means == pytest.approx([0, 0, 4, 4], rel=0.01)
+    assert "| `relu.default` | 50.0% | 2.00x |" in (tmp_path / "OVERALL_SUMMARY.md").read_text()
+    assert score_lines(operators, 1)[1].endswith(": 1.41")
+
+
+def test_an_unclear_speedup_gains_nothing():
+    noisy = result(A, 9, 1)
+    noisy = replace(noisy, timing=replace(noisy.timing, speedup_low=0.8, verdict="unclear"))
+    assert [line[-4:] for line in score_lines(by_operator([noisy]), 1)] == ["1.00", "1.00", "0.00"]
+
+
+def test_for_opinfo_a_whole_name_chooses_one_operator():
+    def chosen(ops):
+        return {case.op for case in suite_cases("opinfo", None, [], ops)}
+
+    assert chosen("cos.default, sin.default") == {"aten.cos.default", "aten.sin.default"}
+    assert chosen("cos.") >= {"aten.cos.default", "aten.acos.default"}
+
+
+@pytest.mark.thorough
+def test_the_official_cases_are_backendbenchs_136_operators(data):
+    cases = suite_cases("torchbench", str(data / "hub"), [OFFICIAL_COLUMN], "")
+    assert (len(cases), len({case.op for case in cases})) == (15_568, 136)
 
 
 def test_with_no_flags_it_runs_the_smoke_suite_and_may_write_nothing(tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean, geometric_mean
 from typing import Any
 
-from opgauge.backendbench.scores import OperatorResults
+from opgauge.backendbench.scores import OperatorResults, counted_speedup
 from opgauge.records.files import replacing
 from opgauge.report.listings import write_rows
 
@@ -25,7 +25,7 @@ def write_files(
         "full_results.json": json.dumps(records, indent=2),
         "failed_tests.json": json.dumps(failed, indent=2),
         "operator_summary.csv": table.getvalue(),
-        "OVERALL_SUMMARY.md": _markdown(rows, command, scores),
+        "OVERALL_SUMMARY.md": _markdown(operators, command, scores),
     }
     for name, content in contents.items():
         with replacing(folder / name) as draft:
@@ -49,7 +49,7 @@ def _records(operator: OperatorResults, is_timed: bool) -> Iterator[Record]:
         }
         if is_timed:
             yield job | {
-                "speedup": timing and (timing.speedup or 1.0),
+                "speedup": counted_speedup(result),
                 "benchmark_time_ms": timing and timing.kernel_s * 1e3,
                 "reference_time_ms": timing and timing.baseline_s and timing.baseline_s * 1e3,
                 "error_msg": message,
@@ -61,6 +61,8 @@ def _records(operator: OperatorResults, is_timed: bool) -> Iterator[Record]:
 def _summary(operator: OperatorResults, is_timed: bool) -> Record:
     tests, passes = len(operator.results), operator.passes
     errors = [result.largest_errors for result in operator.results if result.largest_errors]
+    # Unlike the scores, BackendBench's table leaves the failures out, and has 0 where nothing is left.
+    speedups = list(filter(None, map(counted_speedup, operator.results)))
     return {
         "operator": operator.name,
         "total_tests": tests * (1 + is_timed),
@@ -71,17 +73,17 @@ def _summary(operator: OperatorResults, is_timed: bool) -> Record:
         "failed_correctness_tests": tests - passes,
         "failed_performance_tests": (tests - passes) * is_timed,
         "correctness_rate": passes / tests if tests else 0.0,
-        "avg_speedup": fmean(operator.speedups),
-        "geomean_speedup": geometric_mean(operator.speedups),
+        "avg_speedup": fmean(speedups) if speedups else 0.0,
+        "geomean_speedup": geometric_mean(speedups) if speedups else 0.0,
         "max_absolute_error": max((absolute for absolute, _ in errors), default=None),
         "max_relative_error": max((relative for _, relative in errors), default=None),
     }
 
 
-def _markdown(rows: Sequence[Record], command: str, scores: Sequence[str]) -> str:
+def _markdown(operators: Sequence[OperatorResults], command: str, scores: Sequence[str]) -> str:
     table = [
-        f"| `{row['operator']}` | {row['correctness_rate']:.1%} | {row['geomean_speedup']:.2f}x |"
-        for row in sorted(rows, key=lambda row: -row["geomean_speedup"])
+        f"| `{each.name}` | {each.passes / max(len(each.results), 1):.1%} | {geometric_mean(each.speedups):.2f}x |"
+        for each in sorted(operators, key=lambda each: -geometric_mean(each.speedups))
     ]
     # Markdown shows indented text as code, whatever it holds.
     shown = "\n".join(f"    {line}" for line in command.splitlines())

@@ -25,7 +25,14 @@ class OperatorResults:
 
     @property
     def speedups(self) -> list[float]:
-        return [(result.timing and result.timing.speedup) or 1.0 for result in self.results] or [1.0]
+        return [counted_speedup(result) or 1.0 for result in self.results] or [1.0]
+
+
+def counted_speedup(result: Result) -> float | None:
+    """None for a job that has no time. An `unclear` speedup may be far off, so it counts as no change."""
+    if result.timing is None:
+        return None
+    return 1.0 if result.timing.verdict == "unclear" else result.timing.speedup or 1.0
 
 
 def by_operator(results: Iterable[Result], attempted: Iterable[str] = ()) -> list[OperatorResults]:

@@ -11,7 +11,7 @@ import click
 
 from opgauge.backendbench.files import write_files
 from opgauge.backendbench.scores import by_operator, score_lines
-from opgauge.backendbench.suites import FACTO_NOTICE, SUITES, suite_cases, suite_scope
+from opgauge.backendbench.suites import FACTO_NOTICE, OFFICIAL_COLUMN, OVERHEAD_COLUMN, SUITES, suite_cases, suite_scope
 from opgauge.cases import Filters
 from opgauge.cli.options import non_negative
 from opgauge.cli.streams import tell
@@ -42,6 +42,7 @@ _LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 @click.option("--num-workers", type=int, metavar="N", help="On each device.")
 @click.option("--daemon/--no-daemon", expose_value=False, help="No effect: a kernel may always start processes.")
 @click.option("--check-overhead-dominated-ops", is_flag=True, help="Only the cases that the data set marks so.")
+@click.option("--official-cases", is_flag=True, help="Only the cases that BackendBench itself scores.")
 @click.option("--p", type=float, default=1.0, callback=non_negative, help="The speedup that perf@p asks for.")
 @click.option("--alternative-torchbench-data-path", "data_path", metavar="SOURCE", help="In place of the Hub's cases.")
 @click.option("--dsl", type=click.Choice(["triton", "pytorch", "cutedsl", "helion"]), default="triton")
@@ -58,6 +59,7 @@ def backendbench_command(
     log_level: str,
     num_workers: int | None,
     check_overhead_dominated_ops: bool,
+    official_cases: bool,
     p: float,
     data_path: str | None,
     dsl: str,
@@ -73,7 +75,8 @@ def backendbench_command(
     logging.getLogger("opgauge").setLevel(log_level)
     if suite == "facto":
         tell(FACTO_NOTICE)
-    cases = listed_cases(Filters(ops=ops, topn=topn).apply(suite_cases(suite, data_path, check_overhead_dominated_ops)))
+    columns = [OVERHEAD_COLUMN] * check_overhead_dominated_ops + [OFFICIAL_COLUMN] * official_cases
+    cases = listed_cases(Filters(topn=topn).apply(suite_cases(suite, data_path, columns, ops)))
     worker_options = WorkerOptions(device=None, workers=num_workers, timeout=DEFAULT_TIMEOUT_S, warm_cache=False)
     scope = suite_scope(suite)
     kernels: str | Path = ops_directory if backend == "directory" else backend
@@ -103,6 +106,9 @@ def backendbench_command(
         )
     if skipped:
         log.warning("%d jobs could not be judged here, and are in no score", skipped)
+    timings = [result.timing for each in operators for result in each.results if result.timing]
+    if unclear := sum(timing.verdict == "unclear" for timing in timings):
+        log.warning("%d of the %d speedups are too noisy to tell from 1, and count as 1.0", unclear, len(timings))
     lines = score_lines(operators, p)
     click.echo("\n".join(lines))
     if not disable_output_logs:
