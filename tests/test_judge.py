@@ -1,5 +1,6 @@
 """What the judge says of a kernel. test_corpus.py has the wrong and the honest kernels."""
 
+import itertools
 from itertools import repeat
 
 import pytest
@@ -125,6 +126,19 @@ def test_a_time_far_below_the_floor_is_not_believed(monkeypatch):
     monkeypatch.setattr(WallClock, "time", forged)
     outcome = judge(*RELU, "return x.clamp_min(0)", timing=True)
     assert (outcome.check, outcome.timing) == ("hidden_work", None)
+
+
+def test_a_kernel_is_believed_when_a_busy_machine_stalls_most_other_calls(monkeypatch):
+    stalls = itertools.cycle([1e-2, 1e-2, 1e-2, 1e-4])
+
+    def stalled(self, prepare):
+        work = prepare()
+        outputs = work()
+        is_kernel = getattr(getattr(work, "func", None), "__name__", "") == "kernel"
+        return Reading(1e-4 if is_kernel else next(stalls), lambda: outputs)
+
+    monkeypatch.setattr(WallClock, "time", stalled)
+    assert judge(*RELU, "return x.clamp_min(0)", timing=True).status == "passed"
 
 
 def test_a_baseline_that_is_far_off_excuses_only_its_own_answer():

@@ -83,7 +83,8 @@ class Measurement:
 
     def check_believable(self, timing: Timing) -> None:
         assert timing.memory_s is not None
-        least_s = self._writing_s(timing.memory_s, timing.baseline_s)
+        # On a busy CPU, threads stall for milliseconds in most calls. That only adds time, so the quickest call counts.
+        least_s = self._writing_s(timing.memory_s, min(timing.samples.get("baseline", ()), default=None))
         if timing.kernel_s * BELIEVABLE_GAIN < least_s:
             raise Wrong(
                 "hidden_work",
