@@ -1,8 +1,10 @@
 """The correctness check: calls a kernel, and holds what each call did against the reference."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
+from msgspec import structs
 
 from opgauge.judge.accuracy.compare import same_values
 from opgauge.judge.candidate.interface import BoundKernel, KernelError, StockWork
@@ -12,6 +14,7 @@ from opgauge.judge.checks.probes import Probing
 from opgauge.judge.checks.randomness import check_distribution, check_generator
 from opgauge.judge.inputs.inputs import Call, Inputs
 from opgauge.judge.progress import Progress
+from opgauge.judge.reference.pieces import Piece, SplitReference
 from opgauge.judge.reference.reference import Effects, Reference, make_reference
 from opgauge.ops.operator import Operator
 from opgauge.records.job import Job, Phase
@@ -40,6 +43,7 @@ class CorrectnessCheck:
         self._job, self._tolerance = job, job.settings.tolerance
         # The labels of the tensors that have passed their probes.
         self._probed: set[str] = set()
+        self._split: SplitReference | None = None
 
     @property
     def stock_share(self) -> float | None:
@@ -101,10 +105,29 @@ class CorrectnessCheck:
         checker = Checker(reference, tolerance=self._tolerance)
         with self._progress.during(Phase.COMPARE), torch.no_grad():
             checker.check(effects, earlier=earlier)
+            self._compare_pieces(reference, effects)
         for label in checker.to_probe:
             if label not in self._probed:
                 self._probe(reference, checker, label)
         self.warnings = checker.warnings | self.warnings
+
+    def _compare_pieces(self, reference: Reference, effects: Effects) -> None:
+        """Checks the values of a case that is judged in pieces. For any other it does nothing."""
+        if not isinstance(reference, SplitReference):
+            return
+        self._split = self._split or reference
+        for piece, own in reference.pieces():
+            self._progress.heartbeat()
+            checker = Checker(own, tolerance=self._tolerance)
+            try:
+                checker.check(piece.effects(effects, own))
+            except Wrong as wrong:
+                raise _in_the_whole(wrong, piece, own) from None
+            self.warnings = checker.warnings | self.warnings
+            del piece, own, checker
+
+    def _reference_for(self, inputs: Inputs) -> Reference:
+        return make_reference(self._operator, inputs) if self._split is None else replace(self._split, inputs=inputs)
 
     def _probe(self, reference: Reference, checker: Checker, label: str) -> None:
         probing = Probing(
@@ -152,7 +175,7 @@ class CorrectnessCheck:
     def second_call(self, inputs: Inputs, first: Effects) -> None:
         """New values at the same addresses, so that an answer kept from the first call is wrong."""
         with self._progress.during(Phase.COMPARE):
-            reference = make_reference(self._operator, inputs.redrawn())
+            reference = self._reference_for(inputs.redrawn())
         effects = self.call(reference.inputs, after=first)
         try:
             self.compare(reference, effects, earlier=first)
@@ -167,7 +190,19 @@ class CorrectnessCheck:
     def compare_timed_call(self, inputs: Inputs, effects: Effects) -> None:
         """It starts no phase of its own, since that would give up the device in the middle of a measurement."""
         self._progress.heartbeat()
-        checker = Checker(make_reference(self._operator, inputs), tolerance=self._tolerance)
+        checker = Checker(reference := self._reference_for(inputs), tolerance=self._tolerance)
         with torch.no_grad():
             checker.check(effects)
+            self._compare_pieces(reference, effects)
         self.warnings = checker.warnings | self.warnings
+
+
+def _in_the_whole(wrong: Wrong, piece: Piece, reference: Reference) -> Wrong:
+    """The failure of a piece, with its worst element's index in the whole output."""
+    message, worst = f"in the slices from {piece.start} to {piece.start + piece.length - 1}, {wrong}", wrong.worst
+    dims = {target.label: piece.dims[position] for position, target in reference.outputs.items()}
+    if worst is not None and worst.tensor in dims:
+        index = tuple(at + piece.start * (dim == dims[worst.tensor]) for dim, at in enumerate(worst.index))
+        message = message.replace(f"index {list(worst.index)}", f"index {list(index)}")
+        worst = structs.replace(worst, index=index)
+    return Wrong(wrong.check, message, worst)

@@ -1,8 +1,8 @@
-"""A case's inputs. The originals are never handed out: every party gets a copy."""
+"""A case's inputs. The originals are never handed to a kernel, which gets a copy."""
 
 import copy
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -55,7 +55,7 @@ class Inputs:
 
     def __init__(self, operator: Operator, seed: int, device: torch.device, variation: Variation | None = None) -> None:
         self.variation = variation or Variation()
-        self._operator = operator
+        self.operator = operator
         self._seed = seed
         self._device = device
         arguments = operator.arguments
@@ -87,7 +87,7 @@ class Inputs:
         return self.variation.scale > 1 or self.variation.shift != 0 or is_shaped
 
     def redrawn(self, seed: int | None = None) -> "Inputs":
-        return Inputs(self._operator, ~self._seed if seed is None else seed, self._device, self.variation)
+        return Inputs(self.operator, ~self._seed if seed is None else seed, self._device, self.variation)
 
     def renewed(self, turn: int) -> "Inputs":
         """Other values of the same domains for each turn. The same turn always gives the same values."""
@@ -105,6 +105,29 @@ class Inputs:
         changed.originals = [replace(each, storage=values(each)) for each in self.originals]
         changed._derive()
         return changed
+
+    def narrowed(self, positions: Collection[int], dim: int, start: int, length: int) -> "Inputs":
+        """The inputs of a smaller call, in which the tensors at these positions are cut along one dimension."""
+
+        def cut(original: Input) -> Input:
+            values = original.view(original.storage).narrow(dim, start, length).clone()
+            spec = structs.replace(original.spec, shape=tuple(values.shape), stride=values.stride(), offset=0)
+            return replace(original, spec=spec, storage=values.as_strided((values.numel(),), (1,)))
+
+        narrow = copy.copy(self)
+        narrow.originals = [cut(each) if at in positions else each for at, each in enumerate(self.originals)]
+        specs, given = (
+            (each.spec for each in narrow.originals),
+            {each.label: each.view(each.storage) for each in narrow.originals},
+        )
+        arguments = self.operator.arguments.map(lambda each: next(specs) if isinstance(each, TensorSpec) else each)
+        narrow.operator = replace(self.operator, arguments=arguments, given=lambda _: given)
+        narrow.named = narrow.operator.bind(arguments.positional, arguments.keyword)
+        return narrow
+
+    def lent(self) -> Call:
+        """The originals themselves, for a baseline that is known to leave them alone."""
+        return self._call([each.storage for each in self.originals])
 
     def copy(self) -> Call:
         return self._call([each.storage.clone() for each in self.originals])
@@ -127,7 +150,7 @@ class Inputs:
 
     def _take_given(self, seed: str) -> None:
         if any(isinstance(each.domain, Given) for each in self.originals):
-            given, offset = self._operator.given(seed), self.variation.offset
+            given, offset = self.operator.given(seed), self.variation.offset
             self.originals = [
                 _laid_out(each, given[each.label], offset) if isinstance(each.domain, Given) else each
                 for each in self.originals
@@ -138,7 +161,7 @@ class Inputs:
         if not any(isinstance(each.domain, Derived) and each.spec.values is None for each in self.originals):
             return
         call = self.copy()
-        derived = self._operator.rule.derive(self._operator.bind(call.positional, call.keyword))
+        derived = self.operator.rule.derive(self.operator.bind(call.positional, call.keyword))
         for position, each in enumerate(self.originals):
             if each.label in derived and each.spec.values is None:
                 self.originals[position] = _holding(each, derived[each.label])
@@ -147,7 +170,7 @@ class Inputs:
         self, storages: list[torch.Tensor], tensors: list[torch.Tensor] | None = None, *, wide: bool = False
     ) -> Call:
         tensors = tensors or [each.view(storage) for each, storage in zip(self.originals, storages, strict=True)]
-        arguments = real_arguments(self._operator.arguments, tensors, self._device, self.generator, wide=wide)
+        arguments = real_arguments(self.operator.arguments, tensors, self._device, self.generator, wide=wide)
         return Call(arguments.positional, arguments.keyword, tensors, storages)
 
 

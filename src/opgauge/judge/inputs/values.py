@@ -19,6 +19,8 @@ LARGEST_INTEGER = 9
 # Each planted value goes in this often, so that it meets several neighbours and lanes.
 COPIES_PLANTED = 4
 AWAY_FROM_ZERO = 0.25
+# Values are drawn in a wider dtype, so a tensor with more elements than this is drawn in parts.
+MOST_DRAWN_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +77,13 @@ def draw_storage(
         return _filled(
             draw(offset + spec.span, spec, drawn, Variation(), generator), spec, domain, variation, generator, dim
         )
-    storage = draw(offset + spec.span, spec, drawn, variation if is_free else Variation(), generator).to(dtype)
+    varied, count = variation if is_free else Variation(), offset + spec.span
+    if count <= MOST_DRAWN_AT_ONCE:
+        storage = draw(count, spec, drawn, varied, generator).to(dtype)
+    else:
+        storage = torch.empty(count, dtype=dtype, device=device)
+        for part in storage.split(MOST_DRAWN_AT_ONCE // 4):
+            part.copy_(draw(len(part), spec, drawn, varied, generator))
     planted = _planted(domain, random.Random(number)) if variation.scale or not is_free else []
     _plant(storage[offset:], spec, planted, list(variation.planted) if is_free else [], random.Random(number))
     return storage

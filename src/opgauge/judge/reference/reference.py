@@ -51,6 +51,14 @@ class Effects:
         ]
         return cls(call, outputs)
 
+    @classmethod
+    def from_running(cls, party: str, function: Callable[..., Any], call: Call) -> "Effects":
+        """For one of the judge's own parties, whose exception means that the case cannot be judged."""
+        try:
+            return cls.of(call, call.run(function))
+        except Exception as error:
+            raise Unjudgeable(f"{party} raised {type(error).__name__}: {error}") from error
+
     def comparable(self, operator: Operator) -> list[Any]:
         """The outputs, in a form that every right answer shares. Raises ValueError for an invalid one."""
         if operator.rule.canonical is None:
@@ -109,7 +117,7 @@ def _reference(operator: Operator, inputs: Inputs, most_outputs: float) -> Refer
         return [*effects.comparable(operator), *(effects.call.tensors[i] for i in sorted(judged_inputs))]
 
     def ask_oracle(call: Call, instead: Callable[..., Any] | None = None) -> list[Any]:
-        return answer(_effects("the float64 oracle", instead or operator.oracle, call))
+        return answer(Effects.from_running("the float64 oracle", instead or operator.oracle, call))
 
     judged_inputs = {i for i in reference.changing if inputs.originals[i].parameter not in rule.scratch}
     if rule.canonical is not None:
@@ -176,7 +184,7 @@ def _observe_baseline(operator: Operator, inputs: Inputs) -> Reference:
     operator.rule.require_safe(operator.bind(call.positional, call.keyword))
     before = _generator_states(inputs) if operator.may_be_random else []
     try:
-        baseline = _effects("the baseline" if operator.is_stock else "the oracle", operator.baseline, call)
+        baseline = Effects.from_running("the baseline" if operator.is_stock else "the oracle", operator.baseline, call)
     except Unjudgeable as error:
         cause, blame = error.__cause__, operator.chain and operator.chain.blame
         # The reference is not at fault if this device lacks the memory for it, or one of its operators.
@@ -211,13 +219,6 @@ def _generator_states(inputs: Inputs) -> list[torch.Tensor]:
     if inputs.generator is not None:
         return [inputs.generator.get_state()]
     return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
-
-
-def _effects(party: str, function: Any, call: Call) -> Effects:
-    try:
-        return Effects.of(call, call.run(function))
-    except Exception as error:
-        raise Unjudgeable(f"{party} raised {type(error).__name__}: {error}") from error
 
 
 def _absolute(call: Call) -> Call:

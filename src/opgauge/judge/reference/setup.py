@@ -1,6 +1,7 @@
 """A job's test set-up: the inputs and the reference for a recorded case, or for an edge case derived from it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -12,9 +13,11 @@ from opgauge.judge.inputs.inputs import Inputs
 from opgauge.judge.inputs.values import Variation
 from opgauge.judge.reference.fairness import fair_reference, require_expressible
 from opgauge.judge.reference.golden import check_golden_outputs
+from opgauge.judge.reference.pieces import SplitReference, split_reference
 from opgauge.judge.reference.reference import Reference, make_reference
 from opgauge.judge.reference.second_opinion import check_second_opinion
 from opgauge.ops import find_operator
+from opgauge.ops.operator import Operator
 from opgauge.records.argument_text import parse_arguments
 from opgauge.records.arguments import Arguments
 from opgauge.records.errors import NotApplicable, Unjudgeable
@@ -25,6 +28,8 @@ from opgauge.runtimes.runtime import Runtime
 NARROW_COPIES = 5
 # The oracle's input and output.
 WIDE_COPIES = 2
+# A case that is judged in pieces needs at most this many times its bytes.
+SPLIT_COPIES = 4
 # The scale is cut by this, at most this often, while the answer overflows its dtype.
 SCALE_CUT = 4
 MOST_CUTS = 6
@@ -52,11 +57,11 @@ def reference_for(job: Job, runtime: Runtime, defined: DefinedCase | None = None
     recorded = parse_arguments(args := job.case.args)
     if job.edge is None:
         if defined is not None:
-            _require_room(job, recorded, job.case.nbytes, runtime)
-            return make_reference(defined.recorded, Inputs(defined.recorded, job.settings.seed, runtime.device)), args
+            refer = _way_that_fits(job, recorded, job.case.nbytes, runtime)
+            return refer(defined.recorded, Inputs(defined.recorded, job.settings.seed, runtime.device)), args
         reference = _finite_reference(job, recorded, Variation(), runtime, job.case.nbytes)
         check_golden_outputs(reference, job.case.expected)
-        check_second_opinion(reference, settled=[each.position for each in job.case.expected])
+        check_second_opinion(_with_targets(reference), settled=[each.position for each in job.case.expected])
         return reference, job.case.args
     if job.is_generated_call:
         return fair_reference(job.case.op, parse_arguments(job.edge), job.settings.seed, runtime), job.edge
@@ -91,21 +96,40 @@ def reference_for(job: Job, runtime: Runtime, defined: DefinedCase | None = None
 
 def _finite_reference(job: Job, arguments: Arguments, variation: Variation, runtime: Runtime, nbytes: int) -> Reference:
     operator = find_operator(job.case.op, arguments, runtime.name)
-    _require_room(job, arguments, nbytes, runtime)
+    refer = _way_that_fits(job, arguments, nbytes, runtime)
     can_be_scaled = any(spec.dtype.is_float and spec.values is None and not spec.dist for spec in arguments.tensors())
     for _ in range(MOST_CUTS):
-        reference = make_reference(operator, Inputs(operator, job.settings.seed, runtime.device, variation))
-        if not (can_be_scaled and _overflows(reference)):
+        reference = refer(operator, Inputs(operator, job.settings.seed, runtime.device, variation))
+        if not (can_be_scaled and _overflows(_with_targets(reference))):
             break
         variation = replace(variation, scale=variation.scale / SCALE_CUT)
     return reference
 
 
-def _require_room(job: Job, arguments: Arguments, nbytes: int, runtime: Runtime) -> None:
+def _with_targets(reference: Reference) -> Reference:
+    """The reference itself, or its first piece."""
+    return next(reference.pieces())[1] if isinstance(reference, SplitReference) else reference
+
+
+def _way_that_fits(
+    job: Job, arguments: Arguments, nbytes: int, runtime: Runtime
+) -> Callable[[Operator, Inputs], Reference]:
+    """A function that makes the reference, in pieces if it must. Either raises TooLarge if there is no room."""
     # A definition's outputs may be tiny. If memory runs out there, it does so first in the oracle, which is a skip too.
     needed = _bytes_needed(arguments, nbytes) * (1 if job.is_called_once or job.case.definition else 2)
-    if needed > (free := runtime.free_bytes()):
-        raise TooLarge(f"judging it needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
+    if needed <= (free := runtime.free_bytes()):
+        return make_reference
+    refusal = f"judging it needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free"
+    stored = sum(spec.span * spec.dtype.itemsize for spec in arguments.tensors())
+    if job.edge is not None or job.case.expected or SPLIT_COPIES * max(stored, nbytes) > free:
+        raise TooLarge(refusal)
+
+    def in_pieces(operator: Operator, inputs: Inputs) -> Reference:
+        if (reference := split_reference(operator, inputs)) is None:
+            raise TooLarge(f"{refusal}; it cannot be cut into independent pieces")
+        return reference
+
+    return in_pieces
 
 
 def _bytes_needed(arguments: Arguments, nbytes: int) -> float:

@@ -11,6 +11,7 @@ from opgauge.judge.accuracy.compare import same_bits
 from opgauge.judge.checks import Wrong
 from opgauge.judge.inputs.inputs import Call, Inputs
 from opgauge.judge.inputs.layout import fits_storage
+from opgauge.judge.reference.pieces import SplitReference
 from opgauge.judge.reference.reference import Effects, Reference
 from opgauge.judge.timing.screen import Screen, form_of
 from opgauge.judge.timing.shelf import Answer, Shelf
@@ -88,6 +89,8 @@ class CheckedCalls:
 
     So that checking favours neither side, the same work follows every call of either, and the measurement lets each
     go first in half of the pairs. `first` is a call of the kernel that has passed all the checks.
+
+    A case that is judged in pieces has no room to keep an answer, so each of its kernel's calls goes to `examine`.
     """
 
     def __init__(
@@ -95,6 +98,7 @@ class CheckedCalls:
     ) -> None:
         self.output_count = len(first.outputs)
         self._operator, self._examine = reference.operator, examine
+        self._is_split = isinstance(reference, SplitReference)
         self._screen = Screen(reference, tolerance)
         self._changing, self._usual_form = reference.changing, form_of(first)
         kept = list(reference.defined_outputs if reference.is_random else reference.outputs)
@@ -120,6 +124,8 @@ class CheckedCalls:
     def begin(self, side: SideName) -> None:
         if not self._unpaired or side in self._unpaired:
             self._pair_untimed()
+            # The last ones are freed first.
+            self._inputs = None
             self._inputs, self._upcoming = self._upcoming or self.unseen_inputs(), None
         else:
             # The screen runs between pairs and this within one, so that both calls find the host's caches alike.
@@ -139,9 +145,9 @@ class CheckedCalls:
         form = form_of(effects)
         is_usual = self._has_left_inputs_alone(self._call) and form == self._usual_form
         self._kernel_calls += side == "kernel"
-        if side == "kernel" and not is_usual:
+        if self._is_split or (side == "kernel" and not is_usual):
             self._unpaired.clear()
-            if self._is_right(effects):
+            if side == "kernel" and self._is_right(effects):
                 self._usual_form = form
             return
         self._unpaired[side] = self._shelves[side].take(effects)

@@ -8,6 +8,7 @@ from functools import cache
 import torch
 
 from opgauge.judge.inputs.layout import distinct_elements, shares_memory
+from opgauge.judge.reference.pieces import SplitReference
 from opgauge.judge.reference.reference import Reference
 from opgauge.ops.cost import Cost
 from opgauge.ops.rule import Accuracy
@@ -57,7 +58,8 @@ class Floor:
 
 def bytes_and_flops(reference: Reference) -> BytesAndFlops:
     call, operator = reference.baseline.call, reference.operator
-    judged = reference.defined_outputs if reference.is_random else reference.outputs
+    is_split = isinstance(reference, SplitReference)
+    judged = reference.defined_outputs if reference.is_random or is_split else reference.outputs
     outputs = [each for i in judged if (each := reference.baseline.outputs[i]).layout is torch.strided]
     fresh = [each for each in outputs if not any(shares_memory(each, storage) for storage in call.storages)]
     changed = () if operator.changes_only_metadata else reference.changing
