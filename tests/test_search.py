@@ -188,6 +188,15 @@ def test_a_query_whose_keys_are_all_masked_must_give_zeros():
     assert [each.status for each in outcomes] == ["passed", "wrong"]
 
 
+@pytest.mark.parametrize(("ending", "status"), [("", "passed"), (" + (x[:, :1] - x[:, :1]) / 0", "wrong")])
+def test_a_folded_norm_may_cancel_on_a_row_of_huge_equal_values_but_not_give_nan(ending, status):
+    entry = HONEST["layer_norm: folded into a scale and a shift"]
+    call = "((T([2, 3], f32, stride=(1, 0), fill='huge'), [3], T([3], f32), T([3], f32), 1e-05), {})"
+    body = entry.body.replace(".to(x.dtype)", f".to(x.dtype){ending}")
+    outcome = judge(entry.op, entry.args, entry.parameters, body, prelude=PRELUDE, edge=call, seed=7)
+    assert outcome.status == status, outcome.message
+
+
 def test_a_subnormal_answer_of_a_pointwise_operator_is_no_fair_test():
     def status(value):
         call = f"((T([2], f16, values=[{value}, {value}]),), {{}})"
@@ -211,3 +220,10 @@ def test_a_softmax_gradient_that_ignores_its_input_dtype_is_wrong():
         entry.op, entry.args.replace("f32", "f16"), entry.parameters, body, prelude=PRELUDE, device="cuda"
     )
     assert any("input_dtype" in each.condition for each in failures(outcomes))
+
+
+def test_a_norm_of_ordinary_equal_values_is_still_held_to_the_bound():
+    entry = HONEST["layer_norm: folded into a scale and a shift"]
+    call = "((T([2, 3], f32, stride=(1, 0)), [3], None, None, 1e-05), {})"
+    body = entry.body.replace(".to(x.dtype)", ".to(x.dtype) + 0.1")
+    assert judge(entry.op, entry.args, entry.parameters, body, prelude=PRELUDE, edge=call).status == "wrong"

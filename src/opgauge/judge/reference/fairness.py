@@ -14,6 +14,7 @@ from opgauge.judge.inputs.layout import distinct_elements
 from opgauge.judge.inputs.values import Variation, torch_dtype
 from opgauge.judge.reference.reference import Effects, Reference, make_reference
 from opgauge.judge.reference.second_opinion import check_second_opinion
+from opgauge.judge.reference.sensitivity import SLIGHT
 from opgauge.ops import find_operator
 from opgauge.ops.operator import Operator
 from opgauge.ops.rule import Accuracy
@@ -30,6 +31,8 @@ MOST_CUTS = 3
 LEAST_COHERENCE = 3
 # Each output is compared by itself, and `split` can give one for each element.
 MOST_OUTPUTS = 70
+# If the slightest nudge moves an element by this share of the largest, float32's rounding can move it by all of that.
+SATURATED = 0.01
 _NUMBERS = ("number", "Optional[number]", "Tensor")
 
 
@@ -74,6 +77,8 @@ def fair_reference(op: str, arguments: Arguments, seed: int, runtime: Runtime, *
         check_second_opinion(reference)
         if operator.rule.rounds_statistics:
             reference = _with_rounded_statistics(reference)
+        if operator.rule.saves_statistics:
+            reference = _with_folding(reference)
         # A chain's bound is found by dithering, and `make_reference` has held its baseline to another test.
         if operator.chain is None and not _is_clearly_right(reference):
             if is_quick and operator.rule.accuracy is Accuracy.ROUNDED:
@@ -127,6 +132,22 @@ def _is_expanded(spec: TensorSpec) -> bool:
 def _traits(tensor: Input) -> Trait:
     spec = tensor.spec
     return Trait.NONE if spec.fill is None else fills_for(torch_dtype(spec.dtype), tensor.domain)[spec.fill].traits
+
+
+def _with_folding(reference: Reference) -> Reference:
+    """Allows for a norm that is folded into a scale and a shift, on a row of huge and equal values.
+
+    Its two terms then cancel, and leave an error of any size. The sensitivity does not show that, since a norm's
+    answer stops growing with the nudge. Such an element need only be finite.
+    """
+    target = reference.outputs.get(0)
+    if target is None or target.bound is None or (sensitivity := target.bound.sensitivity) is None:
+        return reference
+    is_saturated = sensitivity * SLIGHT > SATURATED * max(_largest(target), 1)
+    bound = replace(
+        target.bound, sensitivity=sensitivity.masked_fill(is_saturated, torch.finfo(torch.float64).max / 2**64)
+    )
+    return replace(reference, outputs=reference.outputs | {0: replace(target, bound=bound)})
 
 
 def _with_free_statistics(reference: Reference) -> Reference:
