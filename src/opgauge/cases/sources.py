@@ -9,7 +9,7 @@ from urllib.parse import unquote_to_bytes
 from opgauge.cases import hub
 from opgauge.cases.merging.rows import CaseCollector
 from opgauge.cases.packages import is_kernel_part
-from opgauge.cases.readers.formats import CASE_SUFFIXES, may_hold_cases, read_rows
+from opgauge.cases.readers.formats import CASE_SUFFIXES, has_case_suffix, may_hold_cases, read_rows
 from opgauge.cases.readers.onnx_suite import read_onnx_suite
 from opgauge.records.case import Case
 from opgauge.records.errors import CaseFileError, OpgaugeError
@@ -102,7 +102,7 @@ def _case_files_under(folder: Path, *, is_quiet: bool = False) -> Iterator[Path]
     for path in folder.rglob("*"):
         hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
         is_notes = path.stem.upper().startswith(("README", "LICENSE", "NOTICE"))
-        if path.suffix.lower() in CASE_SUFFIXES and path.is_file() and not (hidden or is_notes or is_kernel_part(path)):
+        if not (hidden or is_notes) and has_case_suffix(path) and path.is_file() and not is_kernel_part(path):
             if may_hold_cases(path):
                 yield path
             elif not is_quiet:

@@ -2,7 +2,6 @@
 
 import codecs
 import re
-import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,8 +10,11 @@ from opgauge.cases.readers.columns import field_of
 from opgauge.cases.readers.json_tables import has_json, is_json_table, read_json_table
 from opgauge.cases.readers.pages import read_page
 from opgauge.cases.readers.parquet import read_parquet
+from opgauge.cases.readers.profiles.files import is_profile, read_profile
 from opgauge.cases.readers.tables import Header, find_header, read_table
 from opgauge.cases.readers.traces import is_trace, read_trace
+from opgauge.cases.readers.tritonbench import is_tritonbench, read_tritonbench
+from opgauge.cases.readers.unusable import refuse_unusable
 from opgauge.cases.readers.webgpu.case_file import has_cases_key, read_webgpu_cases
 from opgauge.records.errors import CaseFileError
 
@@ -25,14 +27,17 @@ MAX_FILE_BYTES = 256 * 2**20
 
 def read_rows(path: Path) -> Iterable[Row]:
     """A file that has nothing of its suffix's format, such as a page pasted into `a.md`, is read like a `.txt`."""
-    if path.suffix.lower() == ".onnx":
-        raise CaseFileError(f"a model is no case file: record its cases with `opgauge trace {shlex.quote(str(path))}`")
+    if is_profile(path):
+        return read_profile(path)
+    refuse_unusable(path)
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
         raise CaseFileError(f"the file has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}")
     suffix = path.suffix.lower()
     if suffix == ".parquet":
         return read_parquet(path)
     text = _read_text(path)
+    if is_tritonbench(text) and not is_json_table(text):
+        return read_tritonbench(text, path)
     match suffix:
         case ".csv" | ".tsv" | ".md" if header := find_header(text):
             return read_table(text, header)
@@ -42,6 +47,12 @@ def read_rows(path: Path) -> Iterable[Row]:
             # Two schemas share this suffix: our tables, and bench.json with test.json.
             return read_json_table(text) if is_json_table(text) else read_webgpu_cases(text, path)
     return _read_by_content(text, path)
+
+
+def has_case_suffix(path: Path) -> bool:
+    """Whether a folder stands for a file of this name. Of zipped files, it stands only for profiles."""
+    is_zipped_json = path.name.lower().endswith(".json.gz")
+    return path.suffix.lower() in CASE_SUFFIXES or (is_zipped_json and is_profile(path))
 
 
 def may_hold_cases(path: Path) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec import msgpack
 
+from opgauge.cases.readers.profiles.files import is_profile
 from opgauge.definitions.forms.tasks.schema import Interface, Task
 from opgauge.definitions.forms.tasks.workloads import Workloads
 from opgauge.kernels.json_solutions import is_solution
@@ -27,7 +28,7 @@ _SOL_DEFINITION, _SOL_WORKLOADS, _SOL_SETTINGS = "definition.json", "workload.js
 
 def is_definition(file: Path) -> bool:
     """A file that is too damaged to tell by its content is known by the workloads that go with it."""
-    if file.suffix.lower() != ".json":
+    if file.suffix.lower() != ".json" or is_profile(file):
         return False
     has_workloads = file.name == _SOL_DEFINITION and file.with_name(_SOL_WORKLOADS).exists()
     return has_workloads or has_keys(file, _KEYS, if_damaged=_shared_folder(file.absolute().parent) is not None)
@@ -41,7 +42,7 @@ def belongs_to_a_task(file: Path) -> bool:
         if all(key in start for key in (b'"uuid"', b'"axes"', b'"inputs"')):
             return True
     is_sols = file.name in (_SOL_WORKLOADS, _SOL_SETTINGS) and file.with_name(_SOL_DEFINITION).exists()
-    return is_sols or is_solution(file)
+    return is_sols or (not is_profile(file) and is_solution(file))
 
 
 def read_tasks(files: Iterable[Path], is_wanted: Callable[[str], bool]) -> list[tuple[Path, Definition]]:
