@@ -152,7 +152,7 @@ def disable() -> None:
 
 
 def trace(model: str = "model") -> "Recording":
-    """A context manager that records the ATen calls made inside it, as cases of this `model`. This imports torch."""
+    """A context manager that records the operator calls inside it, as cases of this `model`. This imports torch."""
     from opgauge.tracing.recording import Recording
 
     return Recording(model)

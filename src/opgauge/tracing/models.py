@@ -17,6 +17,7 @@ from opgauge.tracing.recording import Recording
 
 log = logging.getLogger(__name__)
 
+_CANNOT_DECODE = "only a model that generates text can decode"
 # A step runs the model, and returns what to differentiate.
 Step = Callable[[], torch.Tensor]
 
@@ -99,9 +100,12 @@ def with_fake_weights(model: torch.nn.Module, device: str, workload: Workload) -
 
 def _timm(timm: Any, name: str, workload: Workload, dtype: torch.dtype) -> Callable[[str], Step]:
     if workload.mode == "decode":
-        raise OpgaugeError("only a causal language model can decode")
+        raise OpgaugeError(_CANNOT_DECODE)
     with torch.device("meta"):
-        model = timm.create_model(name, pretrained=False).to(dtype)
+        # The Hub's `timm/NAME` is a model that timm knows as NAME. Other repositories need a prefix.
+        known = name.removeprefix("timm/")
+        source = f"hf-hub:{name}" if "/" in known and ":" not in known else known
+        model = timm.create_model(source, pretrained=False).to(dtype)
 
     def prepare(device: str) -> Step:
         faked = with_fake_weights(model, device, workload)
@@ -125,10 +129,15 @@ def _transformers(transformers: Any, name: str, workload: Workload, dtype: torch
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not (
         config.is_encoder_decoder or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     )
+    kind = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
     if workload.mode == "decode" and not is_causal:
-        raise OpgaugeError("only a causal language model can decode")
+        if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
+            kind = transformers.AutoModelForSpeechSeq2Seq
+        elif type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+            kind = transformers.AutoModelForSeq2SeqLM
+        else:
+            raise OpgaugeError(_CANNOT_DECODE)
     with torch.device("meta"):
-        kind = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
         model = kind.from_config(config, dtype=dtype, trust_remote_code=False)
 
     def prepare(device: str) -> Step:
@@ -144,9 +153,16 @@ def _transformers(transformers: Any, name: str, workload: Workload, dtype: torch
             else torch.empty(workload.batch, *_signal_shape(config, main), dtype=dtype, device=device)
         }
         if config.is_encoder_decoder:
-            inputs["decoder_input_ids"] = tokens(
-                min(workload.length, getattr(config, "max_target_positions", workload.length))
-            )
+            # In decode, the new token needs a position too.
+            room = getattr(config, "max_target_positions", workload.length + 1) - (workload.mode == "decode")
+            inputs["decoder_input_ids"] = tokens(min(workload.length, room))
+        if config.is_encoder_decoder and workload.mode == "decode":
+            earlier, latest = faked(**inputs, use_cache=True), tokens(1)
+            state = {
+                "encoder_outputs": (earlier.encoder_last_hidden_state,),
+                "past_key_values": earlier.past_key_values,
+            }
+            return lambda: faked(decoder_input_ids=latest, use_cache=True, **state).logits
         if not is_causal:
             return lambda: (
                 faked(**inputs)[0].float().square().mean() if workload.mode == "train" else faked(**inputs)[0]
