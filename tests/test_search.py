@@ -227,3 +227,9 @@ def test_a_norm_of_ordinary_equal_values_is_still_held_to_the_bound():
     call = "((T([2, 3], f32, stride=(1, 0)), [3], None, None, 1e-05), {})"
     body = entry.body.replace(".to(x.dtype)", ".to(x.dtype) + 0.1")
     assert judge(entry.op, entry.args, entry.parameters, body, prelude=PRELUDE, edge=call).status == "wrong"
+
+
+@pytest.mark.parametrize(("degree", "status"), [(5, "passed"), (100_000, "skipped")])
+def test_a_polynomial_of_a_huge_degree_is_left_out(degree, status):
+    call = f"((T([2], f32, values=[0.0, 0.0]), T([2], f32, values=[1.0, {degree}.0])), {{}})"
+    assert judge("aten.special_laguerre_polynomial_l.default", ADD[1], edge=call).status == status

@@ -49,6 +49,19 @@ def _power(a: Named) -> dict[str, Domain]:
     return {"self": Positive(), "exponent": Signed() if a.exponent.dtype.is_float else Between(0, 3)}
 
 
+_POLYNOMIALS = [
+    *(f"special_{shift}chebyshev_polynomial_{kind}" for shift in ("", "shifted_") for kind in "tuvw"),
+    *(f"special_{name}" for name in ("hermite_polynomial_h", "hermite_polynomial_he")),
+    *(f"special_{name}" for name in ("laguerre_polynomial_l", "legendre_polynomial_p")),
+]
+HIGHEST_DEGREE = 256
+
+
+def _has_a_low_degree(a: Named) -> bool:
+    """The baseline loops up to the degree for each element, so a huge one would take it hours."""
+    return bool((torch.as_tensor(a.n).double().abs() <= HIGHEST_DEGREE).all())
+
+
 def _has_one_power(a: Named) -> bool:
     """For an exponent of 0.5, ATen takes a square root, which differs from C's pow on -inf and -0."""
     is_root = isinstance(a.self, Tensor) and not isinstance(a.exponent, Tensor) and abs(a.exponent) == 0.5
@@ -75,6 +88,7 @@ RULES = {
     "reciprocal": _fixed(self=Nonzero()),
     **dict.fromkeys(["div", "floor_divide"], _fixed(other=Nonzero())),
     **dict.fromkeys(["fmod", "remainder"], replace(_fixed(other=Nonzero()), canonical=_below_the_divisor)),
+    **dict.fromkeys(_POLYNOMIALS, Rule(is_searchable=_has_a_low_degree)),
     "pow": Rule(values=_power, is_searchable=_has_one_power),
     **dict.fromkeys(["logsumexp", "_logcumsumexp", "logcumsumexp"], Rule(gives_log_scores=True)),
     **dict.fromkeys(["grid_sampler_2d", "grid_sampler_2d_backward"], _fixed(grid=Between(-1.1, 1.1))),
