@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from opgauge.ops.domains import Between, Domain, Nonzero, Positive, Signed, Tied
