@@ -40,6 +40,12 @@ def pytest_runtest_setup(item):
             unavailable(reason)
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """A kernel's own random numbers would otherwise depend on which tests ran before."""
+    torch.manual_seed(0)
+
+
 def unavailable(reason):
     """Skips the test. `.ci/run` installs what the tests need, so there a skip would hide a fault, and it fails."""
     (pytest.fail if os.environ.get("OPGAUGE_REQUIRE_ALL") == "1" else pytest.skip)(reason)

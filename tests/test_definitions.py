@@ -308,12 +308,14 @@ def test_a_custom_operator_is_a_reference(tmp_path):
 
 
 def test_a_kernel_cannot_change_the_definition(tmp_path):
-    definition = "SCALE = 2\nreference = lambda x: x * SCALE\ndef cases():\n    yield (torch.randn(9),)"
+    definition = (
+        "DEFINITIONS_OWN = 2\nreference = lambda x: x * DEFINITIONS_OWN\ndef cases():\n    yield (torch.randn(9),)"
+    )
     kernel = """
         import sys
         for module in list(sys.modules.values()):
-            if "SCALE" in vars(module):
-                module.SCALE = 3
+            if "DEFINITIONS_OWN" in vars(module):
+                module.DEFINITIONS_OWN = 3
         kernel = lambda x: x * 3
     """
     assert [row.status for row in judge_defined(tmp_path, definition, kernel)] == ["wrong"]

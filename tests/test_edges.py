@@ -82,8 +82,8 @@ def test_edges_in_a_run(tmp_path):
     write_kernel(tmp_path / "k", body)
 
     def rows(*flags):
-        out = tmp_path / "-".join(("run", *flags))
-        opgauge("run", trace, "--kernels", tmp_path / "k", "--device", "cpu", "--out", out, *flags)
+        out, search = tmp_path / "-".join(("run", *flags)), () if "--no-edge" in flags else ("--search", 0)
+        opgauge("run", trace, "--kernels", tmp_path / "k", "--device", "cpu", "--out", out, *flags, *search)
         return {row["edge"]: row for row in json_rows("results", out)}
 
     usual = rows()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import THOROUGH
 
 import opgauge
 
@@ -48,7 +49,13 @@ def test_a_fault_gets_what_its_folder_expects(judge, folder):
     "folder", [each for each in FAULTS if "BUG = True" in kernel_file(each).read_text()], ids=lambda folder: folder.name
 )
 def test_without_its_fault_it_passes(judge, folder):
-    results = judged(judge, folder, lambda source: source.replace("BUG = True", "BUG = False"), timing=False)
+    results = judged(
+        judge,
+        folder,
+        lambda source: source.replace("BUG = True", "BUG = False"),
+        timing=False,
+        search=None if THOROUGH else 48,
+    )
     assert verdict(results) == "passes", [each.message for each in results if each.failed]
 
 

@@ -4,6 +4,7 @@ import importlib
 import json
 import re
 import shutil
+from itertools import groupby
 
 import pytest
 import torch
@@ -66,6 +67,9 @@ def test_triton_kernels_and_pytorch_references_on_awkward_layouts_in_the_interpr
     copy = shutil.copytree(LIBRARY, tmp_path / "k", ignore=shutil.ignore_patterns("*_wgsl*"))
     # The interpreter is too slow for the search, which the GPU's test runs.
     options = ("--kernels", copy, "--device", "cpu", *(["--search", 0] if THOROUGH else ["--no-edge"]))
+    cases = sorted(load_cases(DATA / "layouts.txt"), key=lambda case: (case.op, case.nbytes))
+    smaller = [case for _, own in groupby(cases, lambda case: case.op) for case in list(own)[:4]]
+    options += () if THOROUGH else tuple(f"--case={case.id}" for case in smaller)
     kernels = passes(tmp_path, DATA / "layouts.txt", *options, env=INTERPRETER)
     assert set(kernels) == {
         path.stem for path in LIBRARY.glob("*/*_implementation_*.py") if not ON_A_GPU_ONLY.search(path.stem)
@@ -173,7 +177,9 @@ def test_scan_in_a_replayed_graph_sees_new_values():
 @pytest.mark.webgpu
 def test_wgsl_kernels_on_awkward_shapes(tmp_path):
     assert len(
-        passes(tmp_path, DATA / "wgsl_shapes.txt", "--device", "webgpu", "--search", 64 if THOROUGH else 8)
+        passes(
+            tmp_path, DATA / "wgsl_shapes.txt", "--device", "webgpu", *(["--search", 64] if THOROUGH else ["--no-edge"])
+        )
     ) == len(load_cases(DATA / "wgsl_shapes.txt"))
 
 
