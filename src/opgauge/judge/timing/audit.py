@@ -29,6 +29,8 @@ DESCRIBING_S = 25e-6
 # A call in a batch may be slower than a sample by this share, and by the time to move its bytes from main memory.
 NOISE = 0.1
 MEMORY_BYTES_PER_S = 8e9
+# A sample finds no more than this in the caches either.
+CACHED_BYTES = 2**25
 # On a GPU, inputs and outputs also cross the bus inside the span.
 BUS_BYTES_PER_S = 1e9
 BUS_S = 200e-6
@@ -62,7 +64,7 @@ def least_time(
         for each in zip(drawn, calls, outputs, strict=True):
             checked.check_apart(*each)
         is_on_gpu = any(each.is_cuda for each in calls[0].tensors)
-        moving_s = BUS_S + nbytes / BUS_BYTES_PER_S if is_on_gpu else nbytes / MEMORY_BYTES_PER_S
+        moving_s = BUS_S + nbytes / BUS_BYTES_PER_S if is_on_gpu else min(nbytes, CACHED_BYTES) / MEMORY_BYTES_PER_S
         least_s = min(least_s, ((seconds - WAKING_S) / count - tensors * DESCRIBING_S - moving_s) / (1 + NOISE))
         if least_s <= claimed_s or checked.has_failed or (batch >= LEAST_BATCHES and time.monotonic() > deadline):
             break
