@@ -17,6 +17,7 @@ MOST_PLANS = 4096
 # These stand in for a GPU's figures in Triton's interpreter, where any numbers will do.
 USUAL_MULTIPROCESSORS = 132
 USUAL_CACHE_BYTES = 2**25
+USUAL_SHARED_BYTES = 227 * 1024
 
 _Arguments = ParamSpec("_Arguments")
 _Plan = TypeVar("_Plan")
@@ -52,15 +53,22 @@ class Launch:
 
     With `pdl`, it is a programmatic dependent launch. It may start before the kernel ahead of it in the stream has
     ended, and must call `wait_for_primary` before it reads that kernel's results.
+
+    With `asserts`, the kernel's calls of `tl.device_assert` are compiled in. As with ATen's, one that fails is reported
+    at the next synchronisation, and ends the process's use of the device.
     """
 
     def __init__(
         self, kernel: Any, blocks: int, *last: Any, warps: int = 4, registers: int | None = None,
-        as_integers: int = 0, pdl: bool = False,
+        as_integers: int = 0, pdl: bool = False, asserts: bool = False,
     ) -> None:  # fmt: skip
         self._kernel, self._grid, self._last = kernel, (blocks, 1, 1), last
-        options = {"num_warps": warps, "maxnreg": registers, "launch_pdl": pdl}
+        # Triton's backend for ROCm has no limit on registers, and refuses the option.
+        options = {"num_warps": warps, "maxnreg": None if torch.version.hip else registers, "launch_pdl": pdl}
         self._options = {name: value for name, value in options.items() if value}
+        if asserts:
+            # By itself, `debug` would also check every integer operation for overflow.
+            self._options |= {"debug": True, "sanitize_overflow": False}
         self._as_integers = as_integers
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
@@ -108,6 +116,13 @@ def multiprocessors(device: torch.device) -> int:
 
 def cache_bytes(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).L2_cache_size) if device.type == "cuda" else USUAL_CACHE_BYTES
+
+
+def shared_bytes(device: torch.device) -> int:
+    """Returns the most shared memory that one block may use. PyTorch does not say on ROCm, where 64 KiB is safe."""
+    if device.type != "cuda":
+        return USUAL_SHARED_BYTES
+    return int(getattr(torch.cuda.get_device_properties(device), "shared_memory_per_block_optin", 2**16))
 
 
 @cache

@@ -1,7 +1,8 @@
 """The look-back workspace is a buffer through which the blocks of one launch pass each other float32 sums.
 
-As in CUB's decoupled look-back scan, a block publishes its sum in a slot, and other blocks poll that slot. Kernels that
-do so rely on blocks starting in order.
+As in CUB's decoupled look-back scan, a block publishes its sum in a slot, and other blocks poll that slot. Blocks start
+in order, so a block may wait for an earlier one. A later one may have no room to start until this one ends, so a wait
+for it must be able to give up.
 
 A slot is one 64-bit word, with the sum in its low half and the launch's epoch in its high half. Every launch gets a
 higher epoch than the one before. So a reader can tell a new sum from an old one without a fence, and the workspace need
@@ -17,6 +18,8 @@ import triton.language as tl
 from .sizes import power_of_two
 
 LAST_EPOCH = 2**31 - 1
+# The handle of CUDA's default stream, which cannot be captured.
+DEFAULT_STREAM = 0
 # The most slots that one thread should poll. Each takes two registers.
 WORDS_PER_THREAD = 16
 
@@ -34,22 +37,24 @@ class _Workspace:
         self.epoch = 0
 
 
-# Launches on one stream run one after the other, so they can share a workspace.
-_workspaces: dict[tuple[int, int, str], _Workspace] = {}
+# Launches on a device's default stream run one after the other, so they can share a workspace.
+_workspaces: dict[tuple[int, str], _Workspace] = {}
 _workspaces_lock = threading.Lock()
 
 
 def claim_workspace(words: int, device: torch.device, use: str = "sums") -> tuple[torch.Tensor | None, int]:
-    """Returns the current stream's workspace and a new epoch for one launch, or None and 0 if it needs no words.
+    """Returns a workspace and a new epoch for one launch on the current stream, or None and 0 if it needs no words.
 
-    Each `use` has a workspace of its own.
+    The default stream keeps a workspace for each `use`. Any other stream gets a new one, at the cost of clearing it,
+    since that is where CUDA graphs are made. A graph replays one epoch, so it must clear its workspace anyway. And
+    torch.compile first warms a graph up, with every allocation going to the graph's pool, where nothing may stay.
+    PyTorch has no way to ask whether that is happening.
     """
     if not words:
         return None, 0
-    # A CUDA graph replays the same epoch every time, so it has to clear a workspace of its own.
-    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+    if device.type != "cuda" or torch._C._cuda_getCurrentRawStream(device.index) != DEFAULT_STREAM:
         return _Workspace(words, device).words, 1
-    key = (device.index, torch._C._cuda_getCurrentRawStream(device.index), use)
+    key = (device.index, use)
     with _workspaces_lock:
         workspace = _workspaces.get(key)
         if workspace is None or workspace.size < words or workspace.epoch == LAST_EPOCH:
@@ -83,3 +88,20 @@ def wait_for_sums(slots: tl.tensor, wanted: tl.tensor, epoch: tl.tensor) -> tl.t
     while tl.max(((words >> 32) != epoch).to(tl.int32)) != 0:
         words = tl.load(slots, mask=wanted, other=blank, volatile=True)
     return words.to(tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def poll_for_sums(
+    slots: tl.tensor, wanted: tl.tensor, epoch: tl.tensor, POLLS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Waits as `wait_for_sums` does on a vector of slots, but gives up after that many polls.
+
+    It returns the sums and the position of the first that is missing. If none is, that is the vector's length.
+    """
+    blank, position, polls = epoch.to(tl.int64) << 32, tl.arange(0, slots.shape[0]), tl.full((), 1, tl.int32)
+    words = tl.load(slots, mask=wanted, other=blank, volatile=True)
+    missing = tl.min(tl.where((words >> 32) != epoch, position, slots.shape[0]))
+    while (missing < slots.shape[0]) & (polls < POLLS):
+        words = tl.load(slots, mask=wanted, other=blank, volatile=True)
+        missing, polls = tl.min(tl.where((words >> 32) != epoch, position, slots.shape[0])), polls + 1
+    return words.to(tl.int32).to(tl.float32, bitcast=True), missing

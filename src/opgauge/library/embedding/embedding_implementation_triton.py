@@ -1,7 +1,8 @@
 """This kernel gathers the rows of a table that the indices name, in one pass.
 
 Each block makes 256 consecutive vectors of the output, of up to 16 bytes each, whichever rows they belong to. It reads
-the indices and the rows that they name, and writes the output once.
+the indices and the rows that they name, and writes the output once. An index outside the table fails a device-side
+assertion, as in ATen.
 """
 
 import torch
@@ -25,11 +26,12 @@ def _embedding(
     index = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
     inside = index < count
     row = tl.load(indices + offset_of(index // width, index_sizes, index_strides), mask=inside, other=0)
-    # An index outside the table gives zeros, not someone else's memory.
     valid = inside & (row >= 0) & (row < rows)
     offsets = row.to(INDEX) * row_stride + index % width * column_stride
     values = tl.load(vectors_at(weight, offsets, VECTOR), mask=valid[:, None], other=0)
     tl.store(vectors_at(out, index, VECTOR), values, mask=inside[:, None])
+    # This comes last, so that no load waits for it.
+    tl.device_assert(valid, "an index of the embedding is out of range", mask=inside)
 
 
 @per_layout
@@ -40,6 +42,7 @@ def _plan(out: torch.Tensor, weight: torch.Tensor, indices: torch.Tensor) -> Lau
     return Launch(
         _embedding, ceil_div(count, VECTORS_PER_BLOCK), count, *table.sizes, *table.strides[0], lookup.sizes,
         *lookup.strides, vector, VECTORS_PER_BLOCK, index_type(out, weight, indices), warps=WARPS, as_integers=2,
+        asserts=True,
     )  # fmt: skip
 
 
