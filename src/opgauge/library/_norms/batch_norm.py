@@ -5,7 +5,8 @@ sums the gradient, and its product with the centred input. A block keeps its til
 completed, and then writes its part of the output.
 
 So each input image is read once and one image is written. The inputs are read twice where `channels.py`, which does the
-tiling, needs three launches.
+tiling, needs three launches. In training, a dense channels-last image that is too large for one launch goes to the
+kernels in `channels_last.py` instead.
 """
 
 from collections.abc import Sequence
@@ -19,28 +20,26 @@ from .._common.dtypes import dense, require_float32_sums, statistics_dtype
 from .._common.launch import per_layout
 from .._common.memory_format import empty_image
 from .channels import (
+    COOPERATIVE,
+    NARROW_COLUMNS,
     PARTIAL_SUMS,
     UNSPECIALIZED,
     ChannelsPlan,
     Tiling,
     channel_sums,
     elements,
-    locate,
+    load_tiles,
     offsets,
     plan_channels,
     prefetch_slots,
+    publish_missing_sums,
     tile_sum,
 )
+from .channels_last import differentiate, is_dense_channels_last, normalise, of_channel
 
 TRAINING = Tiling(single_block=16384, tile=4096, per_thread=32)
 INFERENCE = Tiling(single_block=2048, tile=2048, per_thread=16)
 BACKWARD = Tiling(single_block=16384, tile=4096, per_thread=32)
-
-
-@triton.jit
-def _of_channel(values: tl.tensor, channel: tl.tensor, is_channel: tl.tensor, ABSENT: tl.constexpr) -> tl.tensor:
-    """Loads a per-channel parameter as float32, or gives `ABSENT` if there is none."""
-    return ABSENT if values is None else tl.load(values + channel, mask=is_channel, other=ABSENT).to(tl.float32)
 
 
 @triton.jit
@@ -53,35 +52,45 @@ def _widened_again(values: tl.tensor, positive: tl.tensor) -> tl.tensor:
     return (values * tl.minimum(positive, 1).to(values.dtype)).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=UNSPECIALIZED)
-def _forward(
-    out: tl.tensor, source: tl.tensor, weight: tl.tensor, bias: tl.tensor, running_mean: tl.tensor,
-    running_var: tl.tensor, means: tl.tensor, invstds: tl.tensor, momentum: tl.tensor, eps: tl.tensor,
-    workspace: tl.tensor, epoch: tl.tensor, splits: tl.tensor, share: tl.tensor, count: tl.tensor, inner: tl.tensor,
-    magic: tl.int64, shift: tl.tensor, channels: tl.tensor, strides: tl.tuple, CONFIG: tl.constexpr,
+@triton.jit
+def _statistics(loaded: tl.tuple, sizes: tl.tuple, _: tl.tensor, CONFIG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns a tile's sum, and the sum of its squared deviations from its own mean."""
+    x, inside, split = loaded[0][0], loaded[1][1], loaded[1][4]
+    total = tile_sum(x.to(tl.float32), CONFIG)
+    own_mean = total / elements(tl.minimum(sizes[1], sizes[2] - split * sizes[1]), CONFIG)
+    gaps = tl.where(inside, _widened_again(x, sizes[0]) - own_mean, 0.0)
+    return total, tile_sum(gaps * gaps, CONFIG)
+
+
+@triton.jit
+def _gradient_sums(loaded: tl.tuple, _: tl.tuple, mean: tl.tensor, CONFIG: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Returns the sum of a tile of the gradient, and that of its product with the centred input."""
+    g, x = loaded[0][0].to(tl.float32), loaded[0][1].to(tl.float32)
+    return tile_sum(g, CONFIG), tile_sum(g * (x - mean), CONFIG)
+
+
+@triton.jit
+def _forward_tile(
+    block: tl.tensor, arguments: tl.tuple, sizes: tl.tuple, strides: tl.tuple, CONFIG: tl.constexpr,
     INDEX: tl.constexpr, TRAINING: tl.constexpr,
-) -> None:  # fmt: skip
-    place, inside, channel, is_channel, split = locate(
-        splits, share, count, inner, magic, shift, channels, CONFIG, INDEX
-    )
-    prefetch_slots(workspace, CONFIG)
-    x = tl.load(source + offsets(place, strides[1], CONFIG), mask=inside, other=0.0)
-    scale, beta = _of_channel(weight, channel, is_channel, 1.0), _of_channel(bias, channel, is_channel, 0.0)
-    old_mean = _of_channel(running_mean, channel, is_channel, 0.0)
-    old_var = _of_channel(running_var, channel, is_channel, 1.0)
-    size = elements(count, CONFIG)
+) -> tl.tensor:  # fmt: skip
+    """Returns whether it is done. It is not if it gave up waiting for the channel's other blocks."""
+    out, source, weight, bias, running_mean, running_var, means, invstds, momentum, eps, workspace, epoch = arguments
+    loaded = load_tiles(block, (source,), strides, sizes, CONFIG, INDEX)
+    place, inside, channel, is_channel, split = loaded[1]
+    scale, beta = of_channel(weight, channel, is_channel, 1.0), of_channel(bias, channel, is_channel, 0.0)
+    old_mean = of_channel(running_mean, channel, is_channel, 0.0)
+    old_var = of_channel(running_var, channel, is_channel, 1.0)
+    x, size, is_done = loaded[0][0], elements(sizes[2], CONFIG), tl.full((), True, tl.int1)
     if TRAINING:
-        total = tile_sum(x.to(tl.float32), CONFIG)
-        own_mean = total / elements(tl.minimum(share, count - split * share), CONFIG)
-        gaps = tl.where(inside, _widened_again(x, splits) - own_mean, 0.0)
-        total, squares = channel_sums(
-            total, tile_sum(gaps * gaps, CONFIG), workspace, epoch, channel, is_channel, split, splits, share, count,
-            True, CONFIG, True,
+        total, squares, is_done = channel_sums(
+            _statistics(loaded, sizes, None, CONFIG), workspace, epoch, channel, is_channel, split, sizes, True, CONFIG,
+            True,
         )  # fmt: skip
-        mean, variance, x = total / size, squares / size, _widened_again(x, share)
+        mean, variance, x = total / size, squares / size, _widened_again(x, sizes[1])
     else:
         mean, variance, x = old_mean, old_var, x.to(tl.float32)
-    if CONFIG[4] != PARTIAL_SUMS:
+    if CONFIG[4] != PARTIAL_SUMS and is_done:
         invstd = 1 / tl.sqrt_rn(variance + eps)
         tl.store(out + offsets(place, strides[0], CONFIG), (x - mean) * (invstd * scale) + beta, mask=inside)
         is_writer = tl.where(split == 0, is_channel, False)
@@ -93,6 +102,57 @@ def _forward(
             tl.store(
                 running_var + channel, (1 - momentum) * old_var + momentum * (squares / (size - 1)), mask=is_writer
             )
+    return is_done
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def _forward(
+    out: tl.tensor, source: tl.tensor, weight: tl.tensor, bias: tl.tensor, running_mean: tl.tensor,
+    running_var: tl.tensor, means: tl.tensor, invstds: tl.tensor, momentum: tl.tensor, eps: tl.tensor,
+    workspace: tl.tensor, epoch: tl.tensor, splits: tl.tensor, share: tl.tensor, count: tl.tensor, inner: tl.tensor,
+    magic: tl.int64, shift: tl.tensor, channels: tl.tensor, strides: tl.tuple, CONFIG: tl.constexpr,
+    INDEX: tl.constexpr, TRAINING: tl.constexpr,
+) -> None:  # fmt: skip
+    arguments = (out, source, weight, bias, running_mean, running_var, means, invstds, momentum, eps, workspace, epoch)
+    sizes = (splits, share, count, inner, magic, shift, channels)
+    prefetch_slots(workspace, CONFIG)
+    is_done = _forward_tile(tl.program_id(0), arguments, sizes, strides, CONFIG, INDEX, TRAINING)
+    if CONFIG[4] == COOPERATIVE and not is_done:
+        block = publish_missing_sums((source,), strides, sizes, None, workspace, epoch, _statistics, CONFIG, INDEX)
+        _forward_tile(block, arguments, sizes, strides, CONFIG, INDEX, TRAINING)
+
+
+@triton.jit
+def _backward_tile(
+    block: tl.tensor, arguments: tl.tuple, sizes: tl.tuple, strides: tl.tuple, CONFIG: tl.constexpr,
+    INDEX: tl.constexpr, TRAINING: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Returns whether it is done. It is not if it gave up waiting for the channel's other blocks."""
+    out, grad, source, weight, means, spreads, for_weight, for_bias, eps, workspace, epoch = arguments
+    loaded = load_tiles(block, (grad, source), strides, sizes, CONFIG, INDEX)
+    g, x = loaded[0]
+    place, inside, channel, is_channel, split = loaded[1]
+    mean, spread = of_channel(means, channel, is_channel, 0.0), of_channel(spreads, channel, is_channel, 1.0)
+    invstd = spread if TRAINING else 1 / tl.sqrt_rn(spread + eps)
+    scale, is_last = invstd * of_channel(weight, channel, is_channel, 1.0), split == sizes[0] - 1
+    sums = _gradient_sums(loaded, sizes, mean, CONFIG)
+    if not TRAINING and CONFIG[4] <= PARTIAL_SUMS:
+        tl.store(out + offsets(place, strides[0], CONFIG), g.to(tl.float32) * scale, mask=inside)
+    total, product, is_done = channel_sums(
+        sums, workspace, epoch, channel, is_channel, split, sizes, True if TRAINING else is_last, CONFIG, False
+    )
+    if CONFIG[4] != PARTIAL_SUMS and is_done:
+        is_writer = tl.where(is_last, is_channel, False)
+        if for_weight is not None:
+            tl.store(for_weight + channel, product * invstd, mask=is_writer)
+        if for_bias is not None:
+            tl.store(for_bias + channel, total, mask=is_writer)
+        if TRAINING:
+            size = elements(sizes[2], CONFIG)
+            slope = product / size * invstd * invstd
+            result = _widened_again(g, sizes[0]) - total / size - (_widened_again(x, sizes[0]) - mean) * slope
+            tl.store(out + offsets(place, strides[0], CONFIG), result * scale, mask=inside)
+    return is_done
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -103,41 +163,37 @@ def _backward(
     channels: tl.tensor, strides: tl.tuple, CONFIG: tl.constexpr, INDEX: tl.constexpr, TRAINING: tl.constexpr,
 ) -> None:  # fmt: skip
     """`spreads` holds the inverse standard deviations in training, and otherwise the variances."""
-    place, inside, channel, is_channel, split = locate(
-        splits, share, count, inner, magic, shift, channels, CONFIG, INDEX
-    )
+    arguments = (out, grad, source, weight, means, spreads, for_weight, for_bias, eps, workspace, epoch)
+    sizes, images = (splits, share, count, inner, magic, shift, channels), (grad, source)
     prefetch_slots(workspace, CONFIG)
-    g = tl.load(grad + offsets(place, strides[1], CONFIG), mask=inside, other=0.0)
-    x = tl.load(source + offsets(place, strides[2], CONFIG), mask=inside, other=0.0)
-    mean, spread = _of_channel(means, channel, is_channel, 0.0), _of_channel(spreads, channel, is_channel, 1.0)
-    invstd = spread if TRAINING else 1 / tl.sqrt_rn(spread + eps)
-    scale, is_last, wide = invstd * _of_channel(weight, channel, is_channel, 1.0), split == splits - 1, g.to(tl.float32)
-    if not TRAINING and CONFIG[4] <= PARTIAL_SUMS:
-        tl.store(out + offsets(place, strides[0], CONFIG), wide * scale, mask=inside)
-    total, product = channel_sums(
-        tile_sum(wide, CONFIG), tile_sum(wide * (x.to(tl.float32) - mean), CONFIG), workspace, epoch, channel,
-        is_channel, split, splits, share, count, True if TRAINING else is_last, CONFIG, False,
-    )  # fmt: skip
-    if CONFIG[4] != PARTIAL_SUMS:
-        if TRAINING:
-            size = elements(count, CONFIG)
-            slope = product / size * invstd * invstd
-            result = _widened_again(g, splits) - total / size - (_widened_again(x, splits) - mean) * slope
-            tl.store(out + offsets(place, strides[0], CONFIG), result * scale, mask=inside)
-        is_writer = tl.where(is_last, is_channel, False)
-        if for_weight is not None:
-            tl.store(for_weight + channel, product * invstd, mask=is_writer)
-        if for_bias is not None:
-            tl.store(for_bias + channel, total, mask=is_writer)
+    is_done = _backward_tile(tl.program_id(0), arguments, sizes, strides, CONFIG, INDEX, TRAINING)
+    if CONFIG[4] == COOPERATIVE and not is_done:
+        mean = tl.load(means + tl.program_id(0) // splits).to(tl.float32)
+        block = publish_missing_sums(images, strides, sizes, mean, workspace, epoch, _gradient_sums, CONFIG, INDEX)
+        _backward_tile(block, arguments, sizes, strides, CONFIG, INDEX, TRAINING)
 
 
-def _check(images: Sequence[Tensor], vectors: Sequence[Tensor | None]) -> None:
+def check_shapes(images: Sequence[Tensor], vectors: Sequence[Tensor | None]) -> None:
     require_float32_sums(*images, *vectors)
     shape = images[0].shape
     if len(shape) < 2 or any(image.shape != shape for image in images):
         raise NotImplementedError("needs images of one shape, with channels")
     if any(vector is not None and vector.shape != shape[1:2] for vector in vectors):
         raise NotImplementedError("needs one value for each channel in every vector")
+
+
+def write_back(given: Sequence[Tensor | None], updated: Sequence[Tensor | None]) -> None:
+    """Passes an update on to each running statistic of which a kernel got a contiguous copy."""
+    for own, copy in zip(given, updated, strict=True):
+        if own is not None and copy is not None and copy is not own:
+            own.copy_(copy)
+
+
+def _is_tall_matrix(image: Tensor, tiling: Tiling) -> bool:
+    """Whether an image is dense and channels-last, with columns too long for one block."""
+    channels = image.shape[1]
+    is_tall = image.numel() * NARROW_COLUMNS * image.element_size() > 2 * tiling.single_block * channels
+    return channels > 1 and is_tall and is_dense_channels_last(image)
 
 
 @per_layout
@@ -157,22 +213,22 @@ def batch_norm(
     running_var: Tensor | None, training: bool, momentum: float, eps: float, *, saves: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Returns the output, the mean and the inverse standard deviation. The last two are empty unless it `saves`."""
-    _check([source], [weight, bias, running_mean, running_var])
+    check_shapes([source], [weight, bias, running_mean, running_var])
     if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
         raise NotImplementedError("a running statistic is missing")
     if source.numel() == 0:
         raise NotImplementedError("an empty batch has no statistics")
-    out, running = empty_image(source), (dense(running_mean), dense(running_var))
-    dtype = statistics_dtype(source, weight, bias, running_mean)
+    out, dtype = empty_image(source), statistics_dtype(source, weight, bias, running_mean)
     mean = source.new_empty(source.shape[1] if saves else 0, dtype=dtype)
     invstd = torch.empty_like(mean)
-    saved = (mean, invstd) if saves else (None, None)
-    _plan_forward(out, source, training)(
-        out, [source], dense(weight), dense(bias), *running, *saved, float(momentum), float(eps)
-    )
-    for given, updated in zip((running_mean, running_var), running, strict=True):
-        if training and given is not None and updated is not None and updated is not given:
-            given.copy_(updated)
+    running = dense(running_mean), dense(running_var)
+    vectors = (dense(weight), dense(bias), *running, *((mean, invstd) if saves else (None, None)))
+    if training and _is_tall_matrix(source, TRAINING):
+        normalise(out, source, vectors, float(momentum), float(eps))
+    else:
+        _plan_forward(out, source, training)(out, [source], *vectors, float(momentum), float(eps))
+    if training:
+        write_back((running_mean, running_var), running)
     return out, mean, invstd
 
 
@@ -181,13 +237,16 @@ def batch_norm_backward(
     eps: float, wanted: Sequence[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
     """Returns the wanted gradients. `spread` is the inverse standard deviation in training, or else the variance."""
-    _check([grad, source], [weight, mean, spread])
+    check_shapes([grad, source], [weight, mean, spread])
     if mean is None or spread is None:
         raise NotImplementedError("a statistic is missing")
     out, dtype = empty_image(source), (source if weight is None else weight).dtype
     for_weight = source.new_empty(source.shape[1], dtype=dtype) if wanted[1] else None
     for_bias = source.new_empty(source.shape[1], dtype=dtype) if wanted[2] else None
-    if out.numel():
+    if training and _is_tall_matrix(source, BACKWARD) and is_dense_channels_last(grad):
+        statistics = (dense(mean), dense(spread), dense(weight), None)
+        differentiate(out if wanted[0] else None, for_weight, for_bias, grad, source, statistics)
+    elif out.numel():
         vectors = (dense(weight), dense(mean), dense(spread), for_weight, for_bias)
         _plan_backward(out, grad, source, training)(out, [grad, source], *vectors, float(eps))
     else:

@@ -4,7 +4,8 @@ A block keeps one tile in registers. The tile is part of one channel or, if chan
 64. A channel's tiles are called its splits. There are three ways to get from the tiles' sums to the channel's:
 
 - SINGLE_BLOCK: one tile holds the whole channel, so its sums are the channel's.
-- COOPERATIVE: the channel's blocks publish their sums in the look-back workspace, and wait for each other's.
+- COOPERATIVE: the channel's blocks publish their sums in the look-back workspace, and wait for each other's. On a part
+  of a GPU, some of them may have no room to start. So a block that has waited long computes the missing sums itself.
 - PARTIAL_SUMS, then FINISH: one launch stores each tile's sums, a second adds them up, and a third loads the tiles
   again. This is for channels that are innermost, or that need too many blocks to be resident at once.
 
@@ -23,7 +24,7 @@ from torch import Tensor
 
 from .._common.addressing import index_type, vector_width
 from .._common.launch import Launch, multiprocessors
-from .._common.lookback import claim_workspace, prefetch, publish_sums, wait_for_sums
+from .._common.lookback import claim_workspace, poll_for_sums, prefetch, publish_sums
 from .._common.sizes import ceil_div, merge_dims, power_of_two
 
 SINGLE_BLOCK, COOPERATIVE, PARTIAL_SUMS, FINISH = (tl.constexpr(stage) for stage in range(4))
@@ -35,6 +36,8 @@ TOTAL_BLOCK = 1024
 REGISTERS = 64
 SCALAR_REGISTERS = 80
 COLUMNS, NARROW_COLUMNS = 64, 16
+# The polls after which a block stops waiting. Each is a trip to the L2, and a block needs only a few of those to end.
+PATIENCE = tl.constexpr(256)
 
 
 class Tiling(NamedTuple):
@@ -107,8 +110,7 @@ def plan_channels(
     if layout.vector == 1 or out.element_size() > 2:
         # A scalar keeps an address of its own, and a float32 fills a register.
         tiling = Tiling(*(each // 2 for each in tiling))
-    # Blocks that wait for each other must all fit at once, even beside another launch like this.
-    most_cooperating = multiprocessors(out.device) // 2 if layout.is_planar and out.is_cuda else 1
+    most_cooperating = _most_cooperating(layout, out.device)
     splits, share = _split(layout, tiling, most_cooperating) if sums else _even(layout, tiling.tile)
     tile = power_of_two(share) * layout.width
     warps = min(max(tile // tiling.per_thread // 32, min(tile // 256, 4), 1), 32)
@@ -143,6 +145,14 @@ def plan_channels(
         _add_partial_sums, channels, splits, share * positions // layout.rows, positions, centred, TOTAL_BLOCK
     )
     return ChannelsPlan(copies, launch(PARTIAL_SUMS), total, launch(FINISH), 2 * channels * (splits + 1))
+
+
+def _most_cooperating(layout: _Layout, device: torch.device) -> int:
+    """Blocks that wait for each other should all fit at once, even beside another launch like this.
+
+    On a CPU they never do, since Triton's interpreter runs one at a time.
+    """
+    return multiprocessors(device) // 2 if layout.is_planar and device.type != "cpu" else 1
 
 
 def _layout(out: Tensor, inner: int, strides: list[tuple[int, int]], tiling: Tiling) -> _Layout:
@@ -185,16 +195,14 @@ def _steps(tensor: Tensor, inner: int) -> tuple[int, int] | None:
 
 
 @triton.jit
-def locate(
-    splits: tl.tensor, share: tl.tensor, count: tl.tensor, inner: tl.tensor, magic: tl.tensor, shift: tl.tensor,
-    channels: tl.tensor, CONFIG: tl.constexpr, INDEX: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Returns this block's place for `offsets`, its tile's mask, its channels, their mask, and its split."""
+def locate(block: tl.tensor, sizes: tl.tuple, CONFIG: tl.constexpr, INDEX: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Returns a block's place for `offsets`, its tile's mask, its channels, their mask, and its split."""
+    splits, share, count, inner, magic, shift, channels = sizes
     if CONFIG[3]:
-        group, split = tl.program_id(0) // splits, tl.program_id(0) % splits
+        group, split = block // splits, block % splits
     else:
         groups = tl.num_programs(0) // splits
-        group, split = tl.program_id(0) % groups, tl.program_id(0) // groups
+        group, split = block % groups, block // groups
     position = (split * share + tl.arange(0, CONFIG[0]))[:, None]
     inside = position < tl.minimum((split + 1) * share, count)
     if CONFIG[3]:
@@ -237,22 +245,62 @@ def tile_sum(values: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def load_tiles(
+    block: tl.tensor, images: tl.tuple, strides: tl.tuple, sizes: tl.tuple, CONFIG: tl.constexpr, INDEX: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Returns a block's tile of each image, with what `locate` says of it. `strides` starts with the output's."""
+    where, tiles = locate(block, sizes, CONFIG, INDEX), ()
+    for i in tl.static_range(len(images)):
+        tiles = tiles + (tl.load(images[i] + offsets(where[0], strides[i + 1], CONFIG), mask=where[1], other=0.0),)  # type: ignore[assignment]  # noqa: RUF005
+    return tiles, where
+
+
+@triton.jit
+def _publish(slots: tl.tensor, sums: tl.tuple, epoch: tl.tensor) -> None:
+    pair = tl.arange(0, 2)[None, :]
+    publish_sums(slots + pair, tl.where(pair == 0, sums[0], sums[1]), epoch)
+
+
+@triton.jit
+def publish_missing_sums(
+    images: tl.tuple, strides: tl.tuple, sizes: tl.tuple, mean: tl.tensor, workspace: tl.tensor, epoch: tl.tensor,
+    TILE_SUMS: tl.constexpr, CONFIG: tl.constexpr, INDEX: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Computes the sums of each block of this channel that has not published them. This block then starts again.
+
+    `TILE_SUMS` is what those blocks would use, so the results do not depend on who computed them. It returns the
+    block's own number in a form that the compiler cannot foresee, which keeps it from holding on to the first attempt's
+    values, in registers that the usual path needs.
+    """
+    first, word = tl.program_id(0) // sizes[0] * sizes[0], tl.arange(0, CONFIG[5])
+    missing = poll_for_sums(workspace + 2 * first + word, word < 2 * sizes[0], epoch, 1)[1]
+    while missing < CONFIG[5]:
+        block = first + missing // 2
+        loaded = load_tiles(block, images, strides, sizes, CONFIG, INDEX)
+        _publish(workspace + 2 * block, TILE_SUMS(loaded, sizes, mean, CONFIG), epoch)
+        tl.debug_barrier()
+        missing = poll_for_sums(workspace + 2 * first + word, word < 2 * sizes[0], epoch, 1)[1]
+    return tl.program_id(0) + (missing - CONFIG[5])
+
+
+@triton.jit
 def channel_sums(
-    first: tl.tensor, second: tl.tensor, workspace: tl.tensor, epoch: tl.tensor, channel: tl.tensor,
-    is_channel: tl.tensor, split: tl.tensor, splits: tl.tensor, share: tl.tensor, count: tl.tensor,
-    needs_them: tl.tensor, CONFIG: tl.constexpr, CENTRED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Turns the tile's two sums into the channel's.
+    sums: tl.tuple, workspace: tl.tensor, epoch: tl.tensor, channel: tl.tensor, is_channel: tl.tensor, split: tl.tensor,
+    sizes: tl.tuple, needs_them: tl.tensor, CONFIG: tl.constexpr, CENTRED: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Turns the tile's two sums into the channel's, and says whether it got them all before its patience ran out.
 
     The results mean nothing in the stage PARTIAL_SUMS, or in a block for which `needs_them` is false.
     """
+    first, second = sums
+    splits, share, count, is_whole = sizes[0], sizes[1], sizes[2], tl.full((), True, tl.int1)
     if CONFIG[4] == COOPERATIVE:
         slots = workspace + (tl.program_id(0) - split) * 2
-        pair = tl.arange(0, 2)[None, :]
-        publish_sums(slots + 2 * split + pair, tl.where(pair == 0, first, second), epoch)
+        _publish(slots + 2 * split, sums, epoch)
         if needs_them:
             word = tl.arange(0, CONFIG[5])
-            values = wait_for_sums(slots + word, word < 2 * splits, epoch)
+            values, missing = poll_for_sums(slots + word, word < 2 * splits, epoch, PATIENCE)
+            is_whole = missing == CONFIG[5]
             is_first = (word % 2 == 0) & (word < 2 * splits)
             total = tl.sum(tl.where(is_first, values, 0.0))
             spread = 0.0
@@ -269,7 +317,7 @@ def channel_sums(
     elif CONFIG[4] == FINISH:
         totals = workspace + channel.to(tl.int64) * 2 * (splits + 1) + splits
         first, second = tl.load(totals, mask=is_channel), tl.load(totals + splits + 1, mask=is_channel)
-    return first, second
+    return first, second, is_whole
 
 
 @triton.jit(do_not_specialize=["splits", "share", "count"])
