@@ -7,7 +7,7 @@ import pytest
 from defined import cases_at, failures, judge_files, troubles, write_python
 
 import opgauge as api
-from opgauge.definitions.sources import FUSED_FOLDER
+from opgauge.cases.sources import FUSED_FOLDER
 
 SHARED = """
 def norm(x, eps):
@@ -136,6 +136,22 @@ KERNELS = {
 }
 
 
+BATCH_NORM = """
+def kernel(x, {residual}running_mean, running_var, weight, bias, momentum, eps):
+    wide = x.float().movedim(1, -1)
+    variance, mean = torch.var_mean(wide, (0, 1, 2), correction=0)
+    count = x.numel() / len(mean)
+    running_mean.lerp_(mean.detach(), momentum), running_var.lerp_(variance.detach() * count / (count - 1), momentum)
+    y = ((wide - mean) / (variance + eps).sqrt() * weight + bias).movedim(-1, 1){added}
+    return ({result}).to(x.dtype)
+"""
+for ending, result in (("_relu", "y * (y > 0)"), ("_silu", "y * y.sigmoid()"), ("", "y")):
+    if ending:
+        KERNELS[f"batch_norm{ending}"] = (BATCH_NORM.format(residual="", added="", result=result), "* weight", "")
+    source = BATCH_NORM.format(residual="residual, ", added=" + residual", result=result)
+    KERNELS[f"batch_norm_add{ending}"] = (source, "+ residual", "")
+
+
 def judge_small(folder, name, source, **options):
     kernel = write_python(folder / name / f"{name}_implementation_v1.py", f"{source}\n{name}_kernel_impl = kernel\n")
     return judge_files(FUSED_FOLDER / f"{name}.py", kernel, folder, only=lambda case: not case.calls, **options)
@@ -163,7 +179,8 @@ def test_the_calls_are_those_that_modern_recorded(cases):
         return sum((Counter(dict(case.calls)) for case in cases if case.op in ops), Counter())
 
     modern = api.load_cases("modern")
-    assert set(calls(cases, *KERNELS)) <= {model for case in modern for model in case.models}
+    of_language = [name for name in KERNELS if not name.startswith("batch_norm")]
+    assert set(calls(cases, *of_language)) <= {model for case in modern for model in case.models}
     norms = calls(cases, "rms_norm", "gemma_rms_norm", "qk_norm", "qk_norm") + calls(cases, "qk_norm")
     for ours, theirs in (
         # Gemma 3's norms of its heads have no definition.
@@ -173,6 +190,13 @@ def test_the_calls_are_those_that_modern_recorded(cases):
         (calls(cases, "expert_routing"), "aten.topk.default"),
     ):
         assert ours and ours.items() <= calls(modern, theirs).items(), theirs
+
+
+def test_the_batch_norms_are_those_of_the_two_image_models(cases):
+    """ResNet-50 has 53 and EfficientNet-B0 has 49. Nothing follows 4 of the first's and 7 of the second's."""
+    norms = [case for case in cases if case.op.startswith("batch_norm") and not case.op.endswith(".backward")]
+    calls = sum((Counter(dict(case.calls)) for case in norms), Counter())
+    assert calls == {"resnet50/train": 53 - 4, "efficientnet_b0/train": 49 - 7}
 
 
 @pytest.mark.parametrize("name", KERNELS)

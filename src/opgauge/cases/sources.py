@@ -24,6 +24,7 @@ SUITES = {name: Path(__file__).parent / "suites" / name for name in ("starter", 
 ONNX_SUITE = "onnx"
 # This one holds definitions, which `definitions.sources` reads.
 FUSED_SUITE = "fused"
+FUSED_FOLDER = Path(__file__).parent / "suites" / FUSED_SUITE
 SUITE_NAMES = (*SUITES, ONNX_SUITE, FUSED_SUITE)
 _FILE_URI = "file://"
 

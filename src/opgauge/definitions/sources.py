@@ -6,14 +6,12 @@ from pathlib import Path
 
 from opgauge import cases
 from opgauge.cases import Filters, Source
-from opgauge.cases.sources import FUSED_SUITE, ONNX_SUITE, SUITES, source_of
+from opgauge.cases.sources import FUSED_FOLDER, FUSED_SUITE, ONNX_SUITE, SUITES, source_of
 from opgauge.definitions.finding import find_definitions
 from opgauge.definitions.listing import list_cases
 from opgauge.records.case import Case
 from opgauge.records.definition import BACKWARD, Definition
 from opgauge.records.errors import OpgaugeError
-
-FUSED_FOLDER = Path(cases.__file__).parent / "suites" / FUSED_SUITE
 
 
 def read_sources(sources: Sequence[Source], *, synthetic: bool = False, filters: Filters | None = None) -> list[Case]:

@@ -8,10 +8,9 @@ from fastapi import HTTPException
 
 from opgauge import cases as case_files
 from opgauge.cases import Filters
-from opgauge.cases.sources import FUSED_SUITE, SUITES
+from opgauge.cases.sources import FUSED_FOLDER, FUSED_SUITE, SUITES
 from opgauge.definitions.finding import find_definitions
 from opgauge.definitions.listing import list_cases
-from opgauge.definitions.sources import FUSED_FOLDER
 from opgauge.kernels.layout import folder_names
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError

@@ -1,0 +1,34 @@
+"""Batch norm in training and a residual connection, which end a block of EfficientNet.
+
+It updates the running statistics in place.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .image_models import followed_by, image, norm_arguments
+
+
+def reference(
+    x: Tensor,
+    residual: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    normalised = torch.nn.functional.batch_norm(x, running_mean, running_var, weight, bias, True, momentum, eps)
+    return normalised + residual
+
+
+CASES = followed_by("add")
+calls = list(CASES.values())
+
+
+def cases() -> Iterator[tuple[object, ...]]:
+    for shape in CASES:
+        yield image(shape, mean=0.5), image(shape), *norm_arguments(shape[1])
