@@ -11,6 +11,7 @@ import torch
 from support import DATA, THOROUGH, json_rows, opgauge, write_trace
 
 from opgauge import load_cases
+from opgauge.cases.sources import FUSED_FOLDER
 from opgauge.kernels.directory import LIBRARY
 
 ON_A_GPU_ONLY = re.compile("wgsl|cudnn")
@@ -71,9 +72,12 @@ def test_triton_kernels_and_pytorch_references_on_awkward_layouts_in_the_interpr
     smaller = [case for _, own in groupby(cases, lambda case: case.op) for case in list(own)[:4]]
     options += () if THOROUGH else tuple(f"--case={case.id}" for case in smaller)
     kernels = passes(tmp_path, DATA / "layouts.txt", *options, env=INTERPRETER)
-    assert set(kernels) == {
-        path.stem for path in LIBRARY.glob("*/*_implementation_*.py") if not ON_A_GPU_ONLY.search(path.stem)
-    }
+    files = [
+        path
+        for path in LIBRARY.glob("*/*_implementation_*.py")
+        if not (FUSED_FOLDER / f"{path.parent.name}.py").exists()
+    ]
+    assert set(kernels) == {path.stem for path in files if not ON_A_GPU_ONLY.search(path.stem)}
 
 
 @pytest.mark.parametrize(

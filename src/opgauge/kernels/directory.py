@@ -3,16 +3,19 @@
 import difflib
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from functools import cache
 from pathlib import Path
 
 from msgspec import structs
 
 from opgauge.cases.packages import package_folders
+from opgauge.cases.sources import FUSED_FOLDER
 from opgauge.kernels.layout import folder_names, kernel_files
 from opgauge.kernels.peers import PEERS
 from opgauge.kernels.snapshot import read_kernel
 from opgauge.kernels.webgpu.finding import Packages
+from opgauge.records.definition import Definition
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.kernel import Kernel
 
@@ -50,9 +53,9 @@ class KernelDirectory:
         if not self._files:
             raise OpgaugeError(f"{choice}: no kernels; expected files like relu/relu_implementation_v1.py")
 
-    def assign(self, ops: Collection[str], defined: Collection[str] = ()) -> dict[str, list[Kernel]]:
-        """The kernels for each operator that has any. The library has none for those that are `defined` by users."""
-        ops = [op for op in ops if op not in defined] if self._is_library else ops
+    def assign(self, ops: Collection[str], definitions: Mapping[str, Definition]) -> dict[str, list[Kernel]]:
+        """The kernels for each operator that has any. `definitions` gives each defined operator's definition."""
+        ops = [op for op in ops if _is_for_library(op, definitions.get(op))] if self._is_library else ops
         if self._is_older_layout(ops):
             log.warning("no folder of %s names an overload, so each stands for all overloads", self.name)
         found = {
@@ -99,6 +102,22 @@ class KernelDirectory:
                 kernel = structs.replace(kernel, devices=devices, selector="library")
             self._kernels[file] = kernel
         return self._kernels[file]
+
+
+def _is_for_library(op: str, definition: Definition | None) -> bool:
+    """A library folder that is named after a bundled definition stands for that definition and nothing else.
+
+    A user's `rms_norm.py` may compute anything, and `aten.rms_norm` takes other arguments.
+    """
+    if definition is None:
+        return _bare_name(op) not in _bundled_names()
+    snapshot = definition.snapshot
+    return snapshot is not None and Path(snapshot.origin, snapshot.entry).resolve().parent == FUSED_FOLDER.resolve()
+
+
+@cache
+def _bundled_names() -> frozenset[str]:
+    return frozenset(file.stem for file in FUSED_FOLDER.glob("*.py"))
 
 
 def _bare_name(op: str) -> str:

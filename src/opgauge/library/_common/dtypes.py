@@ -13,6 +13,11 @@ def require_float32_sums(*tensors: Tensor | None) -> None:
             raise NotImplementedError(f"sums are kept in float32, which cannot hold {tensor.dtype}")
 
 
+def promoted(tensor: Tensor, *others: Tensor) -> torch.dtype:
+    """Returns the dtype of arithmetic on tensors of those three dtypes, without a call to PyTorch's dispatcher."""
+    return tensor.dtype if all(each.dtype is tensor.dtype for each in others) else torch.float32
+
+
 def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 

@@ -1,1 +1,1 @@
-"""These helpers serve the kernels that normalize: batch norm, layer norm and softmax."""
+"""These helpers serve the kernels that normalize: batch norm, layer norm, RMS norm and softmax."""

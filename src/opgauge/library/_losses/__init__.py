@@ -1,0 +1,1 @@
+"""These helpers serve the kernels that compute a loss."""
