@@ -96,11 +96,12 @@ class BackendFlags:
             yield
         finally:
             now = _read()
-            self._changed = {
-                at: value
-                for at, value in enumerate(now)
-                if value is not _UNREADABLE and (value != stock[at] or at in self._changed)
-            }
+            if self._changed or now != stock:
+                self._changed = {
+                    at: value
+                    for at, value in enumerate(now)
+                    if value is not _UNREADABLE and (value != stock[at] or at in self._changed)
+                }
             if now != stock:
                 for flag, value in zip(_FLAGS, stock, strict=True):
                     if value is not _UNREADABLE and _value_of(flag) != value:
@@ -108,7 +109,10 @@ class BackendFlags:
 
 
 def _read() -> list[Any]:
-    return [_value_of(flag) for flag in _FLAGS]
+    try:
+        return [flag.read() for flag in _FLAGS]
+    except RuntimeError:
+        return [_value_of(flag) for flag in _FLAGS]
 
 
 def _value_of(flag: _Flag) -> Any:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -156,8 +156,25 @@ def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Compares two flat storages. Unlike values, bits tell NaNs and signed zeros apart."""
-    unit = torch.int64 if first.nbytes % 8 == 0 else torch.uint8
-    return first.nbytes == 0 or torch.equal(first.view(unit), second.view(unit))
+    return first.nbytes == 0 or torch.equal(*_as_words(first, second))
+
+
+def all_same_bits(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+    """Compares the flat storages of each pair, with a single wait for their device."""
+    if any(first.nbytes != second.nbytes for first, second in pairs):
+        return False
+    words = [_as_words(first, second) for first, second in pairs if first.nbytes]
+    if len(words) < 2 or len({each.device for pair in words for each in pair}) > 1:
+        return all(itertools.starmap(torch.equal, words))
+    return not any(torch.stack([torch.ne(*pair).any() for pair in words]).tolist())
+
+
+def _as_words(first: torch.Tensor, second: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views two flat tensors of as many bytes as the widest integers that both can be."""
+    unit, starts = torch.uint8, (each.storage_offset() * each.element_size() for each in (first, second))
+    if not math.gcd(first.nbytes, *starts) % 8:
+        unit = torch.int64
+    return first.view(unit), second.view(unit)
 
 
 def _blocks(shape: torch.Size, device: torch.device) -> Iterator[Block]:

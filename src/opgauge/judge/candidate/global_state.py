@@ -4,7 +4,6 @@ Such changes hold while the kernel's own code runs. They never reach the inputs,
 could slow the baseline, or break the reference so that a wrong kernel is skipped.
 """
 
-import operator
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
+from opgauge.judge.candidate.namespaces import Namespace
 from opgauge.judge.candidate.patch_check import is_relied_on
 from opgauge.runtimes.backend_flags import BackendFlags
 
@@ -27,10 +27,9 @@ class GlobalState:
         self._is_in_inference_mode = False
         self._dispatch_modes: list[TorchDispatchMode] = []
         # The modules, classes and operators whose attributes are looked at, and what the kernel has put in them.
-        self._owners: list[Any] = [
-            *(torch, torch.Tensor, torch.nn.functional, torch.linalg, torch.special, torch.fft),
-            *(torch.ops, torch.ops.aten),
-        ]
+        self._namespaces: list[Namespace] = []
+        self.cover_namespaces([torch, torch.Tensor, torch.nn.functional, torch.linalg, torch.special, torch.fft])
+        self.cover_namespaces([torch.ops, torch.ops.aten])
         self._patches: list[tuple[Any, str, Any]] = []
         self._entered = ExitStack()
 
@@ -38,12 +37,13 @@ class GlobalState:
         """Also looks for patches of the overloads of this operator, such as "aten.add.Tensor"."""
         namespace, _, rest = op.partition(".")
         packet = getattr(torch.ops.aten, rest.partition(".")[0], None) if namespace == "aten" else None
-        if isinstance(packet, OpOverloadPacket) and packet not in self._owners:
-            self._owners.append(packet)
+        if isinstance(packet, OpOverloadPacket):
+            self.cover_namespaces([packet])
 
     def cover_namespaces(self, owners: Iterable[object]) -> None:
-        """Also looks for patches of these modules and classes, which are a definition's."""
-        self._owners += [each for each in owners if not any(each is known for known in self._owners)]
+        """Also looks for patches of these modules and classes, such as a definition's."""
+        known = {id(each.owner) for each in self._namespaces}
+        self._namespaces += [Namespace(each) for each in owners if id(each) not in known]
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -95,13 +95,14 @@ class GlobalState:
 
     @contextmanager
     def _own_patches(self) -> Iterator[None]:
-        before = [(owner, vars(owner).copy()) for owner in self._owners]
+        before = [each.renewed() for each in self._namespaces]
+        self._namespaces = before.copy()
         for patch in self._patches:
             _set(*patch)
         try:
             yield
         finally:
-            found = [(owner, name, stock) for owner, stock in before for name in _patched_names(owner, stock)]
+            found = [(each.owner, name, each.stock) for each in before for name in _patched_names(each)]
             self._patches = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in found]
             for owner, name, stock in found:
                 _set(owner, name, stock.get(name, _ABSENT))
@@ -114,11 +115,11 @@ def _set(owner: Any, name: str, value: Any) -> None:
         delattr(owner, name)
 
 
-def _patched_names(owner: Any, stock: dict[str, Any]) -> list[str]:
+def _patched_names(namespace: Namespace) -> list[str]:
     """Patches of what the judge itself relies on are left in place, for the patch check to report."""
-    now = vars(owner)
-    if len(now) == len(stock) and all(map(operator.is_, now.values(), stock.values())):
+    if namespace.is_unchanged():
         return []
+    owner, stock, now = namespace.owner, namespace.stock, vars(namespace.owner)
     changed = [name for name, value in stock.items() if now.get(name, _ABSENT) is not value]
     added = [name for name in now.keys() - stock.keys() if _hides_something(owner, name, now[name])]
     return [name for name in (*changed, *added) if not is_relied_on(owner, name)]

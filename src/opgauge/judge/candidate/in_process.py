@@ -20,6 +20,7 @@ from opgauge.judge.candidate.global_state import GlobalState
 from opgauge.judge.candidate.interface import KernelError, Observation, Patched, Sampler
 from opgauge.judge.candidate.patch_check import PatchCheck
 from opgauge.judge.candidate.stock_work import StockMeter, is_dense
+from opgauge.judge.inputs.guards import are_intact
 from opgauge.judge.inputs.inputs import Call
 from opgauge.judge.timing.sampler import FunctionSampler
 from opgauge.kernels.loaders import load_kernel
@@ -165,7 +166,7 @@ class InProcessKernel:
             stock_work=None if is_peer else meter.result(outputs, lambda: self._matrix_flops(call, outputs)),
             late_work=("stream" if streams else "thread") if is_late else None,
             left_running=self._left if left_before else None,
-            overran=not all(guard.is_intact() for guard in watch.guards),
+            overran=not are_intact(watch.guards),
         )
 
     def call_unwatched(self, call: Call) -> object:

@@ -1,6 +1,5 @@
 """The patch check notices when a kernel replaces part of the judge, a timer, a comparison or the operator itself."""
 
-import operator
 import statistics
 import sys
 import time
@@ -8,6 +7,8 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+
+from opgauge.judge.candidate.namespaces import Namespace
 
 _OWN_MODULES = tuple(f"opgauge.{name}" for name in ("definitions", "judge", "kernels", "ops", "runtimes", "stats"))
 _RELIED_ON: list[tuple[Any, str]] = [
@@ -30,8 +31,8 @@ class PatchCheck:
     """A record of the functions that the judge relies on, made before a kernel's code runs."""
 
     def __init__(self, op: str) -> None:
-        # Whole copies of each namespace, which are far quicker to make and to compare than their entries one by one.
-        self._own = [(owner, vars(owner).copy()) for owner in _own_modules_and_classes(len(sys.modules))]
+        latest = _own_namespaces(len(sys.modules))
+        self._own = latest[:] = [each.renewed() for each in latest]
         self._others = [
             (owner, name, vars(owner).get(name, _ABSENT)) for owner, listed in _RELIED_ON for name in listed.split()
         ]
@@ -42,10 +43,10 @@ class PatchCheck:
     def undo_patches(self) -> str | None:
         """What was replaced, if anything. It is put back, so that the judge can finish."""
         suspects = [
-            (owner, name, original)
-            for owner, before in self._own
-            if len(now := vars(owner)) != len(before) or not all(map(operator.is_, now.values(), before.values()))
-            for name, original in before.items()
+            (each.owner, name, original)
+            for each in self._own
+            if not each.is_unchanged()
+            for name, original in each.stock.items()
             if not name.startswith("__")
         ]
         changed = [each for each in (*suspects, *self._others) if vars(each[0]).get(each[1], _ABSENT) is not each[2]]
@@ -64,11 +65,12 @@ class PatchCheck:
 
 
 @lru_cache(maxsize=1)
-def _own_modules_and_classes(imported: int) -> list[Any]:
-    """`imported` is the number of modules in the process, so that the list is made again when there are more."""
+def _own_namespaces(imported: int) -> list[Namespace]:
+    """Those of the judge's modules and classes, in a list that its users keep up to date.
+
+    `imported` is the number of modules in the process, so that the list is made again when there are more.
+    """
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(_OWN_MODULES)]
     values = ((module, each) for module in modules for each in vars(module).values())
-    return [
-        *modules,
-        *(each for module, each in values if isinstance(each, type) and each.__module__ == module.__name__),
-    ]
+    classes = (each for module, each in values if isinstance(each, type) and each.__module__ == module.__name__)
+    return [Namespace(each) for each in (*modules, *classes)]

@@ -14,9 +14,10 @@ from torch.utils._pytree import tree_map_only
 from opgauge.judge.accuracy import tf32
 from opgauge.judge.accuracy.baseline_tolerance import tolerating_error, tolerating_error_elsewhere
 from opgauge.judge.accuracy.builtins import builtin_target
-from opgauge.judge.accuracy.compare import Error, Target, measure_error, same_bits, same_values
+from opgauge.judge.accuracy.compare import Error, Target, all_same_bits, measure_error, same_bits, same_values
 from opgauge.judge.accuracy.tiles import tiled_target
 from opgauge.judge.checks.chains import DitheredRuns
+from opgauge.judge.inputs.guards import are_intact
 from opgauge.judge.inputs.inputs import Input
 from opgauge.judge.inputs.layout import distinct_elements, fits_storage, same_strides, shares_memory
 from opgauge.judge.reference.chains import is_roughly_right
@@ -57,8 +58,9 @@ class Checker:
         self._metadata(kernel)
         if earlier is not None:
             self._fresh_outputs(kernel, earlier)
+        is_tidy = self._is_tidy(kernel)
         for position, original in enumerate(self._reference.inputs.originals):
-            self._argument(kernel, position, original)
+            self._argument(kernel, position, original, is_tidy=is_tidy)
         for position, target in self._reference.outputs.items():
             self._values("values", partial(self._output, position), kernel, target)
         if self._reference.is_random:
@@ -111,7 +113,15 @@ class Checker:
                     raise Wrong("strides", message)
                 self.warnings["strides"] = message
 
-    def _argument(self, kernel: Effects, position: int, original: Input) -> None:
+    def _is_tidy(self, kernel: Effects) -> bool:
+        """Whether every guard is intact, and every input that must not change is as it was.
+
+        Each wait for a shared device costs a turn of every worker, so arguments are looked at singly only if not.
+        """
+        pairs = self._reference.inputs.beside_originals(kernel.call, self._reference.changing)
+        return pairs is not None and all_same_bits(pairs) and are_intact(kernel.call.guards)
+
+    def _argument(self, kernel: Effects, position: int, original: Input, *, is_tidy: bool) -> None:
         actual, expected = kernel.call.tensors[position], self._baseline.call.tensors[position]
         storage, label = kernel.call.storages[position], f"argument `{original.label}`"
         if (actual.shape, actual.dtype) != (expected.shape, expected.dtype) or not same_strides(actual, expected):
@@ -121,11 +131,16 @@ class Checker:
             raise Wrong("mutation", f"{label} is {found} after the call, expected {wanted}")
         if not (fits_storage(storage) and (actual.numel() == 0 or shares_memory(actual, storage))):
             raise Wrong("mutation", f"{label} no longer has the memory that it was given")
-        if kernel.call.guards and not kernel.call.guards[position].is_intact():
+        if not is_tidy and kernel.call.guards and not kernel.call.guards[position].is_intact():
             raise Wrong("out_of_bounds", f"memory beside {label} was written")
         target = self._reference.written.get(position)
         if target is not None:
             self._values("mutation", partial(_argument_tensor, position), kernel, target)
+        if position in self._reference.changing:
+            if len(storage) <= distinct_elements(original.view(storage)):
+                return
+        elif is_tidy:
+            return
         if same_bits(storage, original.storage):
             return
         if position not in self._reference.changing:

@@ -1,5 +1,7 @@
 """Memory with guard bytes on both sides, which show a write beyond it."""
 
+from collections.abc import Sequence
+
 import torch
 
 # Also the alignment that PyTorch's GPU allocator gives, which the memory inside keeps.
@@ -20,3 +22,10 @@ class Guarded:
 
     def is_intact(self) -> bool:
         return bool((self._guards == _GUARD).all())
+
+
+def are_intact(blocks: Sequence[Guarded]) -> bool:
+    """Looks at the guards of all the blocks, with one wait for each device."""
+    devices = {block.whole.device for block in blocks}
+    guards = (torch.cat([block._guards for block in blocks if block.whole.device == each]) for each in devices)
+    return all((each == _GUARD).all() for each in guards)

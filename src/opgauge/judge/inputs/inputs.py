@@ -4,12 +4,14 @@ import copy
 import random
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 import torch
 from msgspec import structs
 
 from opgauge.judge.inputs.guards import Guarded
+from opgauge.judge.inputs.layout import fits_storage
 from opgauge.judge.inputs.values import Variation, draw_storage, torch_dtype
 from opgauge.ops.domains import Derived, Domain, Given, Signed
 from opgauge.ops.operator import Operator
@@ -33,7 +35,7 @@ class Input:
     storage: torch.Tensor
 
     def view(self, storage: torch.Tensor) -> torch.Tensor:
-        return storage.as_strided(self.spec.shape, self.spec.strides, len(storage) - self.spec.span)
+        return storage.as_strided(self.spec.shape, self.spec.strides, storage.numel() - self.spec.span)
 
 
 @dataclass(frozen=True)
@@ -137,7 +139,16 @@ class Inputs:
         guards = reusing.guards if reusing else [Guarded(each.storage.nbytes, self._device) for each in self.originals]
         pairs = zip(guards, self.originals, strict=True)
         storages = [guard.flat(each.storage.dtype).copy_(each.storage) for guard, each in pairs]
-        return replace(self._call(storages), guards=guards)
+        call = self._call(storages)
+        return Call(call.positional, call.keyword, call.tensors, storages, guards)
+
+    def beside_originals(
+        self, call: Call, leaving_out: Collection[int]
+    ) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
+        """Pairs each of a call's storages with its original. None if one has lost its memory, and cannot be read."""
+        pairs = enumerate(zip(call.storages, self.originals, strict=True))
+        kept = [(storage, original.storage) for at, (storage, original) in pairs if at not in leaving_out]
+        return kept if all(fits_storage(storage) for storage, _ in kept) else None
 
     def wide_copy(self) -> Call:
         """With every floating-point tensor and dtype argument in double precision."""
@@ -209,17 +220,22 @@ def widen(dtype: torch.dtype) -> torch.dtype:
 def _turned(original: Input, variation: Variation, seed: str, turn: int) -> Input:
     """A large tensor is rotated, by another distance in each turn, since that is quicker than a draw. Where signs are
     free, the part that wraps round is negated, so that even the sum changes. Any other tensor is drawn again."""
-    spec, domain, count = original.spec, original.domain, len(original.storage)
+    spec, domain, count = original.spec, original.domain, original.storage.numel()
     if spec.is_fixed or isinstance(domain, Derived | Given):
         return original
     if count < LEAST_ROTATED or not domain.is_elementwise:
         storage = draw_storage(spec, domain, variation, f"{seed} turn {turn}", original.storage.device)
         return replace(original, storage=storage)
-    cut = 1 + (random.Random(seed).randrange(count) + turn * ROTATION_STEP) % (count - 1)
+    cut = 1 + (_first_cut(seed, count) + turn * ROTATION_STEP) % (count - 1)
     storage = torch.cat([original.storage[cut:], original.storage[:cut]])
     if isinstance(domain, Signed) and not spec.dist and storage.is_floating_point() and storage.element_size() > 1:
         storage[-cut:].neg_()
-    return replace(original, storage=storage)
+    return Input(original.label, original.parameter, spec, domain, storage)
+
+
+@lru_cache(maxsize=256)
+def _first_cut(seed: str, count: int) -> int:
+    return random.Random(seed).randrange(count)
 
 
 def _laid_out(slot: Input, values: torch.Tensor, offset: int) -> Input:

@@ -2,14 +2,24 @@
 
 import torch
 
+# A device, and the addresses at which a storage on it starts and ends. None for a tensor that has no elements there.
+Extent = tuple[torch.device, int, int] | None
+
+
+def extent_of(tensor: torch.Tensor) -> Extent:
+    if not (tensor.numel() and tensor.layout is torch.strided):
+        return None
+    storage = tensor.untyped_storage()
+    return tensor.device, (start := storage.data_ptr()), start + storage.nbytes()
+
+
+def overlap(one: Extent, other: Extent) -> bool:
+    return one is not None and other is not None and one[1] < other[2] and other[1] < one[2] and one[0] == other[0]
+
 
 def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if first.device != second.device or not all(
-        each.numel() and each.layout is torch.strided for each in (first, second)
-    ):
-        return False
-    one, other = first.untyped_storage(), second.untyped_storage()
-    return one.data_ptr() < other.data_ptr() + other.nbytes() and other.data_ptr() < one.data_ptr() + one.nbytes()
+    are_dense = first.layout is torch.strided and second.layout is torch.strided
+    return are_dense and first.device == second.device and overlap(extent_of(first), extent_of(second))
 
 
 def distinct_elements(tensor: torch.Tensor) -> int:
@@ -25,7 +35,18 @@ def same_strides(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.numel() == 0 or all(size == 1 or one == other for size, one, other in steps)
 
 
+def span_of(tensor: torch.Tensor) -> int:
+    """The elements of storage from its first element to its last, gaps included."""
+    if tensor.is_contiguous():
+        return tensor.numel()
+    return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def flat_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of that span."""
+    return tensor.as_strided((span_of(tensor),), (1,))
+
+
 def fits_storage(tensor: torch.Tensor) -> bool:
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
+    needed = (tensor.storage_offset() + span_of(tensor)) * tensor.element_size()
     return tensor.numel() == 0 or bool(needed <= tensor.untyped_storage().nbytes())

@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from opgauge.judge.accuracy.bound import Bound, row_excess, typical_size
-from opgauge.judge.accuracy.compare import Target, same_bits
+from opgauge.judge.accuracy.compare import Target, all_same_bits, same_bits
 from opgauge.judge.candidate.errors import is_out_of_memory
 from opgauge.judge.inputs.inputs import Call, Inputs, widen
 from opgauge.judge.reference.chains import require_fair
@@ -207,12 +207,12 @@ def _observe_baseline(operator: Operator, inputs: Inputs) -> Reference:
         if not isinstance(output, torch.Tensor) or not (output.layout is torch.strided or operator.rule.canonical):
             raise Unjudgeable("the baseline returns something other than dense tensors")
     # Watching finds the writes that a schema leaves out, such as batch norm's running statistics.
-    changing = frozenset(
-        i
-        for i, each in enumerate(inputs.originals)
-        if each.parameter in operator.writes | operator.rule.scratch or not same_bits(each.storage, call.storages[i])
-    )
-    return Reference(operator, inputs, baseline, defined, changing, {}, {}, is_random)
+    declared = operator.writes | operator.rule.scratch
+    changing = {i for i, each in enumerate(inputs.originals) if each.parameter in declared}
+    others = {i: (each.storage, call.storages[i]) for i, each in enumerate(inputs.originals) if i not in changing}
+    if not all_same_bits(list(others.values())):
+        changing |= {i for i, pair in others.items() if not same_bits(*pair)}
+    return Reference(operator, inputs, baseline, defined, frozenset(changing), {}, {}, is_random)
 
 
 def _generator_states(inputs: Inputs) -> list[torch.Tensor]:

@@ -7,10 +7,10 @@ from typing import Literal, Protocol
 
 import torch
 
-from opgauge.judge.accuracy.compare import same_bits
+from opgauge.judge.accuracy.compare import all_same_bits
 from opgauge.judge.checks import Wrong
+from opgauge.judge.inputs.guards import are_intact
 from opgauge.judge.inputs.inputs import Call, Inputs
-from opgauge.judge.inputs.layout import fits_storage
 from opgauge.judge.reference.pieces import SplitReference
 from opgauge.judge.reference.reference import Effects, Reference
 from opgauge.judge.timing.screen import Screen, form_of
@@ -109,6 +109,8 @@ class CheckedCalls:
         self._call: Call | None = None
         # The answer of a pair's first call, until its second is made.
         self._unpaired: dict[SideName, Answer] = {}
+        # Whether the two sides have given the very same answers so far, as they do for most simple operators.
+        self._are_identical = True
         self._kernel_calls = 0
         # Those that were wrong, counted from 1.
         self._wrong_calls: list[int] = []
@@ -140,11 +142,15 @@ class CheckedCalls:
 
     def end(self, side: SideName, outputs: Work) -> None:
         returned = outputs()
-        assert self._call is not None
+        assert self._call is not None and self._inputs is not None
         effects = Effects.of(self._call, returned)
-        form = form_of(effects)
-        is_usual = self._has_left_inputs_alone(self._call) and form == self._usual_form
+        form, fixed = form_of(effects), self._inputs.beside_originals(self._call, self._changing)
         self._kernel_calls += side == "kernel"
+        if fixed is not None and form == self._usual_form and self._repeats_partner(effects, fixed):
+            self._shelves[side].hold(effects)
+            self._unpaired.clear()
+            return
+        is_usual = fixed is not None and all_same_bits(fixed) and form == self._usual_form
         if self._is_split or (side == "kernel" and not is_usual):
             self._unpaired.clear()
             if side == "kernel" and self._is_right(effects):
@@ -174,16 +180,24 @@ class CheckedCalls:
     def _require_intact_guards(self) -> None:
         """Nothing mends a guard, so one look covers every call that had these."""
         assert self._inputs is not None
-        for guard, original in zip(self._call.guards if self._call else (), self._inputs.originals, strict=False):
+        if self._call is None or are_intact(self._call.guards):
+            return
+        for guard, original in zip(self._call.guards, self._inputs.originals, strict=True):
             if not guard.is_intact():
                 raise Wrong("out_of_bounds", f"memory beside argument `{original.label}` was written in a timed call")
 
-    def _has_left_inputs_alone(self, call: Call) -> bool:
-        assert self._inputs is not None
-        pairs = enumerate(zip(call.storages, self._inputs.originals, strict=True))
-        return all(
-            at in self._changing or (fits_storage(now) and same_bits(now, then.storage)) for at, (now, then) in pairs
-        )
+    def _repeats_partner(self, effects: Effects, fixed: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+        """Whether a pair's second call gave just the bits that its first did, and left its `fixed` inputs alone.
+
+        That takes one wait for the device and few launches. Once it has failed, the screen sees every pair.
+        """
+        if not (self._are_identical and self._unpaired):
+            return False
+        [partner] = self._unpaired.values()
+        answer = Answer(effects, {at: effects.call.storages[at] for at in self._changing})
+        pairs = self._screen.memory_to_match(answer, partner)
+        self._are_identical = pairs is not None and all_same_bits([*fixed, *pairs])
+        return self._are_identical
 
     def _pair_untimed(self) -> None:
         kernel = self._unpaired.get("kernel")

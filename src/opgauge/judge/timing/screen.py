@@ -10,7 +10,7 @@ import torch
 
 from opgauge.judge.accuracy.bound import Bound
 from opgauge.judge.accuracy.compare import RMS_LIMIT, same_values
-from opgauge.judge.inputs.layout import fits_storage, shares_memory
+from opgauge.judge.inputs.layout import extent_of, fits_storage, flat_memory, overlap
 from opgauge.judge.reference.reference import Effects, Reference
 from opgauge.judge.timing.shelf import Answer
 
@@ -22,16 +22,16 @@ WIDEST = 0.25
 
 def form_of(effects: Effects) -> list[object]:
     """All that the checks ask of a call besides its values: types, shapes, strides and shared memory."""
-    memories = list(effects.call.storages)
+    memories = [(extent_of(each), each.data_ptr()) for each in effects.call.storages]
 
     def form(value: object) -> object:
         if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter):
             return type(value)
         if value.layout is not torch.strided or value.is_meta or value.is_nested:
             return value.layout, value.dtype, value.device, value.is_nested or value.shape
-        owner = next((at for at, each in enumerate(memories) if shares_memory(value, each)), None)
-        place = None if owner is None else (owner, value.data_ptr() - memories[owner].data_ptr())
-        memories.append(value)
+        extent, address = extent_of(value), value.data_ptr()
+        place = next(((at, address - start) for at, (each, start) in enumerate(memories) if overlap(extent, each)), None)
+        memories.append((extent, address))
         return value.dtype, value.device, value.shape, value.stride(), place, fits_storage(value)
 
     return [form(each) for each in (*effects.call.tensors, *effects.outputs)]
@@ -50,6 +50,23 @@ class Screen:
         self._outputs = {at: _Limit.of(target.bound, tolerance) for at, target in reference.outputs.items()}
         self._written = {at: _Limit.of(target.bound, tolerance) for at, target in reference.written.items()}
         self._drawn = list(reference.defined_outputs) if reference.is_random else []
+
+    def memory_to_match(self, one: Answer, other: Answer) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
+        """Pairs of flat tensors. If each pair has the same bits, the answers are the same, and would pass the screen.
+
+        None if no such pairs can show that.
+        """
+        if self._drawn:
+            return None
+        pairs = [(one.written[at], other.written[at]) for at in self._written]
+        for at in self._outputs:
+            own, stock = one.effects.outputs[at], other.effects.outputs[at]
+            if not (_is_plain(own) and _is_plain(stock)) or _layout(own) != _layout(stock):
+                return None
+            # An in-place operator returns its input, which is compared as one.
+            if own.data_ptr() != stock.data_ptr():
+                pairs.append((flat_memory(own.detach()), flat_memory(stock.detach())))
+        return pairs
 
     @torch.inference_mode()
     def passes(self, kernel: Answer, baseline: Answer) -> bool:
@@ -135,6 +152,15 @@ class _Limit:
         if math.isnan(worst):
             worst, norm = _largest_and_norm(gaps.masked_fill_((own == stock) | (own.isnan() & stock.isnan()), 0))
         return worst / self.relative, norm / self.relative / math.sqrt(own.numel())
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its bits alone say what its values are."""
+    return tensor.layout is torch.strided and not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized)
+
+
+def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _largest_and_norm(gaps: torch.Tensor) -> tuple[float, float]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from opgauge.judge.inputs.layout import shares_memory
+from opgauge.judge.inputs.layout import extent_of, flat_memory, overlap
 from opgauge.judge.reference.reference import Effects
 
 
@@ -37,42 +37,40 @@ class Shelf:
     def __init__(self, outputs: Collection[int], written: Collection[int]) -> None:
         self._outputs, self._written = outputs, written
         self._buffers: dict[tuple[str, int], torch.Tensor] = {}
-        self._copied: list[torch.Tensor] = []
+        self._held: list[torch.Tensor] = []
 
     @torch.inference_mode()
     def take(self, effects: Effects) -> Answer:
         """Copies the answer, and keeps hold of the outputs' own memory until `release`."""
         call, outputs = effects.call, list(effects.outputs)
-        fresh = [
-            position
-            for position in self._outputs
-            if outputs[position].layout is torch.strided
-            and outputs[position].numel()
-            and not any(shares_memory(outputs[position], storage) for storage in call.storages)
-        ]
-        for position in fresh:
-            self._copied.append(outputs[position])
+        for position in self.hold(effects):
             outputs[position] = self._copy(("output", position), outputs[position])
         written = {position: self._copy(("input", position), call.storages[position]) for position in self._written}
         return Answer(Effects(call, outputs), written)
 
-    @torch.inference_mode()
+    def hold(self, effects: Effects) -> list[int]:
+        """Keeps hold of the outputs that have memory of their own until `release`, and gives their positions."""
+        inputs = [extent_of(each) for each in effects.call.storages]
+        extents = ((position, extent_of(effects.outputs[position])) for position in self._outputs)
+        fresh = [position for position, own in extents if own and not any(overlap(own, each) for each in inputs)]
+        self._held += [effects.outputs[position] for position in fresh]
+        return fresh
+
     def release(self) -> None:
         """Poisons the outputs and frees them, or the next call could find a right answer in its new memory.
 
         Coming just before a call, this also gives every call the same memory, equally warm in the cache.
         """
-        while self._copied:
-            _poison(self._copied.pop())
+        while self._held:
+            with torch.inference_mode():
+                _poison(self._held.pop())
 
     def _copy(self, key: tuple[str, int], tensor: torch.Tensor) -> torch.Tensor:
         """With the same strides, even if they leave gaps or overlap."""
-        last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-        span = last + 1 if tensor.numel() else 0
-        buffer = self._buffers.get(key)
-        if buffer is None or (len(buffer), buffer.dtype) != (span, tensor.dtype):
-            buffer = self._buffers[key] = tensor.new_empty(span)
-        return buffer.copy_(tensor.as_strided((span,), (1,))).as_strided(tensor.shape, tensor.stride())
+        memory, buffer = flat_memory(tensor), self._buffers.get(key)
+        if buffer is None or (buffer.shape, buffer.dtype) != (memory.shape, tensor.dtype):
+            buffer = self._buffers[key] = tensor.new_empty(memory.shape)
+        return buffer.copy_(memory).as_strided(tensor.shape, tensor.stride())
 
 
 def _poison(tensor: torch.Tensor) -> None:

@@ -1,0 +1,43 @@
+"""Copies of the attributes of modules and classes, from which a kernel's patches are found.
+
+Thousands of attributes are looked at around every call of a kernel, and they nearly never change. Up to Python 3.12
+each dictionary has a version that any change to it raises (PEP 509), so an unchanged one need not be copied or read.
+"""
+
+import ctypes
+import gc
+import operator
+import sys
+from types import MappingProxyType
+from typing import Any
+
+# The version follows the object's header and its number of items.
+_VERSION_OFFSET = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
+HAS_VERSIONS = sys.implementation.name == "cpython" and sys.version_info < (3, 13)
+
+
+class Namespace:
+    """The attributes that `owner` had when this was made, which are kept in `stock`."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+        attributes = vars(owner)
+        # A class shows its dictionary through a new read-only view each time, and can never be given another.
+        self._is_class = isinstance(attributes, MappingProxyType)
+        self._live: dict[str, Any] = gc.get_referents(attributes)[0] if self._is_class else attributes
+        has_version = HAS_VERSIONS and type(self._live) is dict
+        self._version = ctypes.c_uint64.from_address(id(self._live) + _VERSION_OFFSET) if has_version else None
+        self._copied_version = None if self._version is None else self._version.value
+        self.stock = self._live.copy()
+
+    def is_unchanged(self) -> bool:
+        """True only if every attribute is the same object as before. One that was put back may count as changed."""
+        if not (self._is_class or vars(self.owner) is self._live):
+            return False
+        if self._version is not None:
+            return bool(self._version.value == self._copied_version)
+        return len(self._live) == len(self.stock) and all(map(operator.is_, self._live.values(), self.stock.values()))
+
+    def renewed(self) -> "Namespace":
+        """The attributes as they are now."""
+        return self if self.is_unchanged() else Namespace(self.owner)
