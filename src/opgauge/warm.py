@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -138,7 +139,7 @@ class Judge:
         self._is_remote = ray is not None
         self._tickets = itertools.count(1)
         with ExitStack() as stack:
-            devices = stack.enter_context(start_workers(worker_options, ray))
+            devices = stack.enter_context(start_workers(replace(worker_options, expects_triton=True), ray))
             pool = Pool(devices, stays_warm=True, shares_kernels=shares_kernels)
             self.device = pool.open()[0].device
             self._dispatcher = _Dispatcher(pool)

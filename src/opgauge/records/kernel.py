@@ -86,6 +86,10 @@ class Kernel(Struct, frozen=True, kw_only=True):
         return self.is_compiled or any(b"load_inline" in content for _, content in files)
 
     @property
+    def mentions_triton(self) -> bool:
+        return self.snapshot is not None and any(b"triton" in content for _, content in self.snapshot.files)
+
+    @property
     def path(self) -> str | None:
         """Its file, as the user knows it."""
         return None if self.snapshot is None else str(PurePath(self.snapshot.origin, self.snapshot.entry))

@@ -57,6 +57,7 @@ def execute(
         device=kernels.device(options.worker_options.device),
         worthwhile_workers=sum(job.weight for job in planned if kernels.runs_on(job.kernel, "cuda"))
         // JOBS_WORTH_A_WORKER,
+        expects_triton=any(kernel.mentions_triton for kernel in {job.kernel for job in planned}),
     )
     kept = (lambda result: result) if samples else without_samples
 

@@ -21,6 +21,7 @@ from typing import NoReturn
 import psutil
 
 from opgauge.workers.output import DRAIN_INTERVAL_S, SpoolDrain
+from opgauge.workers.preload import preload_triton
 from opgauge.workers.worker import prepare_sandbox, serve
 
 _PR_SET_PDEATHSIG = 1
@@ -31,12 +32,12 @@ _RESTART = (
 )
 
 
-def main(control_fd: int, log: str, mode: str) -> NoReturn:
+def main(control_fd: int, log: str, mode: str, *, preloads: bool) -> NoReturn:
     """Serves the parent on the socket `control_fd`. `log` is the path of the log, or is empty if none is kept.
 
     A byte that carries a socket starts a worker, which talks on that socket. A bare byte kills the worker. However
     a worker ends, the parent is sent its exit code. In the `mode` "exec", each worker starts Python anew after the
-    fork. In "sandbox", each runs its kernel in a confined child.
+    fork. In "sandbox", each runs its kernel in a confined child. If it `preloads`, each finds Triton imported.
     """
     drain = SpoolDrain(sys.stdout.fileno(), Path(log) if log else None)
     control = socket.socket(fileno=control_fd)
@@ -47,6 +48,8 @@ def main(control_fd: int, log: str, mode: str) -> NoReturn:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     if mode == "sandbox":
         prepare_sandbox()
+    if preloads:
+        preload_triton()
     gc.freeze()
     gc.enable()
     with suppress(ConnectionError):

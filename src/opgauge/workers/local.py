@@ -42,6 +42,7 @@ class LocalWorkers:
         self._supervisors: list[Supervisor] = []
         suitable = _default_workers(worker_options, devices_on_host)
         workers = worker_options.workers or max(suitable, worker_options.least_workers)
+        preloads = worker_options.expects_triton and _may_use_cuda(worker_options)
         variables = {os.fsencode(name): os.fsencode(value) for name, value in worker_variables().items()}
         try:
             with _errors_named(logs):
@@ -59,7 +60,7 @@ class LocalWorkers:
                 # All the launchers import torch at once. `open` closes those that the device has no room for.
                 for number in range(workers):
                     log = logs and logs / f"worker-{label}{number}.log"
-                    process = WorkerProcess(log, worker_options.device, sandbox=worker_options.sandbox)
+                    process = WorkerProcess(log, worker_options.device, sandbox=worker_options.sandbox, preloads_triton=preloads)
                     self._supervisors.append(Supervisor(process, setup, worker_options.timeout, scratch / str(number)))
         except OpgaugeError:
             _close(self._supervisors)
@@ -98,9 +99,13 @@ class LocalWorkers:
         self._scratch.cleanup()
 
 
+def _may_use_cuda(worker_options: WorkerOptions) -> bool:
+    return worker_options.device in (None, "cuda") and NVIDIA_DRIVER.exists()
+
+
 def _default_workers(worker_options: WorkerOptions, devices_on_host: int) -> int:
     """How many workers the host can give one device. The first of them may lower that to suit the device itself."""
-    if worker_options.device not in (None, "cuda") or not NVIDIA_DRIVER.exists():
+    if not _may_use_cuda(worker_options):
         return 1
     host = HostLimits()
     in_all = min(host.cores(), host.free_bytes() // WORKER_BYTES, worker_options.worthwhile_workers)

@@ -34,6 +34,8 @@ class WorkerOptions:
     worthwhile_workers: int = MAX_DEFAULT_WORKERS
     # How many a device gets by default, even if fewer would suit the machine.
     least_workers: int = 1
+    # Whether kernels are likely to import Triton, which is then worth loading once for all of a slot's workers.
+    expects_triton: bool = False
 
     def __post_init__(self) -> None:
         if self.device not in (None, *DEVICES):

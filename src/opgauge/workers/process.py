@@ -21,7 +21,7 @@ from opgauge.workers.output import last_output, open_spool
 # Collecting garbage would take a tenth of the time that it spends importing torch.
 _LAUNCH = (
     "import gc, json, sys; gc.disable(); sys.path[:] = json.loads(sys.argv[2]); "
-    "from opgauge.workers.launcher import main; main(int(sys.argv[1]), sys.argv[3], sys.argv[4])"
+    "from opgauge.workers.launcher import main; main(int(sys.argv[1]), *sys.argv[3:5], preloads=bool(sys.argv[5]))"
 )
 # A killed worker can take this long to give back a GPU.
 EXIT_WAIT_S = 30
@@ -45,7 +45,8 @@ class WorkerDied(Exception):
 class WorkerProcess:
     """A launcher and the workers that it forks, one at a time. What they print is added to `log`, if there is one."""
 
-    def __init__(self, log: Path | None, device: str | None = None, *, sandbox: bool = False) -> None:
+    def __init__(self, log: Path | None, device: str | None = None, *, sandbox: bool = False, preloads_triton: bool = False) -> None:
+        self._preloads_triton = preloads_triton
         self._log, self._mode = log, "sandbox" if sandbox else "" if survives_fork(device) else "exec"
         if log is not None:
             # A log that cannot be written is an error now, before any job has run.
@@ -147,6 +148,7 @@ class WorkerProcess:
                     json.dumps(sys.path, default=str),
                     str(self._log or ""),
                     self._mode,
+                    "triton" if self._preloads_triton else "",
                 ],
                 pass_fds=[theirs.fileno()],
                 # A confined child is a fork, and has in its memory every variable that the launcher started with.

@@ -21,6 +21,8 @@ class DeviceTurns:
     def __init__(self, channel: Connection, lock: DeviceLock | None, workers: int, *, is_host: bool) -> None:
         # If true, every phase takes the device exclusively, as a job must that needs more than its share of memory.
         self.always_exclusive = False
+        # If true, the next job starts in the turn that the last one had.
+        self._is_staying = False
         self._channel = channel
         self._workers = workers
         self._lock = lock
@@ -34,8 +36,10 @@ class DeviceTurns:
         """Waits until the phase may start. Entering the same phase again serves as a heartbeat."""
         is_exclusive = self.always_exclusive or phase in (Phase.TIMING, Phase.TUNING)
         mode = LockMode.EXCLUSIVE if is_exclusive else LockMode.SHARED
+        is_staying, self._is_staying = self._is_staying, False
         if phase in self._unlocked:
-            self.leave()
+            if not is_staying:
+                self.leave()
         elif self._lock is not None and mode is not self._held:
             self._announce(Phase.WAITING)
             self._lock.acquire(mode)
@@ -58,6 +62,10 @@ class DeviceTurns:
         self._lock.acquire(LockMode.SHARED)
         self._held = LockMode.SHARED
         self._channel.send_bytes(protocol.encode(Paused(is_over=True)))
+
+    def stay(self) -> None:
+        """Ends a job but not the turn. The kernel must be loaded, and the next order must be on its way."""
+        self._announced, self._is_staying = (None, 0.0), True
 
     def leave(self, *, staying_queued: bool = False) -> None:
         """Ends the turn. `DeviceLock.release` explains `staying_queued`."""

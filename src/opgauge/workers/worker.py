@@ -53,6 +53,9 @@ KEPT_SHARE = 0.6
 MAX_DEFERRED_JOBS = 64
 DEFERRED_SHARE = 0.2
 LONGEST_DEFERRAL_S = 5.0
+# For this long after its first job, a worker goes on checking even if others wait to time. Each new turn can mean a
+# wait for another worker's start or compiler, which is longer than all the checks of a candidate with a few cases.
+FIRST_TURN_S = 0.15
 
 
 def serve(channel: Connection, *, confines: bool) -> None:
@@ -132,6 +135,7 @@ class _Worker:
         self._share_bytes = runtime.free_bytes() // workers
         self._deferred: deque[Trial] = deque()
         self._deadline = 0.0
+        self._first_turn_ends: float | None = None
 
     def judge(self, order: JudgeJob | ConfirmSkip) -> TimingDeferred | AttemptEnded:
         job = order.job
@@ -144,12 +148,17 @@ class _Worker:
         if outcome is None and not (may_defer and self._shares_device and not is_large):
             outcome = trial.time()
         self._release_memory(trial)
-        self._turns.leave()
+        self._first_turn_ends = self._first_turn_ends or time.monotonic() + FIRST_TURN_S
         if outcome is not None:
+            self._turns.leave()
             return AttemptEnded(outcome, trial.cause, self._is_timing_due())
         if not self._deferred:
             self._deadline = time.monotonic() + LONGEST_DEFERRAL_S
         self._deferred.append(trial)
+        if time.monotonic() < self._first_turn_ends and not self._is_full():
+            self._turns.stay()
+            return TimingDeferred(is_timing_due=False)
+        self._turns.leave()
         return TimingDeferred(self._is_timing_due())
 
     def time_next(self) -> AttemptEnded:
@@ -178,11 +187,12 @@ class _Worker:
     def _is_timing_due(self) -> bool:
         """Whether to time the deferred jobs now. If another worker is about to time, the wait is already paid for."""
         return bool(self._deferred) and (
-            len(self._deferred) >= MAX_DEFERRED_JOBS
-            or time.monotonic() > self._deadline
-            or sum(trial.held_bytes for trial in self._deferred) > self._share_bytes * DEFERRED_SHARE
-            or self._turns.has_exclusive_waiter()
+            self._is_full() or time.monotonic() > self._deadline or self._turns.has_exclusive_waiter()
         )
+
+    def _is_full(self) -> bool:
+        held_bytes = sum(trial.held_bytes for trial in self._deferred)
+        return len(self._deferred) >= MAX_DEFERRED_JOBS or held_bytes > self._share_bytes * DEFERRED_SHARE
 
     def _release_memory(self, trial: Trial) -> None:
         if not needs_restart(trial.cause):

@@ -22,5 +22,4 @@ INTERPRETED = Reach(longest=1025, elements=5000)
 
 
 def reach_for(kernel: Kernel) -> Reach:
-    uses_triton = kernel.snapshot is not None and any(b"triton" in content for _, content in kernel.snapshot.files)
-    return INTERPRETED if uses_triton and os.environ.get("TRITON_INTERPRET", "0") != "0" else USUAL
+    return INTERPRETED if kernel.mentions_triton and os.environ.get("TRITON_INTERPRET", "0") != "0" else USUAL
