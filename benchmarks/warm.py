@@ -1,8 +1,9 @@
 """How long a warm judge takes over a new candidate on five small cases: PyTorch on a CPU, or Triton on a GPU.
 
-usage: python benchmarks/warm.py cpu|cuda [CANDIDATES]
+usage: python benchmarks/warm.py cpu|cuda [CANDIDATES [QUEUED [WORKERS]]]
 
-Each is submitted when the last has ended, so getting the next worker ready is in the time unless another is idle.
+First each of CANDIDATES is submitted when the last has ended, so getting the next worker ready is in the time unless
+another is idle. Then QUEUED are submitted at once, and are checked and timed without edge cases.
 """
 
 import random
@@ -34,15 +35,18 @@ def threshold_backward_kernel_impl(grad, x, threshold):
 WAYS = {"checked": {"timing": False, "edge": False}, "timed": {"edge": False}, "timed, with edge cases": {}}
 
 
-def main(device: str, candidates: int) -> None:
+def main(device: str, candidates: int = 20, queued: int = 96, workers: int | None = None) -> None:
     cases = opgauge.load_cases(ops="threshold_backward", max_bytes="1MB")[:5]
-    with opgauge.Judge(device=device, workers=4 if device == "cuda" else 1) as judge:
+    with opgauge.Judge(device=device, workers=workers) as judge:
 
-        def one(options: dict) -> tuple[float, float, str]:
+        def submit(options: dict) -> opgauge.Submission:
             # A new number makes it new to Triton's cache.
             source = (TRITON if device == "cuda" else PYTORCH).replace("NUMBER", str(random.randrange(2**30)))
+            return judge.submit(source, cases, search=0, **options)
+
+        def one(options: dict) -> tuple[float, float, str]:
             began = time.perf_counter()
-            submission = judge.submit(source, cases, search=0, **options)
+            submission = submit(options)
             assert submission.passed(), submission.feedback()
             results = submission.results()
             compile_s = sum(result.timing.compile_s for result in results if result.timing)
@@ -56,7 +60,14 @@ def main(device: str, candidates: int) -> None:
                 f"importing and compiling for the timed cases {statistics.median(compiles):.2f} s",
                 flush=True,
             )
+        began = time.perf_counter()
+        for submission in [submit(WAYS["timed"]) for _ in range(queued)]:
+            assert submission.passed() and all(each.timing for each in submission), submission.feedback()
+        rate = queued / (time.perf_counter() - began)
+        print(
+            f"{queued} queued candidates on {len(cases)} cases, with {judge._worker_count} workers: {rate:.1f} a second"
+        )
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]) if len(sys.argv) > 2 else 20)
+    main(sys.argv[1], *map(int, sys.argv[2:]))

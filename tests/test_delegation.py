@@ -290,9 +290,10 @@ def test_every_way_to_a_side_stream_is_seen(switch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("switch", ON_A_SIDE_STREAM)
 def test_a_side_stream_cannot_start_before_the_timer(switch):
+    from opgauge.runtimes.cuda_timers import EventTimer
     from opgauge.runtimes.held_stream import HeldStream
 
-    stopwatch = HeldStream(torch.cuda.current_stream(), None, suspects_tricks=True)
+    stopwatch = HeldStream(torch.cuda.current_stream(), None, EventTimer(), suspects_tricks=True)
     started = torch.cuda.Event(enable_timing=True)
     names = {"torch": torch, "own": torch.accelerator.current_stream(), "started": started}
     code = compile(switch.format(work="started.record()"), "<kernel>", "exec")

@@ -13,6 +13,7 @@ from opgauge.ops import find_operator
 from opgauge.records.argument_text import parse_arguments
 from opgauge.records.kernel import Kernel
 from opgauge.records.result import Outcome
+from opgauge.records.timers import TimingMethod
 from opgauge.runtimes import backend_flags, open_runtime
 from opgauge.runtimes.cpu import WallClock
 from opgauge.runtimes.runtime import Reading
@@ -224,7 +225,7 @@ def test_an_operator_that_launches_nothing_has_no_device_speedup():
 
 @pytest.mark.gpu
 def test_the_environment_names_the_driver_and_the_cache():
-    cold, warm = (open_runtime("cuda", warm_cache=each).environment() for each in (False, True))
+    cold, warm = (open_runtime("cuda", TimingMethod(warm_cache=each)).environment() for each in (False, True))
     assert (cold.timer[-7:], warm.timer[-7:]) == ("cold L2", "warm L2")
     assert cold.details["driver"][0].isdigit()
-    assert open_runtime("cuda", warm_cache=True).stopwatch().time(lambda: lambda: None).seconds > 0
+    assert open_runtime("cuda", TimingMethod(warm_cache=True)).stopwatch().time(lambda: lambda: None).seconds > 0

@@ -95,6 +95,8 @@ def run(
     all_variants: bool = False,
     sweep: bool = False,
     sandbox: bool = False,
+    timer: str | None = None,
+    cuda_graph: bool = False,
 ) -> list[Result]:
     """Judges the kernels on the cases, resuming the run folder `out`. Returns one result for each job."""
     options = Options(
@@ -113,7 +115,13 @@ def run(
             sweep=sweep,
         ),
         worker_options=WorkerOptions(
-            device=device, workers=workers, timeout=timeout, warm_cache=warm_cache, sandbox=sandbox
+            device=device,
+            workers=workers,
+            timeout=timeout,
+            warm_cache=warm_cache,
+            sandbox=sandbox,
+            timer=timer,
+            cuda_graph=cuda_graph,
         ),
         rerun=rerun,
         ray=ray,

@@ -23,6 +23,7 @@ from opgauge.records.errors import OpgaugeError
 from opgauge.records.job import Job
 from opgauge.records.policy import Decision, Policy
 from opgauge.records.result import raise_if_broken
+from opgauge.records.timers import DEFAULT_TIMER, TIMERS
 from opgauge.report.blocks import SUMMARY_FORMATS
 from opgauge.report.forecast import long_run_notice
 from opgauge.report.summary import summary_text, unmet_demands
@@ -56,6 +57,10 @@ def main() -> None:
 @with_worker_options
 @click.option("--out", default=DEFAULT_OUT, metavar="RUN", help="The run folder; one that exists is resumed.")
 @click.option("--no-timing", is_flag=True, help="Check only.")
+@click.option(
+    "--timer", type=click.Choice(list(TIMERS), case_sensitive=False), help=f"On CUDA. [default: {DEFAULT_TIMER}]"
+)
+@click.option("--cuda-graph", is_flag=True, help="Capture each call in a CUDA graph, and time and check its replays.")
 @click.option("--no-edge", is_flag=True, help="Recorded cases only, without edge cases or the search.")
 @click.option(
     "--edge", metavar="NAME", help="Only this edge case of each operator, or `search`, or one generated call."
@@ -93,6 +98,8 @@ def run_command(
     all_variants: bool,
     sweep: bool,
     sandbox: bool,
+    timer: str | None,
+    cuda_graph: bool,
     format: str,
     **options: Any,
 ) -> None:
@@ -105,6 +112,8 @@ def run_command(
     """
     if edge and no_edge:
         raise click.UsageError("--edge and --no-edge contradict each other")
+    if no_timing and (timer or cuda_graph):
+        raise click.UsageError(f"{'--cuda-graph' if cuda_graph else '--timer'} and --no-timing contradict each other")
     if edge and policy.least_coverage:
         raise click.UsageError("--min-coverage counts recorded cases, and --edge judges none of them")
     # rich is slow to import, and listing cases does without it.
@@ -122,7 +131,7 @@ def run_command(
         all_variants=all_variants,
         sweep=sweep,
     )
-    worker_options = replace(worker_options, sandbox=sandbox)
+    worker_options = replace(worker_options, sandbox=sandbox, timer=timer, cuda_graph=cuda_graph)
     settings = Options(scope=scope, worker_options=worker_options, on_start=_warn_if_long, **options)
     with progress_bar() as progress:
         summary = execute(cases, settings, progress)

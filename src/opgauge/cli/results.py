@@ -44,6 +44,8 @@ def scores_command(run: Path, by: str, p: float, format: str) -> None:
         for score in (*(scorer.by_model() if by == "model" else scorer.by_operator()), scorer.overall())
     ]
     write_scores(scores, by, p, format, sys.stdout)
+    if len(timers := sorted({each.timer for each in results if each.timing})) > 1:
+        click.echo(escape_controls(f"Warning: these scores mix timers: {'; '.join(timers)}."), err=True)
 
 
 @click.command("compare")

@@ -4,6 +4,7 @@ from opgauge.judge.candidate.errors import describe, is_device_limit, is_out_of_
 from opgauge.judge.candidate.interface import KernelError, Patched
 from opgauge.judge.checks import Wrong
 from opgauge.judge.reference.setup import TooLarge
+from opgauge.judge.timing.sampler import CaptureFailed
 from opgauge.records.errors import BrokenDefinition, ChildEnded, NotApplicable, Unjudgeable
 from opgauge.records.job import LOADING, Cause, Phase
 from opgauge.records.result import Outcome
@@ -21,6 +22,9 @@ def blame(error: BaseException, phase: Phase, runtime: Runtime) -> tuple[Outcome
     if isinstance(error, Wrong):
         message = "; ".join(filter(None, [str(error), runtime.known_fault()]))
         return Outcome(status="wrong", check=error.check, message=message, worst=error.worst), None
+    if isinstance(error, CaptureFailed):
+        message = f"it cannot be captured in a CUDA graph: {error}"
+        return Outcome(status="error", check="graph", message=message), Cause.CAPTURE_FAILED
     kind = error.kind if isinstance(error, KernelError) else None
     holds = {
         Cause.OUT_OF_MEMORY: is_out_of_memory(error),

@@ -19,7 +19,7 @@ from opgauge.judge.search.batch import Batch
 from opgauge.judge.search.priming import prime
 from opgauge.judge.search.probe import Prober
 from opgauge.judge.timing.calls import CheckedCalls, UncheckedCalls
-from opgauge.judge.timing.measurement import Measurement
+from opgauge.judge.timing.measurement import CannotReplay, Measurement
 from opgauge.ops.defined import defining
 from opgauge.records.argument_text import parse_arguments
 from opgauge.records.errors import NotApplicable, Unjudgeable, UnmetNeed
@@ -96,10 +96,16 @@ class Trial:
             check.second_call(reference.inputs, first)
         if not self._job.settings.timing or self._job.edge is not None or check.delegation:
             return check.outcome()
+        if self._runtime.replays and reference.changes_layouts:
+            check.warnings["graph"] = (
+                "it is not timed, since a CUDA graph cannot replay a change to an argument's shape"
+            )
+            return check.outcome()
         # 5. Keep only the inputs, and wait for the device.
         with self._progress.during(Phase.COMPARE):
             checked = None
-            if not self._job.kernel.is_peer:
+            # A peer is not suspected of tricks, but it may well replay wrongly.
+            if not self._job.kernel.is_peer or self._runtime.replays:
                 checked = CheckedCalls(reference, first, check.compare_timed_call, self._job.settings.tolerance)
             measurement = Measurement(reference, kernel.sampler(), self._runtime, checked or UncheckedCalls(reference))
         self._waiting = check, measurement, checked
@@ -110,8 +116,13 @@ class Trial:
         assert self._waiting is not None
         (check, measurement, checked), self._waiting = self._waiting, None
         # 6. Time the floor, then the kernel and the baseline in turns. A user's kernel is checked in every call.
-        with self._progress.during(Phase.TIMING):
-            timing = measurement.take(self._progress.heartbeat, self._job.case)
+        try:
+            with self._progress.during(Phase.TIMING):
+                timing = measurement.take(self._progress.heartbeat, self._job.case)
+        except CannotReplay as error:
+            check.warnings["graph"], self.cause = f"it is not timed, since {error}", Cause.CAPTURE_FAILED
+            return check.outcome()
+        check.warnings |= measurement.disturbances
         timing = structs.replace(timing, compile_s=self._compile_s(check, timing))
         if measurement.caveat:
             check.warnings["timing"] = measurement.caveat

@@ -12,7 +12,7 @@ from opgauge.records.kernel import Kernel
 from opgauge.records.result import Outcome
 
 # Raise this with any change that can alter a verdict or a time, so that resumed runs judge again.
-JUDGE_VERSION = 12
+JUDGE_VERSION = 13
 HUGE_EDGES = ("far_offsets", "huge")
 # The value of --edge that asks for the search alone. Its batches are the edge cases `search-1`, `search-2` and so on.
 SEARCH = "search"
@@ -125,6 +125,7 @@ class Cause(StrEnum):
     OUT_OF_MEMORY = "an allocation failed"
     DEVICE_FAULT = "the device's context broke"
     LOAD_FAILED = "the kernel did not build or import"
+    CAPTURE_FAILED = "a CUDA graph's capture broke off"
     TAMPERED = "the kernel patched the judge"
     INTERRUPTED = "the kernel raised SystemExit or KeyboardInterrupt"
     WORKER_DIED = "the worker died"

@@ -12,13 +12,13 @@ def with_ranks(results: Sequence[Result]) -> list[Result]:
     """The results, with a `rank` wherever several kernels were judged on a recorded case.
 
     A kernel that failed any job of the operator gets none, however fast it is. Kernels share a rank unless one's whole
-    interval is ahead of the other's.
+    interval is ahead of the other's. Only results from the same hardware and timer are rivals.
     """
     failed = {(each.op, each.kernel) for each in results if each.failed}
-    rivals: dict[tuple[str, str], list[int]] = defaultdict(list)
+    rivals: dict[tuple[str, str, str], list[int]] = defaultdict(list)
     for at, result in enumerate(results):
         if result.edge is None:
-            rivals[result.case_id, result.hardware].append(at)
+            rivals[result.case_id, result.hardware, result.timer].append(at)
     ranked = list(results)
     for positions in (each for each in rivals.values() if len(each) > 1):
         own = (at for at in positions if (results[at].op, results[at].kernel) not in failed)

@@ -142,6 +142,10 @@ class Result(Outcome, frozen=True, kw_only=True, omit_defaults=True):
     # Its place among the kernels that were timed on its case, from 1. It is worked out when a run is read.
     rank: int | None = None
 
+    @property
+    def timer(self) -> str:
+        return self.environment.get("timer", "")
+
     def rows(self) -> list["Result"]:
         """As users see it: nothing for an edge case that does not count, and one more result for each finding."""
         if not self.findings:

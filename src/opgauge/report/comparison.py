@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from opgauge import stats
 from opgauge.records.result import Result, Timing
+from opgauge.records.timers import count_the_same
 
 # These are percentages. Times vary more between processes than within one, since memory and clocks differ.
 USUAL_THRESHOLD = 5.0
@@ -179,6 +180,9 @@ def _usual_threshold(old: Result, new: Result) -> float:
 def _slowdowns(old: Result, new: Result, differing: set[str]) -> Slowdowns:
     """The slowdown by each measure that is comparable between the two. A change is real only if all show it."""
     if old.timing is None or new.timing is None:
+        return {}
+    # What one timer adds to both sides pulls its speedups towards 1, so not even those can be held beside another's.
+    if "timer" in differing and old.device == new.device and not count_the_same(old.timer, new.timer):
         return {}
     slowdowns: Slowdowns = {}
     if not differing & {"device", "hardware", "timer"}:

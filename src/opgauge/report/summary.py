@@ -9,6 +9,7 @@ from opgauge.records.policy import Policy
 from opgauge.records.result import Result, Timing, Verdict
 from opgauge.records.summary import Summary
 from opgauge.records.text import shell_command
+from opgauge.records.timers import count_the_same
 from opgauge.report.blocks import Block, Legend, Sentences, Table, Verbatim, written
 from opgauge.report.causes import trouble_groups, unsupported
 from opgauge.report.comparison import Comparison
@@ -30,6 +31,9 @@ _WARNINGS = {
     "strides": "passed with other strides than the baseline's",
     "constant": "passed on a case whose output hardly depends on its input",
     "timing": "timed with launch gaps, because the call waits for the device",
+    "throttled": "timed while the GPU's clock was throttled",
+    "shared": "timed while another program had the GPU open",
+    "graph": "passed but got no time, because a CUDA graph cannot replay the baseline",
 }
 _COLUMNS = {
     "passed": "jobs, each of which is one kernel on a case, on an edge case or on a batch of generated calls",
@@ -94,6 +98,8 @@ def comparison_notes(comparison: Comparison) -> Iterator[str]:
         yield f"{lost} from a kernel that is gone: the second run asked for the case, and had none in its place."
     if comparison.untimed:
         yield f"No times to compare for {counted(comparison.untimed, 'job')}."
+        if any(name == "timer" and not count_the_same(*timers) for name, *timers in comparison.differences):
+            yield "Times and speedups from different timers cannot be compared; use one --timer for both runs."
     for results, which in ((comparison.only_before, "first"), (comparison.only_after, "second")):
         if results:
             failed = sum(result.failed for result in results)

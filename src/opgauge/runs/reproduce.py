@@ -25,6 +25,8 @@ def reproduce_command(job: Job, device: str, run: Path, options: WorkerOptions, 
     command += [] if job.settings.tolerance == 1 else ["--tolerance", repr(job.settings.tolerance).removesuffix(".0")]
     command += ["--own-kernels"] if job.settings.own_kernels else []
     command += ["--warm-cache"] if options.warm_cache else []
+    command += ["--timer", options.timer] if options.timer else []
+    command += ["--cuda-graph"] if options.cuda_graph else []
     command += ["--sandbox"] if options.sandbox else []
     command += ["--ray", ray] if ray else []
     return shell_command([*command, "--out", str(out), "--rerun"])

@@ -7,26 +7,29 @@ import torch
 
 from opgauge.host.limits import HostLimits
 from opgauge.records.errors import OpgaugeError, missing_extra
+from opgauge.records.timers import TimingMethod
 from opgauge.runtimes.cpu import Cpu, processor_name
 from opgauge.runtimes.cuda import Cuda
 from opgauge.runtimes.runtime import Runtime
 
 
-def open_runtime(device: str | None, *, warm_cache: bool = False) -> Runtime:
+def open_runtime(device: str | None, method: TimingMethod | None = None) -> Runtime:
     """Prepares this process to judge on a device. None means CUDA if there is a GPU, and otherwise the CPU.
 
-    `warm_cache` matters only to CUDA, since the other runtimes never flush a cache.
+    `method` matters only to CUDA, since each of the other runtimes has one timer and never flushes a cache.
     """
     _keep_threads_within_quota()
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
+    if method is not None:
+        method.require_device(device)
     if device == "webgpu":
         if find_spec("wgpu") is None:
             raise OpgaugeError(missing_extra("--device webgpu", "webgpu"))
         from opgauge.runtimes.webgpu.runtime import WebGpu
 
         return WebGpu()
-    return Cuda(warm_cache=warm_cache) if device == "cuda" else Cpu()
+    return Cuda(method) if device == "cuda" else Cpu()
 
 
 def hardware_name(device: str) -> str:

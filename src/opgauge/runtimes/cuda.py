@@ -1,30 +1,40 @@
 """The runtime for kernels that run on an NVIDIA GPU through PyTorch."""
 
+import statistics
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from opgauge.host.disturbances import DisturbanceWatch
 from opgauge.host.gpus import ComputeMode, gpu_status, mig_instance
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.job import Environment
+from opgauge.records.timers import TimingMethod
+from opgauge.runtimes.cuda_graph import CudaGraph
+from opgauge.runtimes.cuda_timers import CuptiTimer, EventTimer, NetEventTimer
+from opgauge.runtimes.cupti import cupti_module
 from opgauge.runtimes.held_stream import HeldStream, on_each_side_stream
-from opgauge.runtimes.runtime import Runtime, Stopwatch, Work, software_details
+from opgauge.runtimes.runtime import Graph, Runtime, Stopwatch, Work, software_details
 
 # A side stream is held up for about 20 ms, so that work which the caller's stream does not wait for is sure to be late.
 SIDE_DELAY_CYCLES = 40_000_000
 # The GPU memory that one worker needs for its context and a usual case.
 WORKER_BYTES = 4 * 2**30
+# The events' own time is the median of this many samples of no work.
+IDLE_SAMPLES = 31
 
 
 class Cuda(Runtime):
-    """The current CUDA device, timed by CUDA events. Its L2 is flushed before each sample, unless `warm_cache`."""
+    """The current CUDA device, on which calls are timed by `method`."""
 
     name = "cuda"
 
-    def __init__(self, *, warm_cache: bool = False) -> None:
+    def __init__(self, method: TimingMethod | None = None) -> None:
+        self._method = method or TimingMethod()
         if not torch.cuda.is_available():
             raise OpgaugeError(f"PyTorch {torch.__version__} sees no CUDA device; --device cpu needs none")
         self.device = torch.device("cuda", torch.cuda.current_device())
@@ -32,13 +42,17 @@ class Cuda(Runtime):
         # CUDA may give all the MIG instances of a GPU that GPU's UUID, but they need not take turns.
         instance = mig_instance(self.device.index)
         self.serial = (instance or uuid).replace("/", "-")
-        self._driver, compute_mode = gpu_status(instance or f"GPU-{uuid}")
+        self._uuid = instance or f"GPU-{uuid}"
+        self._driver, compute_mode = gpu_status(self._uuid)
         if compute_mode is ComputeMode.PROHIBITED:
             raise OpgaugeError(
                 "the GPU's compute mode is `prohibited`, so no process may use it; --device cpu needs no GPU"
             )
         self.is_exclusive = compute_mode is ComputeMode.EXCLUSIVE
-        self._warm_cache = warm_cache
+        self.replays = self._method.cuda_graph
+        self._watch: DisturbanceWatch | None = None
+        if self._method.timer_name == "cupti":
+            cupti_module()
         # TORCH_ALLOW_TF32_CUBLAS_OVERRIDE, which NVIDIA's containers set, would make a float32 product a TF32 one.
         torch.backends.cuda.matmul.allow_tf32 = False
 
@@ -56,13 +70,29 @@ class Cuda(Runtime):
         return Environment(
             device=self.name,
             hardware=torch.cuda.get_device_name(self.device),
-            timer=f"CUDA events, held stream, {'warm' if self._warm_cache else 'cold'} L2",
+            timer=str(self._method),
             details=details,
         )
 
     def stopwatch(self) -> Stopwatch:
-        filler = None if self._warm_cache else self._cache_filler
-        return HeldStream(torch.cuda.current_stream(self.device), filler, suspects_tricks=self.has_user_kernel)
+        match self._method.timer_name:
+            case "cupti":
+                return self._held_stream(CuptiTimer())
+            case "net-events":
+                return self._held_stream(NetEventTimer(lambda: self._idle_s))
+            case _:
+                return self._held_stream(EventTimer())
+
+    def graph(self) -> Graph:
+        return CudaGraph(self._capture_stream)
+
+    def watch_for_disturbances(self, roster: Path, pids: Collection[int]) -> None:
+        self._watch = self._watch or DisturbanceWatch(self._uuid)
+        for pid in pids:
+            self._watch.enrol(roster, pid)
+
+    def disturbances(self, sampled_s: float) -> dict[str, str]:
+        return self._watch.warnings(sampled_s) if self._watch else {}
 
     def free_bytes(self) -> int:
         reserved, allocated = self._pool_bytes()
@@ -128,6 +158,20 @@ class Cuda(Runtime):
                 matmul.allow_tf32 = before
 
         return at_cudnns_precision, flops
+
+    def _held_stream(self, timer: EventTimer) -> HeldStream:
+        filler = None if self._method.warm_cache else self._cache_filler
+        return HeldStream(torch.cuda.current_stream(self.device), filler, timer, suspects_tricks=self.has_user_kernel)
+
+    @cached_property
+    def _idle_s(self) -> float:
+        """The time between two events with nothing between them."""
+        stopwatch = self._held_stream(EventTimer())
+        return statistics.median(stopwatch.time(lambda: lambda: None).seconds for _ in range(IDLE_SAMPLES))
+
+    @cached_property
+    def _capture_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)
 
     @cached_property
     def _cache_filler(self) -> torch.Tensor:

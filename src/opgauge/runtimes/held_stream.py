@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from opgauge.runtimes.cuda_timers import EventTimer
 from opgauge.runtimes.runtime import Reading, Stopwatch, Work
 
 # The spin counts cycles. At a slower clock than this a hold only lasts longer.
@@ -97,7 +98,10 @@ class HeldStream(Stopwatch):
     asked the L2 to keep. That makes samples slower to take and noisier, so built-in peers are spared it.
     """
 
-    def __init__(self, stream: torch.cuda.Stream, cache_filler: torch.Tensor | None, *, suspects_tricks: bool) -> None:
+    def __init__(
+        self, stream: torch.cuda.Stream, cache_filler: torch.Tensor | None, timer: EventTimer, *, suspects_tricks: bool
+    ) -> None:
+        self._timer = timer
         self._suspects_tricks = suspects_tricks
         self._stream = stream
         self._cache_filler = cache_filler
@@ -132,6 +136,7 @@ class HeldStream(Stopwatch):
         if self._suspects_tricks and self._cache_filler is not None and (driver := _cuda_driver()):
             # The flush does not evict lines that a kernel has marked as persisting. A device without any refuses this.
             driver.cuCtxResetPersistingL2Cache()
+        self._timer.begin()
         # Another stream would otherwise start during the hold, and its work would go untimed.
         with on_each_side_stream(self._stream, self._hold_back) if self._suspects_tricks else nullcontext():
             torch.cuda._sleep(int(max(self._hold_s - self._flush_s, 0) * CYCLES_PER_S))
@@ -146,5 +151,6 @@ class HeldStream(Stopwatch):
             self._end.record(self._stream)
             was_held = not self._start.query()
         self._end.synchronize()
-        device_ns = max(round(self._start.elapsed_time(self._end) * 1e6), 1)
+        events_s, own_launches = self._start.elapsed_time(self._end) / 1e3, 1 + (self._cache_filler is not None)
+        device_ns = max(round(self._timer.seconds(events_s, own_launches, was_held=was_held) * 1e9), 1)
         return Reading(device_ns / 1e9, lambda: outputs, host_ns / 1e9), was_held

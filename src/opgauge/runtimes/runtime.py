@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import metadata
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -58,6 +59,25 @@ class Stopwatch(ABC):
         return self.time(prepare)
 
 
+class Graph(ABC):
+    """A recording of what one call launches, which runs again on whatever values are then at the same addresses.
+
+    Each `stage` that it is given prepares a call, and returns the rest of it.
+    """
+
+    @abstractmethod
+    def warm_up(self, stage: Callable[[], Work]) -> None:
+        """Makes the call once as it will be captured, so that it can set up whatever it needs."""
+
+    @abstractmethod
+    def capture(self, stage: Callable[[], Work], *, has_preparation: bool) -> None:
+        """Records the call without running it. If it `has_preparation`, what `stage` launches is recorded apart."""
+
+    @abstractmethod
+    def stage(self) -> Work:
+        """Replays the preparation. The work that it returns replays the call, and gives the captured outputs."""
+
+
 class Runtime(ABC):
     """One device, as the judge sees it: where tensors live, how work is run and timed, and how fast it can go."""
 
@@ -75,6 +95,8 @@ class Runtime(ABC):
     launches = True
     # Whether a user's kernel has been loaded beside it. A built-in peer is not suspected of tricks.
     has_user_kernel = False
+    # Whether timed calls are replays of a graph.
+    replays = False
 
     @abstractmethod
     def environment(self) -> Environment:
@@ -103,6 +125,17 @@ class Runtime(ABC):
     def known_fault(self) -> str | None:
         """Names a fault of the device itself, if one may have made the kernel's last call go wrong."""
         return None
+
+    def graph(self) -> Graph:
+        """An empty graph, on a runtime that `replays`."""
+        raise NotImplementedError
+
+    def watch_for_disturbances(self, roster: Path, pids: Collection[int]) -> None:  # noqa: B027
+        """Makes `disturbances` work. `pids` are the worker's processes, and every worker lists its own in `roster`."""
+
+    def disturbances(self, sampled_s: float) -> dict[str, str]:
+        """By kind, warnings of what else may have changed the times of the latest samples, which took this long."""
+        return {}
 
     def room_for_workers(self) -> int:
         """How many workers are worth putting on the device, if the host has enough cores for them."""

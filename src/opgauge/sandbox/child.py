@@ -61,6 +61,10 @@ class ConfinedChild:
         self._ending: str | None = None
 
     @property
+    def pid(self) -> int:
+        return self._pid
+
+    @property
     def is_alive(self) -> bool:
         return self._ending is None
 

@@ -53,14 +53,16 @@ class LocalWorkers:
                     gpu=gpu,
                     workers=workers,
                     is_exact=worker_options.workers is not None or suitable < workers,
-                    warm_cache=worker_options.warm_cache,
+                    method=worker_options.method,
                     lock=str(scratch / "device"),
                     environment=variables if worker_options.sandbox else {},
                 )
                 # All the launchers import torch at once. `open` closes those that the device has no room for.
                 for number in range(workers):
                     log = logs and logs / f"worker-{label}{number}.log"
-                    process = WorkerProcess(log, worker_options.device, sandbox=worker_options.sandbox, preloads_triton=preloads)
+                    process = WorkerProcess(
+                        log, worker_options.device, sandbox=worker_options.sandbox, preloads_triton=preloads
+                    )
                     self._supervisors.append(Supervisor(process, setup, worker_options.timeout, scratch / str(number)))
         except OpgaugeError:
             _close(self._supervisors)

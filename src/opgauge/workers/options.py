@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.kernel import DEVICES
+from opgauge.records.timers import TimingMethod
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,9 @@ class WorkerOptions:
     timeout: float
     # Whether timed calls on a GPU find its L2 cache as the call before left it.
     warm_cache: bool
+    # On CUDA: the timer, if not the default one, and whether to time the replays of a graph.
+    timer: str | None = None
+    cuda_graph: bool = False
     # Whether users' kernels run in a confined child.
     sandbox: bool = False
     # How many workers the run has enough jobs for.
@@ -44,6 +48,13 @@ class WorkerOptions:
             raise OpgaugeError(f"the timeout must be over 0 and at most {MAX_TIMEOUT_S:,.0f} seconds")
         if self.workers is not None and not 1 <= self.workers <= MAX_WORKERS:
             raise OpgaugeError(f"the number of workers must be from 1 to {MAX_WORKERS}")
+        self.method.require_device(self.device or "cuda")
+        if self.cuda_graph and self.sandbox:
+            raise OpgaugeError("--cuda-graph does not work with --sandbox, where a call's inputs have no fixed address")
+
+    @property
+    def method(self) -> TimingMethod:
+        return TimingMethod(timer=self.timer, warm_cache=self.warm_cache, cuda_graph=self.cuda_graph)
 
     def warn_if_lowered(self, device_name: str, workers: int) -> None:
         """Tells the user why a device has fewer workers than they asked for, which only its compute mode can cause."""

@@ -45,7 +45,9 @@ class WorkerDied(Exception):
 class WorkerProcess:
     """A launcher and the workers that it forks, one at a time. What they print is added to `log`, if there is one."""
 
-    def __init__(self, log: Path | None, device: str | None = None, *, sandbox: bool = False, preloads_triton: bool = False) -> None:
+    def __init__(
+        self, log: Path | None, device: str | None = None, *, sandbox: bool = False, preloads_triton: bool = False
+    ) -> None:
         self._preloads_triton = preloads_triton
         self._log, self._mode = log, "sandbox" if sandbox else "" if survives_fork(device) else "exec"
         if log is not None:

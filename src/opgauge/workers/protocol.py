@@ -8,6 +8,7 @@ from msgspec import Struct, msgpack
 
 from opgauge.records.job import Cause, Environment, Job, Phase
 from opgauge.records.result import Outcome
+from opgauge.records.timers import TimingMethod
 
 # While it times, a worker repeats its phase no more often than this, because each message wakes the parent.
 HEARTBEAT_S = 0.5
@@ -23,7 +24,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     workers: int
     # If false, the worker lowers that number to what suits the device. An exclusive device gets one in any case.
     is_exact: bool
-    warm_cache: bool
+    method: TimingMethod
     # The path of the lock that those workers share, unless the device has a lock of its own.
     lock: str
     # Where it writes its kernel's snapshot. The supervisor removes that folder when the worker has ended.

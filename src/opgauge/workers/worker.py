@@ -90,11 +90,12 @@ def _start(channel: Connection, *, confines: bool) -> tuple["_Worker", Ready]:
     os.environb.update(setup.environment)
     if setup.gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = setup.gpu
-    runtime = open_runtime(setup.device, warm_cache=setup.warm_cache)
+    runtime = open_runtime(setup.device, setup.method)
     workers = setup.workers if setup.is_exact else min(setup.workers, runtime.room_for_workers())
     if runtime.is_exclusive:
         workers = 1
     lock = setup.lock if runtime.serial is None else lock_of_device(runtime.serial)
+    runtime.watch_for_disturbances(Path(f"{lock}.workers"), [os.getpid(), *([child.pid] if confines else [])])
     shared = DeviceLock(lock) if workers > 1 or runtime.serial else None
     turns = DeviceTurns(channel, shared, workers, is_host=runtime.name != "cuda")
     environment, scratch, sandbox = runtime.environment(), Path(setup.scratch), None
@@ -103,7 +104,7 @@ def _start(channel: Connection, *, confines: bool) -> tuple["_Worker", Ready]:
     cap_memory(runtime, int(runtime.free_bytes() * MEMORY_SHARE))
     if confines:
         limits = Limits(memory_bytes=int(HostLimits().free_bytes() * CONFINED_SHARE))
-        sandbox = Sandbox(child, runtime, scratch, limits, turns=turns, gpu=setup.gpu, warm_cache=setup.warm_cache)
+        sandbox = Sandbox(child, runtime, scratch, limits, turns=turns, gpu=setup.gpu, method=setup.method)
         environment = structs.replace(environment, details=environment.details | {"sandbox": "on"})
     worker = _Worker(channel, runtime, turns, workers, scratch, sandbox)
     turns.leave()

@@ -84,6 +84,13 @@ class Reference:
     # By position, another dtype than the baseline's that an output may have.
     other_dtypes: dict[int, torch.dtype] = field(default_factory=dict)
 
+    @property
+    def changes_layouts(self) -> bool:
+        """Whether a call changes an argument's shape, strides or place, which is the host's work."""
+        pairs = zip(self.baseline.call.tensors, self.inputs.lent().tensors, strict=True)
+        is_moved = any((after.shape, after.stride()) != (before.shape, before.stride()) for after, before in pairs)
+        return is_moved or self.operator.changes_only_metadata
+
 
 def make_reference(operator: Operator, inputs: Inputs, *, most_outputs: float = math.inf) -> Reference:
     if operator.fallback is None:

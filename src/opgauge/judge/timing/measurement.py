@@ -17,7 +17,7 @@ from opgauge.judge.reference.reference import Reference
 from opgauge.judge.timing.audit import least_time, least_writing_time
 from opgauge.judge.timing.calls import CheckedCalls, SideName, TimedCalls
 from opgauge.judge.timing.roofline import Floor, bytes_and_flops, measure_floor, nothing_below_s
-from opgauge.judge.timing.sampler import FunctionSampler
+from opgauge.judge.timing.sampler import CaptureFailed, FunctionSampler
 from opgauge.records.case import Case
 from opgauge.records.result import Timing
 from opgauge.runtimes.runtime import Runtime
@@ -31,6 +31,10 @@ BLOCK_ORDER = ("baseline", "kernel", "kernel", "baseline", "kernel", "baseline",
 BLOCK_ROUNDS = len(BLOCK_ORDER) // 2
 # No kernel beats both its baseline and the time to write its outputs by this much.
 BELIEVABLE_GAIN = 8
+
+
+class CannotReplay(Exception):
+    """This is raised if a case cannot be timed as a graph's replays, through no fault of the kernel's."""
 
 
 @dataclass
@@ -52,6 +56,8 @@ class Measurement:
     def __init__(self, reference: Reference, kernel: Sampler, runtime: Runtime, calls: TimedCalls) -> None:
         self._runtime, self._calls, self._inputs = runtime, calls, reference.inputs
         self._raised: str | None = None
+        # By kind, warnings of what else may have changed the times.
+        self.disturbances: dict[str, str] = {}
         self._work = bytes_and_flops(reference)
         # ATen's operators hold little but their outputs, so only a chain's memory is worth a call.
         self._measured_inputs = reference.inputs if reference.operator.chain else None
@@ -67,7 +73,12 @@ class Measurement:
             floor = measure_floor(self._work, self._runtime, heartbeat)
             self._take_rounds(heartbeat)
             self._audit(floor, heartbeat)
-        self._calls.finish()
+        try:
+            self._calls.finish()
+        except Wrong as wrong:
+            if not self._runtime.replays:
+                raise
+            raise Wrong("graph", f"it replays wrongly from a CUDA graph: {wrong}", wrong.worst) from None
         timing = self._summarise(floor, self._work.nbytes if case.metric_bytes is None else case.metric_bytes)
         if case.metric_flops is not None:
             timing = structs.replace(timing, flops=case.metric_flops)
@@ -104,19 +115,31 @@ class Measurement:
 
     def _take_rounds(self, heartbeat: Callable[[], None]) -> None:
         kernel, baseline = self._kernel, self._sides.get("baseline")
-        # The first call of each side only warms it up.
-        for side in self._sides.values():
-            self._sample(side, heartbeat)
+        self._warm_up(heartbeat)
         deadline = time.monotonic() + BUDGET_S
         for look in stats.LOOKS:
             while len(kernel.times) < look:
                 if look > stats.LOOKS[0] and (self._calls.has_failed or time.monotonic() > deadline):
                     return
+                began = time.perf_counter()
                 self._take_block(heartbeat)
+                self.disturbances |= self._runtime.disturbances(time.perf_counter() - began)
             if self._launches_nothing(baseline or kernel) or stats.is_clear(
                 kernel.times, baseline.times if baseline else None
             ):
                 return
+
+    def _warm_up(self, heartbeat: Callable[[], None]) -> None:
+        """Takes one sample of each side that does not count, and that captures it if it is to be replayed."""
+        sides = list(self._sides.values())
+        # A kernel is not blamed for a capture that the baseline fails too.
+        for side in reversed(sides) if self._runtime.replays else sides:
+            try:
+                self._sample(side, heartbeat)
+            except CaptureFailed as error:
+                if side is self._kernel:
+                    raise
+                raise CannotReplay(f"the baseline cannot be captured in a CUDA graph: {error}") from None
 
     def _audit(self, floor: Floor, heartbeat: Callable[[], None]) -> None:
         """Raises a confined kernel's samples to the least time that the judge's own clock allows."""

@@ -138,8 +138,18 @@ def _matrix_rate(runtime: Runtime, dtype: torch.dtype, is_convolution: bool) -> 
     return best
 
 
+def _replayed(runtime: Runtime, task: Work) -> Work:
+    """A graph's launch takes its own time, which the floor must have too."""
+    graph = runtime.graph()
+    graph.warm_up(lambda: task)
+    graph.capture(lambda: task, has_preparation=False)
+    return graph.stage()
+
+
 def _sample(runtime: Runtime, task: Work, count: int, heartbeat: Callable[[], None] = lambda: None) -> list[float]:
     stopwatch, times = runtime.stopwatch(), []
+    if runtime.replays:
+        task = _replayed(runtime, task)
     for _ in range(count + 1):
         heartbeat()
         times.append(stopwatch.time(lambda: task).seconds)

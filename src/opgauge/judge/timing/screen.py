@@ -30,7 +30,9 @@ def form_of(effects: Effects) -> list[object]:
         if value.layout is not torch.strided or value.is_meta or value.is_nested:
             return value.layout, value.dtype, value.device, value.is_nested or value.shape
         extent, address = extent_of(value), value.data_ptr()
-        place = next(((at, address - start) for at, (each, start) in enumerate(memories) if overlap(extent, each)), None)
+        place = next(
+            ((at, address - start) for at, (each, start) in enumerate(memories) if overlap(extent, each)), None
+        )
         memories.append((extent, address))
         return value.dtype, value.device, value.shape, value.stride(), place, fits_storage(value)
 

@@ -81,7 +81,7 @@ class _Server:
     def __init__(self, channel: Channel, opening: messages.Open) -> None:
         if opening.gpu is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = opening.gpu
-        self.runtime = open_runtime(opening.device, warm_cache=opening.warm_cache)
+        self.runtime = open_runtime(opening.device, opening.method)
         cap_memory(self.runtime, opening.memory_bytes)
         # A fork starts with its parent's random numbers.
         torch.seed()

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct, msgpack
 from opgauge.records.case import Case
 from opgauge.records.definition import Definition
 from opgauge.records.kernel import Kernel
+from opgauge.records.timers import TimingMethod
 
 MOST_SECONDS = 1e7
 
@@ -62,7 +63,7 @@ class Open(Struct, frozen=True, tag=True):
 
     device: str
     gpu: str | None
-    warm_cache: bool
+    method: TimingMethod | None
     memory_bytes: int
 
 

@@ -21,6 +21,7 @@ from opgauge.judge.inputs.inputs import Call
 from opgauge.ops.operator import TORCH_DEVICES
 from opgauge.records.errors import ChildEnded, UnmetNeed
 from opgauge.records.job import Phase
+from opgauge.records.timers import TimingMethod
 from opgauge.runtimes.host_threads import rest_threads
 from opgauge.runtimes.runtime import Runtime
 from opgauge.sandbox.child import ConfinedChild
@@ -70,7 +71,7 @@ class Sandbox:
         *,
         turns: Turns | None = None,
         gpu: str | None = None,
-        warm_cache: bool = False,
+        method: TimingMethod | None = None,
     ) -> None:
         if runtime.name not in TORCH_DEVICES or runtime.is_exclusive:
             cause = "is in exclusive-process mode" if runtime.is_exclusive else f"is {runtime.name}"
@@ -86,7 +87,7 @@ class Sandbox:
         scratch.mkdir(parents=True, exist_ok=True)
         child.confine(Path(tempfile.mkdtemp(prefix="sandbox-", dir=scratch)), limits, uses_gpu=runtime.name == "cuda")
         try:
-            opened = self.order(messages.Open(runtime.name, gpu, warm_cache, limits.memory_bytes))
+            opened = self.order(messages.Open(runtime.name, gpu, method, limits.memory_bytes))
             copied_memories(opened.calls[0], child.copy_out, runtime.device, [])
         except (ChildEnded, KernelError) as error:
             raise CannotConfine(f"a confined process could not start: {error}") from None
