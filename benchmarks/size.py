@@ -2,7 +2,8 @@
 
 usage: python benchmarks/size.py cpu|cuda [BATCH]
 
-Each case is checked and timed with a user's kernel, first whole and then with so little memory free that it is cut.
+Each case is checked and timed with a user's kernel, first whole and then with so little memory free that it must be
+cut, or judged in the host's memory. Only the device's memory is counted.
 """
 
 import sys
@@ -22,6 +23,7 @@ from opgauge.runtimes import open_runtime
 # Each is an operator, its arguments for a batch of N, its output's bytes for a batch of 1, and a kernel.
 SUBJECTS = [
     ("relu.default", "T([N, 1024, 1024], f16),", 2 * 1024 * 1024, "x: x.clamp_min(0)"),
+    ("relu_.default", "T([N, 1024, 1024], f16),", 2 * 1024 * 1024, "x: x.clamp_min_(0)"),
     ("sum.dim_IntList", "T([N, 1024, 1024], f32), [2]", 4 * 1024, "x, _: x @ x.new_ones(1024)"),
     (
         "_adaptive_avg_pool2d_backward.default",
@@ -29,6 +31,8 @@ SUBJECTS = [
         2 * 256 * 56 * 56,
         "g, x: (g / 3136).expand_as(x).contiguous()",
     ),
+    # This cannot be cut, so on a GPU it goes to the host, and on a CPU it is skipped.
+    ("mean.default", "T([N, 1024, 1024], f32),", 0, "x: x.sum() / x.numel()"),
 ]
 
 
@@ -42,7 +46,7 @@ def main(device: str, batch: int) -> None:
             [case] = opgauge.load_cases(file)
             kernel = kernel_from_source("op/kernel.py", f"op_kernel_impl = lambda {body}".encode())
             job = Job(case=case, kernel=kernel, settings=Settings(seed=0, timing=True))
-            for way, free in (("whole", runtime.free_bytes()), ("in pieces", 4 * case.nbytes)):
+            for way, free in (("whole", runtime.free_bytes()), ("cramped", 4 * case.nbytes)):
                 with (
                     closing(InProcessCandidate(kernel, runtime, Path(scratch))) as candidate,
                     mock.patch.object(runtime, "free_bytes", return_value=free),

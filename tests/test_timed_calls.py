@@ -12,6 +12,7 @@ from opgauge import stats
 from opgauge.judge.checks.correctness import CorrectnessCheck
 from opgauge.judge.timing import measurement
 from opgauge.judge.timing.calls import CheckedCalls
+from opgauge.judge.timing.screen import Screen
 from opgauge.ops import find_operator
 from opgauge.runtimes.cpu import WallClock
 
@@ -135,6 +136,15 @@ def test_a_random_operators_timed_calls_are_searched_for_nan(device):
 def test_an_honest_kernels_timed_calls_need_no_oracle(subject, body, examined, device):
     outcome = timed(subject, body, device=device)
     assert (outcome.status, examined) == ("passed", []), outcome.message
+
+
+def test_identical_answers_need_no_screen_until_one_differs(monkeypatch, device):
+    screened, passes = [], Screen.passes
+    monkeypatch.setattr(Screen, "passes", lambda *arguments: screened.append(None) or passes(*arguments))
+    subject = ("aten.mul.Tensor", "((T([40, 50], f32), 2), {})", "x, _")
+    assert (timed(subject, "return x + x", device=device).status, screened) == ("passed", [])
+    assert timed(subject, "return (x + x) * (1 + 2**-23 * (n == 4))", device=device).status == "passed"
+    assert screened
 
 
 def test_a_baseline_that_misses_the_bound_costs_one_oracle_and_hides_no_fault(examined, monkeypatch):

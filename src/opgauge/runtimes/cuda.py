@@ -11,6 +11,7 @@ import torch
 
 from opgauge.host.disturbances import DisturbanceWatch
 from opgauge.host.gpus import ComputeMode, gpu_status, mig_instance
+from opgauge.host.limits import HostLimits
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.job import Environment
 from opgauge.records.timers import TimingMethod
@@ -24,6 +25,8 @@ from opgauge.runtimes.runtime import Graph, Runtime, Stopwatch, Work, software_d
 SIDE_DELAY_CYCLES = 40_000_000
 # The GPU memory that one worker needs for its context and a usual case.
 WORKER_BYTES = 4 * 2**30
+# A case may take this share of the host's free memory. Its needs are estimated, and nothing caps a GPU's worker.
+HOST_SHARE = 0.7
 # The events' own time is the median of this many samples of no work.
 IDLE_SAMPLES = 31
 
@@ -97,6 +100,9 @@ class Cuda(Runtime):
     def free_bytes(self) -> int:
         reserved, allocated = self._pool_bytes()
         return torch.cuda.mem_get_info(self.device)[0] + reserved - allocated
+
+    def spare_host_bytes(self) -> int:
+        return 0 if self.has_contention else int(HostLimits().free_bytes() * HOST_SHARE)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)

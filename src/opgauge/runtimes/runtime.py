@@ -97,6 +97,8 @@ class Runtime(ABC):
     has_user_kernel = False
     # Whether timed calls are replays of a graph.
     replays = False
+    # Whether other workers may be holding some of its memory, so that a job that lacks room will get another try.
+    has_contention = False
 
     @abstractmethod
     def environment(self) -> Environment:
@@ -109,6 +111,10 @@ class Runtime(ABC):
     @abstractmethod
     def free_bytes(self) -> int:
         """How much more memory this process can use for tensors."""
+
+    def spare_host_bytes(self) -> int:
+        """How much of the host's memory a case may use as a last resort. There is none if that is the device's too."""
+        return 0
 
     @abstractmethod
     def synchronize(self) -> None:

@@ -38,12 +38,15 @@ class JudgeJob(Struct, frozen=True, tag=True):
 
     job: Job
     may_defer: bool
+    # Whether the device's other workers have all been stopped.
+    is_alone: bool = False
 
 
 class ConfirmSkip(Struct, frozen=True, tag=True):
     """An order to judge a job with the baseline in its kernel's place. The kernel's code is not loaded."""
 
     job: Job
+    is_alone: bool = False
 
 
 class TimeNextJob(Struct, frozen=True, tag=True):

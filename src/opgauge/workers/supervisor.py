@@ -257,6 +257,8 @@ class Supervisor:
     def _attempt(self, job: Job, order: Order, *, is_alone: bool) -> tuple[_Reply, Step]:
         """Has the order carried out, and looks up the job's next step."""
         worker = self._worker_state
+        if not isinstance(order, TimeNextJob):
+            order = structs.replace(order, is_alone=is_alone)
         reply = self._send_with_kernel(job.kernel, order)
         attempt = retry.Attempt(
             cause=reply.cause,
@@ -276,7 +278,7 @@ class Supervisor:
             if self._kernel == kernel:
                 # The worker has kept the snapshot from its first job.
                 bare = structs.replace(kernel, snapshot=None)
-                order = JudgeJob(structs.replace(order.job, kernel=bare), order.may_defer)
+                order = structs.replace(order, job=structs.replace(order.job, kernel=bare))
             self._kernel = kernel
         reply = self._send_with_definition(order)
         if reply.outcome is None or not reply.outcome.message:

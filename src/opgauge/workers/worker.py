@@ -142,6 +142,7 @@ class _Worker:
         job = order.job
         is_large = job.edge in HUGE_EDGES or job.case.nbytes * JUDGING_FACTOR > self._share_bytes
         self._turns.always_exclusive = is_large
+        self._runtime.has_contention = self._shares_device and not order.is_alone
         progress = Progress(self._runtime, self._turns.enter, self._announce_arguments)
         trial = Trial(job, self._candidate_for(order), self._runtime, progress, self._definitions)
         outcome = trial.check()

@@ -199,8 +199,11 @@ class CorrectnessCheck:
 
 def _in_the_whole(wrong: Wrong, piece: Piece, reference: Reference) -> Wrong:
     """The failure of a piece, with its worst element's index in the whole output."""
+    if piece.length is None:
+        return wrong
     message, worst = f"in the slices from {piece.start} to {piece.start + piece.length - 1}, {wrong}", wrong.worst
     dims = {target.label: piece.dims[position] for position, target in reference.outputs.items()}
+    dims |= {target.label: piece.dim for target in reference.written.values()}
     if worst is not None and worst.tensor in dims:
         index = tuple(at + piece.start * (dim == dims[worst.tensor]) for dim, at in enumerate(worst.index))
         message = message.replace(f"index {list(worst.index)}", f"index {list(index)}")

@@ -127,9 +127,19 @@ class Inputs:
         narrow.named = narrow.operator.bind(arguments.positional, arguments.keyword)
         return narrow
 
-    def lent(self) -> Call:
-        """The originals themselves, for a baseline that is known to leave them alone."""
-        return self._call([each.storage for each in self.originals])
+    def on_host(self, operator: Operator) -> "Inputs":
+        """The same values in the host's memory, as the inputs of `operator`."""
+        moved = copy.copy(self)
+        moved._device = torch.device("cpu")
+        moved.originals = [replace(each, storage=each.storage.cpu()) for each in self.originals]
+        given = {each.label: each.view(each.storage) for each in moved.originals}
+        moved.operator = replace(operator, given=lambda _: given)
+        return moved
+
+    def lent(self, *, copying: Collection[int] = ()) -> Call:
+        """The originals themselves, for a baseline that is known to change only those that it gets copies of."""
+        storages = (each.storage for each in self.originals)
+        return self._call([each.clone() if at in copying else each for at, each in enumerate(storages)])
 
     def copy(self) -> Call:
         return self._call([each.storage.clone() for each in self.originals])

@@ -1,5 +1,7 @@
 """Questions about where a tensor's elements lie."""
 
+from collections.abc import Sequence
+
 import torch
 
 # A device, and the addresses at which a storage on it starts and ends. None for a tensor that has no elements there.
@@ -20,6 +22,17 @@ def overlap(one: Extent, other: Extent) -> bool:
 def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     are_dense = first.layout is torch.strided and second.layout is torch.strided
     return are_dense and first.device == second.device and overlap(extent_of(first), extent_of(second))
+
+
+def owner_of(tensor: torch.Tensor, storages: Sequence[torch.Tensor]) -> int | None:
+    """The position of the first storage whose memory it shares."""
+    return next((at for at, each in enumerate(storages) if shares_memory(tensor, each)), None)
+
+
+def view_like(storage: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """The view of a storage that `like` is of its own."""
+    view = storage.new_empty(0, dtype=like.dtype)
+    return view.set_(storage.untyped_storage(), int(like.storage_offset()), like.shape, like.stride())
 
 
 def distinct_elements(tensor: torch.Tensor) -> int:

@@ -1,6 +1,6 @@
 """This module cuts a case that is too large for the oracle into pieces, which are then judged one at a time.
 
-That works where each slice of the outputs depends only on the same slice of the inputs, as with a batch of images. No
+That works where each slice of the results depends only on the same slice of the inputs, as with a batch of images. No
 rule says where that is so. The oracle is asked whether two slices give together what they give apart, and the
 baseline's answer on the whole case must then match its answers on the pieces.
 """
@@ -8,12 +8,13 @@ baseline's answer on the whole case must then match its answers on the pieces.
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 
 from opgauge.judge.accuracy.compare import Target
 from opgauge.judge.inputs.inputs import Inputs
-from opgauge.judge.inputs.layout import shares_memory
+from opgauge.judge.inputs.layout import owner_of, view_like
 from opgauge.judge.reference.reference import Effects, Reference, far_elements, make_reference
 from opgauge.ops.operator import Operator
 from opgauge.records.errors import Unjudgeable
@@ -27,23 +28,42 @@ SAME_IN_FLOAT64 = 1e-9
 
 @dataclass(frozen=True)
 class Piece:
-    """One part of a case, which is `length` long and starts at `start` along each output's dimension in `dims`."""
+    """One part of a case, which starts at `start` along the inputs' `dim` and along each output's dimension in `dims`.
+
+    It is `length` long, or else is the whole case.
+    """
 
     inputs: Inputs
-    start: int
-    length: int
     dims: dict[int, int]
+    dim: int = 0
+    start: int = 0
+    length: int | None = None
 
-    def part_of(self, outputs: list[torch.Tensor], position: int) -> torch.Tensor:
-        return outputs[position].narrow(self.dims[position], self.start, self.length)
+    def part_of(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
+        return tensor if self.length is None else tensor.narrow(dim, self.start, self.length)
 
     def effects(self, whole: Effects, reference: Reference) -> Effects:
         """What the call would have left behind if it had been given this piece alone."""
-        outputs = list(reference.baseline.outputs)
-        for position in self.dims:
-            part = self.part_of(whole.outputs, position)
-            outputs[position] = torch.empty_like(outputs[position], dtype=part.dtype).copy_(part)
-        return Effects(self.inputs.copy(), outputs)
+        call, outputs = self.inputs.copy(), list(reference.baseline.outputs)
+        for position in reference.written:
+            call.tensors[position].copy_(self.part_of(whole.call.tensors[position], self.dim))
+        for position, dim in self.dims.items():
+            part, at = (
+                self.part_of(whole.outputs[position], dim),
+                owner_of(outputs[position], reference.baseline.call.storages),
+            )
+            if at is not None and reference.operator.defines_aliasing:
+                # The check of the whole call has shown that its output is the same view of the same input.
+                outputs[position] = view_like(call.storages[at], outputs[position])
+            else:
+                outputs[position] = torch.empty_like(outputs[position], dtype=part.dtype).copy_(part)
+        return Effects(call, outputs)
+
+
+class Cutter(Protocol):
+    """A way to make pieces of any inputs of one case."""
+
+    def pieces(self, inputs: Inputs) -> Iterator[Piece]: ...
 
 
 @dataclass(frozen=True)
@@ -61,14 +81,18 @@ class Split:
             yield self.piece(inputs, start, min(step, self.size - start))
 
     def piece(self, inputs: Inputs, start: int, length: int) -> Piece:
-        return Piece(inputs.narrowed(self.positions, self.dim, start, length), start, length, self.dims)
+        return Piece(inputs.narrowed(self.positions, self.dim, start, length), self.dims, self.dim, start, length)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SplitReference(Reference):
-    """The reference of a case that is judged in pieces. It has no targets, and its outputs have no memory."""
+    """The reference of a case that is judged in pieces. It has no targets, and its results have no memory."""
 
-    split: Split
+    split: Cutter
+    changed: dict[int, int]
+
+    def changed_elements(self, position: int) -> int:
+        return self.changed[position]
 
     def pieces(self) -> Iterator[tuple[Piece, Reference]]:
         for piece in self.split.pieces(self.inputs):
@@ -79,11 +103,42 @@ def split_reference(operator: Operator, inputs: Inputs) -> SplitReference | None
     """None if the case cannot be cut."""
     for candidate in _candidates(operator, inputs):
         with suppress(Unjudgeable):
-            split = replace(candidate, dims=_output_dims(candidate, inputs))
-            baseline = _whole_baseline(operator, inputs, split)
+            split, changing = _confirmed(candidate, inputs)
+            baseline = _whole_baseline(operator, inputs, split, changing)
             defined = {position: baseline.outputs[position] for position in split.dims}
-            return SplitReference(operator, inputs, baseline, defined, frozenset(), {}, {}, split=split)
+            return without_memory(Reference(operator, inputs, baseline, defined, changing, {}, {}), split)
     return None
+
+
+def has_one_answer(reference: Reference) -> bool:
+    """Whether it has results, and the oracle gives the right value of each."""
+    are_judged = (
+        reference.outputs.keys() == reference.defined_outputs.keys() and reference.written.keys() == reference.changing
+    )
+    return are_judged and bool(reference.outputs or reference.written)
+
+
+def without_memory(observed: Reference, split: Cutter) -> SplitReference:
+    """Keeps only the form of the baseline's effects. Its call is on the originals, and its views are of those."""
+    call, storages = observed.inputs.lent(), observed.baseline.call.storages
+
+    def form(output: torch.Tensor) -> torch.Tensor:
+        return _husk(output) if (at := owner_of(output, storages)) is None else view_like(call.storages[at], output)
+
+    outputs = [form(each) if isinstance(each, torch.Tensor) else each for each in observed.baseline.outputs]
+    defined, changing = {position: outputs[position] for position in observed.defined_outputs}, observed.changing
+    changed = {position: observed.changed_elements(position) for position in changing}
+    return SplitReference(
+        observed.operator,
+        observed.inputs,
+        Effects(call, outputs),
+        defined,
+        changing,
+        {},
+        {},
+        split=split,
+        changed=changed,
+    )
 
 
 def _candidates(operator: Operator, inputs: Inputs) -> Iterator[Split]:
@@ -102,30 +157,34 @@ def _candidates(operator: Operator, inputs: Inputs) -> Iterator[Split]:
         yield from (Split(frozenset(each), dim, largest[dim], {}) for each in (matching, *alone))
 
 
-def _output_dims(split: Split, inputs: Inputs) -> dict[int, int]:
-    """Raises Unjudgeable unless the oracle gives two slices together just what it gives them apart."""
+def _confirmed(split: Split, inputs: Inputs) -> tuple[Split, frozenset[int]]:
+    """The split with its outputs' dimensions, and the positions of the inputs that a call changes.
+
+    Raises Unjudgeable unless the oracle gives two slices together just what it gives them apart.
+    """
     first, second = (split.piece(inputs, start, 1).inputs for start in (0, 1))
     one = make_reference(first.operator, first)
-    are_views = any(
-        shares_memory(out, each) for out in one.defined_outputs.values() for each in one.baseline.call.storages
-    )
-    if one.changing or are_views or not one.outputs or one.outputs.keys() != one.defined_outputs.keys():
-        raise Unjudgeable("its results are not all new tensors with one right value")
-    positions = list(one.outputs)
+    viewed = {owner_of(each, one.baseline.call.storages) for each in one.defined_outputs.values()} - {None}
+    if not (has_one_answer(one) and viewed <= one.changing <= split.positions) or one.changes_layouts:
+        raise Unjudgeable("its results are not all new tensors, or inputs that are cut, with one right value")
+    positions, changing = list(one.outputs), one.changing
     del one
     apart, together = [_oracle(first), _oracle(second)], _oracle(split.piece(inputs, 0, 2).inputs)
-    dims = {}
-    for position in positions:
-        parts, joined = [each[position] for each in apart], together[position]
-        grown = [dim for dim, sizes in enumerate(zip(parts[0].shape, joined.shape, strict=False)) if sizes == (1, 2)]
-        if len(grown) != 1 or not all(map(_is_same, parts, joined.split(1, grown[0]))):
-            raise Unjudgeable("its slices depend on each other")
-        dims[position] = grown[0]
-    return dims
+    for position in changing:
+        _joining_dim([each.call.tensors[position] for each in apart], together.call.tensors[position])
+    dims = {at: _joining_dim([each.outputs[at] for each in apart], together.outputs[at]) for at in positions}
+    return replace(split, dims=dims), changing
 
 
-def _oracle(inputs: Inputs) -> list[torch.Tensor]:
-    return Effects.from_running("the float64 oracle", inputs.operator.oracle, inputs.wide_copy()).outputs
+def _joining_dim(parts: list[torch.Tensor], joined: torch.Tensor) -> int:
+    grown = [dim for dim, sizes in enumerate(zip(parts[0].shape, joined.shape, strict=False)) if sizes == (1, 2)]
+    if len(grown) != 1 or not all(map(_is_same, parts, joined.split(1, grown[0]))):
+        raise Unjudgeable("its slices depend on each other")
+    return grown[0]
+
+
+def _oracle(inputs: Inputs) -> Effects:
+    return Effects.from_running("the float64 oracle", inputs.operator.oracle, inputs.wide_copy())
 
 
 def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -135,18 +194,19 @@ def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
     return torch.allclose(first, second, SAME_IN_FLOAT64, SAME_IN_FLOAT64 * largest, equal_nan=True)
 
 
-def _whole_baseline(operator: Operator, inputs: Inputs, split: Split) -> Effects:
-    """The baseline's effects on the whole case, less its outputs' memory. It is known to leave its inputs alone."""
-    whole = Effects.from_running("the baseline", operator.baseline, inputs.lent())
+def _whole_baseline(operator: Operator, inputs: Inputs, split: Split, changing: frozenset[int]) -> Effects:
+    """The baseline's effects on the whole case. It is known to leave alone all but the `changing` inputs."""
+    whole = Effects.from_running("the baseline", operator.baseline, inputs.lent(copying=changing))
     if any(whole.outputs[position].shape[dim : dim + 1] != (split.size,) for position, dim in split.dims.items()):
         raise Unjudgeable("its outputs do not grow with its inputs")
     for piece in split.pieces(inputs):
-        outputs = Effects.from_running("the baseline", operator.baseline, piece.inputs.lent()).outputs
-        for position in split.dims:
-            part = piece.part_of(whole.outputs, position)
-            if part.shape != outputs[position].shape or far_elements(part, Target("", outputs[position], None)).any():
-                raise Unjudgeable("its pieces do not add up to the whole")
-    return Effects(whole.call, [_husk(each) if isinstance(each, torch.Tensor) else each for each in whole.outputs])
+        # The inputs that it changes are cut, and so are copies.
+        own = Effects.from_running("the baseline", operator.baseline, piece.inputs.lent())
+        pairs = [(piece.part_of(whole.outputs[at], dim), own.outputs[at]) for at, dim in split.dims.items()]
+        pairs += [(piece.part_of(whole.call.tensors[at], split.dim), own.call.tensors[at]) for at in changing]
+        if any(part.shape != alone.shape or far_elements(part, Target("", alone, None)).any() for part, alone in pairs):
+            raise Unjudgeable("its pieces do not add up to the whole")
+    return whole
 
 
 def _husk(tensor: torch.Tensor) -> torch.Tensor:

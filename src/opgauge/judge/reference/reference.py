@@ -32,6 +32,8 @@ MOST_NUDGED_IN_A_CHAIN = 2**22
 NEAR_TIE = 2**-21
 BYTE_RANGE = 256
 
+COUNTED_AT_ONCE = 2**24
+
 _SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
@@ -44,12 +46,15 @@ class Effects:
 
     @classmethod
     def of(cls, call: Call, returned: Any) -> "Effects":
-        values = tree_leaves(returned) if isinstance(returned, tuple | list) else [returned]
         outputs = [
             torch.tensor(value, dtype=_SCALAR_DTYPES[type(value)]) if type(value) in _SCALAR_DTYPES else value
-            for value in values
+            for value in cls.leaves(returned)
         ]
         return cls(call, outputs)
+
+    @staticmethod
+    def leaves(returned: Any) -> list[Any]:
+        return tree_leaves(returned) if isinstance(returned, tuple | list) else [returned]
 
     @classmethod
     def from_running(cls, party: str, function: Callable[..., Any], call: Call) -> "Effects":
@@ -84,6 +89,14 @@ class Reference:
     # By position, another dtype than the baseline's that an output may have.
     other_dtypes: dict[int, torch.dtype] = field(default_factory=dict)
 
+    def changed_elements(self, position: int) -> int:
+        """How many elements of this input's storage the baseline changed."""
+        before, after = self.inputs.originals[position].storage, self.baseline.call.storages[position]
+        # In blocks, since the comparison is as large as what it compares.
+        blocks = zip(before.split(COUNTED_AT_ONCE), after.split(COUNTED_AT_ONCE), strict=True)
+        differences = (old.view(torch.uint8) != new.view(torch.uint8) for old, new in blocks)
+        return int(sum(each.view(-1, before.element_size()).any(1).count_nonzero() for each in differences))
+
     @property
     def changes_layouts(self) -> bool:
         """Whether a call changes an argument's shape, strides or place, which is the host's work."""
@@ -113,7 +126,7 @@ def far_elements(answer: torch.Tensor, target: Target) -> torch.Tensor:
 
 
 def _reference(operator: Operator, inputs: Inputs, most_outputs: float) -> Reference:
-    reference = _observe_baseline(operator, inputs)
+    reference = observe_baseline(operator, inputs)
     rule, baseline = operator.rule, reference.baseline
     if len(baseline.outputs) > most_outputs:
         raise Unjudgeable(f"it has more than {most_outputs} outputs")
@@ -186,7 +199,8 @@ def _quantised_target(label: str, unrounded: torch.Tensor) -> Target:
     return Target(label, unrounded.where(is_near_tie, rounded), None, spread=is_near_tie.double())
 
 
-def _observe_baseline(operator: Operator, inputs: Inputs) -> Reference:
+def observe_baseline(operator: Operator, inputs: Inputs) -> Reference:
+    """A reference that has no targets yet."""
     call = inputs.copy()
     operator.rule.require_safe(operator.bind(call.positional, call.keyword))
     before = _generator_states(inputs) if operator.may_be_random else []

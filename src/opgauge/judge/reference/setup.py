@@ -13,6 +13,7 @@ from opgauge.judge.inputs.inputs import Inputs
 from opgauge.judge.inputs.values import Variation
 from opgauge.judge.reference.fairness import fair_reference, require_expressible
 from opgauge.judge.reference.golden import check_golden_outputs
+from opgauge.judge.reference.on_host import host_reference
 from opgauge.judge.reference.pieces import SplitReference, split_reference
 from opgauge.judge.reference.reference import Reference, make_reference
 from opgauge.judge.reference.second_opinion import check_second_opinion
@@ -114,7 +115,7 @@ def _with_targets(reference: Reference) -> Reference:
 def _way_that_fits(
     job: Job, arguments: Arguments, nbytes: int, runtime: Runtime
 ) -> Callable[[Operator, Inputs], Reference]:
-    """A function that makes the reference, in pieces if it must. Either raises TooLarge if there is no room."""
+    """A function that makes the reference, in pieces or on the host if it must. TooLarge says that there is no room."""
     # A definition's outputs may be tiny. If memory runs out there, it does so first in the oracle, which is a skip too.
     needed = _bytes_needed(arguments, nbytes) * (1 if job.is_called_once or job.case.definition else 2)
     if needed <= (free := runtime.free_bytes()):
@@ -125,9 +126,17 @@ def _way_that_fits(
         raise TooLarge(refusal)
 
     def in_pieces(operator: Operator, inputs: Inputs) -> Reference:
-        if (reference := split_reference(operator, inputs)) is None:
-            raise TooLarge(f"{refusal}; it cannot be cut into independent pieces")
-        return reference
+        if (reference := split_reference(operator, inputs)) is not None:
+            return reference
+        uncut = f"{refusal}; it cannot be cut into independent pieces"
+        if not (spare := runtime.spare_host_bytes()):
+            raise TooLarge(uncut)
+        if (on_host := _bytes_needed(arguments, nbytes)) > spare:
+            raise TooLarge(f"{uncut}, and it would need {on_host / 1e9:,.1f} GB of the host's {spare / 1e9:,.1f} GB")
+        try:
+            return host_reference(operator, inputs)
+        except Unjudgeable as error:
+            raise TooLarge(f"{uncut}, and {error}") from error
 
     return in_pieces
 

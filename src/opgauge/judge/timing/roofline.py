@@ -64,7 +64,7 @@ def bytes_and_flops(reference: Reference) -> BytesAndFlops:
     fresh = [each for each in outputs if not any(shares_memory(each, storage) for storage in call.storages)]
     changed = () if operator.changes_only_metadata else reference.changing
     # A chain may write a few rows of a large cache, and need not write its scratch arguments at all.
-    counts = {at: _changed_elements(reference, at) for at in changed} if operator.chain else {}
+    counts = {at: reference.changed_elements(at) for at in changed} if operator.chain else {}
     if not any(each.numel() for each in (*fresh, *(call.tensors[position] for position in changed))):
         return BytesAndFlops()
     cost = operator.cost(operator.bind(call.positional, call.keyword), reference.baseline.outputs)
@@ -84,12 +84,6 @@ def bytes_and_flops(reference: Reference) -> BytesAndFlops:
         has_rate = dtype.is_floating_point and dtype.itemsize > 1
         return BytesAndFlops(read, written, cost.matrix_flops, dtype if has_rate else None, cost.is_convolution)
     return BytesAndFlops(read, written, _elementwise_flops(cost, operator.rule.accuracy, [*call.tensors, *outputs]))
-
-
-def _changed_elements(reference: Reference, position: int) -> int:
-    before, after = reference.inputs.originals[position].storage, reference.baseline.call.storages[position]
-    differs = before.view(torch.uint8) != after.view(torch.uint8)
-    return int(differs.view(-1, before.element_size()).any(1).count_nonzero())
 
 
 def _elementwise_flops(cost: Cost, accuracy: Accuracy, tensors: list[torch.Tensor]) -> int:
