@@ -143,7 +143,7 @@ def test_identical_answers_need_no_screen_until_one_differs(monkeypatch, device)
     monkeypatch.setattr(Screen, "passes", lambda *arguments: screened.append(None) or passes(*arguments))
     subject = ("aten.mul.Tensor", "((T([40, 50], f32), 2), {})", "x, _")
     assert (timed(subject, "return x + x", device=device).status, screened) == ("passed", [])
-    assert timed(subject, "return (x + x) * (1 + 2**-23 * (n == 4))", device=device).status == "passed"
+    assert timed(subject, "return torch.add(x, x, alpha=1 + 2**-22 * (n == 4))", device=device).status == "passed"
     assert screened
 
 
