@@ -1,9 +1,9 @@
 """What judging one tiny case costs the host, for ATen and for a user's kernel: CPU time, operators and waits.
 
-usage: python benchmarks/host_cost.py
+usage: python benchmarks/host_cost.py [cpu|cuda]
 
-It runs on the CPU, and takes 16 rounds of every case. On a GPU, each of these operators would be at least one launch,
-and each wait would leave the device idle.
+It takes 16 rounds of every case, and checks them as it would on a GPU.
+There, each of these operators is at least one launch, and each wait leaves the device idle.
 """
 
 import sys
@@ -66,10 +66,11 @@ def judge(cases: list[opgauge.Case], candidate: InProcessCandidate) -> tuple[flo
     return checking_s / len(cases) * 1e3, timing_s / len(cases) * 1e3
 
 
-def main(scratch: Path) -> None:
+def main(scratch: Path, device: str) -> None:
     lines = (f"cnt: 1, ((T([{rows}, 520], f16), T([{rows}, 520], f16)), {{}})\n" for rows in range(8, 24))
     (scratch / "cases.txt").write_text("Operator: aten.add.Tensor\n" + "".join(lines))
-    cases, runtime = opgauge.load_cases(scratch / "cases.txt"), open_runtime("cpu")
+    cases, runtime = opgauge.load_cases(scratch / "cases.txt"), open_runtime(device)
+    runtime.has_slow_waits = True
     kernels = {"aten": Kernel(name="aten"), "a user's": kernel_from_source("add__Tensor/k.py", USERS.read_bytes())}
     for name, kernel in kernels.items():
         candidate, counts = InProcessCandidate(kernel, runtime, scratch), Counts()
@@ -87,4 +88,4 @@ if __name__ == "__main__":
         mock.patch.object(stats, "is_clear", lambda kernel, _: len(kernel) >= ROUNDS),
         mock.patch.object(measurement, "BUDGET_S", 1e6),
     ):
-        main(Path(folder))
+        main(Path(folder), sys.argv[1] if sys.argv[1:] else "cpu")

@@ -52,6 +52,7 @@ def measured(case: opgauge.Case, reference: Reference, runtime: Runtime, cycles:
         reference.baseline,
         lambda inputs, effects: Checker(make_reference(operator, inputs)).check(effects),
         1,
+        spares_waits=runtime.has_slow_waits,
     )
     padded = replace(reference, operator=replace(operator, baseline=with_spin(operator.baseline, 0)))
     kernel = FunctionSampler(with_spin(operator.baseline, cycles), runtime)

@@ -61,6 +61,7 @@ class TapedGraph(Graph):
 @pytest.fixture
 def replaying(monkeypatch):
     monkeypatch.setattr(runtime("cpu"), "replays", True)
+    monkeypatch.setattr(runtime("cpu"), "has_slow_waits", True)
     monkeypatch.setattr(runtime("cpu"), "graph", TapedGraph)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import judge
+from support import judge, runtime
 
 from opgauge import stats
 from opgauge.judge.checks.correctness import CorrectnessCheck
@@ -29,6 +29,11 @@ COUNTER = "import itertools; calls = itertools.count(-1)"
 def timed(subject, body, **options):
     """In the body, `n` is the number of the timed call, from 1."""
     return judge(*subject, f"n = next(calls)\n{body}", prelude=COUNTER, timing=True, **options)
+
+
+@pytest.fixture(autouse=True, params=[False, True], ids=["as on a CPU", "as on a GPU"])
+def waits(request, monkeypatch):
+    monkeypatch.setattr(runtime("cpu"), "has_slow_waits", request.param)
 
 
 @pytest.fixture
@@ -139,6 +144,7 @@ def test_an_honest_kernels_timed_calls_need_no_oracle(subject, body, examined, d
 
 
 def test_identical_answers_need_no_screen_until_one_differs(monkeypatch, device):
+    monkeypatch.setattr(runtime(device), "has_slow_waits", True)
     screened, passes = [], Screen.passes
     monkeypatch.setattr(Screen, "passes", lambda *arguments: screened.append(None) or passes(*arguments))
     subject = ("aten.mul.Tensor", "((T([40, 50], f32), 2), {})", "x, _")

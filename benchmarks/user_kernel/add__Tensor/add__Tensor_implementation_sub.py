@@ -4,4 +4,6 @@ import torch
 
 
 def add__Tensor_kernel_impl(self, other, alpha=1):
+    if self.dtype is torch.bool:
+        self = self.to(torch.result_type(self, other))
     return torch.sub(self, other, alpha=-alpha)

@@ -106,7 +106,13 @@ class Trial:
             checked = None
             # A peer is not suspected of tricks, but it may well replay wrongly.
             if not self._job.kernel.is_peer or self._runtime.replays:
-                checked = CheckedCalls(reference, first, check.compare_timed_call, self._job.settings.tolerance)
+                checked = CheckedCalls(
+                    reference,
+                    first,
+                    check.compare_timed_call,
+                    self._job.settings.tolerance,
+                    spares_waits=self._runtime.has_slow_waits,
+                )
             measurement = Measurement(reference, kernel.sampler(), self._runtime, checked or UncheckedCalls(reference))
         self._waiting = check, measurement, checked
         self.held_bytes = sum(each.storage.nbytes for each in reference.inputs.originals)

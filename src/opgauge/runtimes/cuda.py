@@ -35,6 +35,7 @@ class Cuda(Runtime):
     """The current CUDA device, on which calls are timed by `method`."""
 
     name = "cuda"
+    has_slow_waits = True
 
     def __init__(self, method: TimingMethod | None = None) -> None:
         self._method = method or TimingMethod()

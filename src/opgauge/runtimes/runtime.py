@@ -93,6 +93,8 @@ class Runtime(ABC):
     keeps_non_finite = True
     # Whether work is launched on a device with a clock of its own.
     launches = True
+    # Whether the judge's tensors are on such a device, so that each value that it reads leaves the device idle.
+    has_slow_waits = False
     # Whether a user's kernel has been loaded beside it. A built-in peer is not suspected of tricks.
     has_user_kernel = False
     # Whether timed calls are replays of a graph.

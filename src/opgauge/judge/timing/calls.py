@@ -90,11 +90,20 @@ class CheckedCalls:
     So that checking favours neither side, the same work follows every call of either, and the measurement lets each
     go first in half of the pairs. `first` is a call of the kernel that has passed all the checks.
 
+    One that `spares_waits` first asks whether a pair's answers are identical, which is less work than the screen. On a
+    CPU that would leave the caches warmer for a pair's first call than for its second, and spread the samples.
+
     A case that is judged in pieces has no room to keep an answer, so each of its kernel's calls goes to `examine`.
     """
 
     def __init__(
-        self, reference: Reference, first: Effects, examine: Callable[[Inputs, Effects], None], tolerance: float
+        self,
+        reference: Reference,
+        first: Effects,
+        examine: Callable[[Inputs, Effects], None],
+        tolerance: float,
+        *,
+        spares_waits: bool,
     ) -> None:
         self.output_count = len(first.outputs)
         self._operator, self._examine = reference.operator, examine
@@ -110,7 +119,7 @@ class CheckedCalls:
         # The answer of a pair's first call, until its second is made.
         self._unpaired: dict[SideName, Answer] = {}
         # Whether the two sides have given the very same answers so far, as they do for most simple operators.
-        self._are_identical = True
+        self._are_identical = spares_waits
         self._kernel_calls = 0
         # Those that were wrong, counted from 1.
         self._wrong_calls: list[int] = []
