@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import opgauge
 from opgauge import stats
+from opgauge.judge.accuracy import compare
 from opgauge.judge.candidate.in_process import InProcessCandidate
 from opgauge.judge.progress import Progress
 from opgauge.judge.timing import measurement
@@ -86,6 +87,7 @@ if __name__ == "__main__":
     with (
         TemporaryDirectory() as folder,
         mock.patch.object(stats, "is_clear", lambda kernel, _: len(kernel) >= ROUNDS),
+        mock.patch.object(compare, "WAITED_FOR", ("cpu", "cuda")),
         mock.patch.object(measurement, "BUDGET_S", 1e6),
     ):
         main(Path(folder), sys.argv[1] if sys.argv[1:] else "cpu")

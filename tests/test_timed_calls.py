@@ -34,6 +34,7 @@ def timed(subject, body, **options):
 @pytest.fixture(autouse=True, params=[False, True], ids=["as on a CPU", "as on a GPU"])
 def waits(request, monkeypatch):
     monkeypatch.setattr(runtime("cpu"), "has_slow_waits", request.param)
+    monkeypatch.setattr("opgauge.judge.accuracy.compare.WAITED_FOR", ("cuda", "cpu" if request.param else "cuda"))
 
 
 @pytest.fixture

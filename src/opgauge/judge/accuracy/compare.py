@@ -12,6 +12,8 @@ from opgauge.records.result import Element
 
 # A GPU needs larger blocks to hide its launches.
 BLOCK_ELEMENTS = {"cpu": 2**22, "cuda": 2**24}
+# The devices on which fetching a value means a wait.
+WAITED_FOR = ("cuda",)
 # Honest rounding errors average a few hundredths of the allowance; a systematic error does not.
 RMS_LIMIT = 1 / 8
 
@@ -164,7 +166,7 @@ def all_same_bits(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> bool:
     if any(first.nbytes != second.nbytes for first, second in pairs):
         return False
     words = [_as_words(first, second) for first, second in pairs if first.nbytes]
-    if len(words) < 2 or len({each.device for pair in words for each in pair}) > 1:
+    if len(words) < 2 or not all(each.device.type in WAITED_FOR for pair in words for each in pair):
         return all(itertools.starmap(torch.equal, words))
     return not any(torch.stack([torch.ne(*pair).any() for pair in words]).tolist())
 
