@@ -7,6 +7,8 @@ import importlib
 import sys
 
 import torch
+import triton
+import triton.language as tl
 from torch.utils._pytree import tree_leaves
 
 F16, F32 = torch.float16, torch.float32
@@ -140,18 +142,18 @@ def check_loops():
 
 
 def check_blocks_that_cannot_wait():
-    """The interpreter runs one block at a time, as the smallest part of a GPU would."""
-    import triton.language as tl
-
+    """The interpreter runs one block at a time, as the smallest part of a GPU would. On a GPU, blocks hardly wait."""
     channels, norm = library("_norms.channels"), library("_norms.batch_norm")
-    channels.PATIENCE, channels._most_cooperating = tl.constexpr(2), lambda *_: 66
-    norm.TRAINING = norm.BACKWARD = channels.Tiling(single_block=128, tile=128, per_thread=4)
-    x, grad, weight, bias = drawn(5, 2, 8, 8, mean=3.0), drawn(5, 2, 8, 8), drawn(2, dtype=F32), drawn(2, dtype=F32)
+    channels.PATIENCE, shape = tl.constexpr(2), (128, 64, 56, 56)
+    if torch.get_default_device().type == "cpu":
+        channels._most_cooperating, shape = lambda *_: 66, (5, 2, 8, 8)
+        norm.TRAINING = norm.BACKWARD = channels.Tiling(single_block=128, tile=128, per_thread=4)
+    x, grad, weight, bias = drawn(*shape, mean=3.0), drawn(*shape), *(drawn(shape[1], dtype=F32) for _ in range(2))
     with torch.no_grad():
         out, mean, invstd = norm.batch_norm(x, weight, bias, None, None, True, 0.1, 1e-5, saves=True)
         found = norm.batch_norm_backward(grad, x, weight, mean, invstd, True, 1e-5, [True] * 3)
-    # Three blocks for each of two channels publish two sums each, in one launch.
-    assert norm._plan_forward(out, x, True)[2:] == norm._plan_backward(out, grad, x, True)[2:] == (None, None, 12)
+    for plan in (norm._plan_forward(out, x, True), norm._plan_backward(out, grad, x, True)):
+        assert plan.finish is None and plan.scratch > 2 * shape[1], "the blocks do not cooperate"
     wide = copied([x, weight, bias], torch.float64)
     expected = torch.nn.functional.batch_norm(wide[0], None, None, *wide[1:], True)
     assert_near([out, *found], [expected, *gradients([expected], wide, [grad])], "batch norm")
@@ -159,5 +161,7 @@ def check_blocks_that_cannot_wait():
 
 if __name__ == "__main__":
     torch.manual_seed(0)
+    if not triton.knobs.runtime.interpret:
+        torch.set_default_device("cuda")
     for each in sys.argv[1:]:
         globals()[f"check_{each}"]()

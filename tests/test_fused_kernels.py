@@ -5,18 +5,21 @@ import os
 import shutil
 import subprocess
 import sys
+import weakref
 
 import fused_checks
 import pytest
 import torch
-from ahead_of_time import compiled_for_h100
+from ahead_of_time import compiled_for_h100, meta
 from defined import cases_at
-from fused_checks import kernel_of, tensors_in
+from fused_checks import kernel_of, reference_of, tensors_in
 from support import THOROUGH, json_rows, opgauge
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from opgauge.cases.sources import FUSED_FOLDER
 from opgauge.kernels.directory import LIBRARY
 from opgauge.kernels.selection import KernelSet
+from opgauge.library._common.launch import Launch
 
 NAMES = sorted(file.stem for file in FUSED_FOLDER.glob("*.py") if (LIBRARY / file.stem).is_dir())
 INTERPRETER = {"TRITON_INTERPRET": "1"}
@@ -45,6 +48,13 @@ def test_it_serves_no_definition_of_a_users_even_if_that_is_a_copy(tmp_path):
 def test_in_the_interpreter(checks):
     command = [sys.executable, fused_checks.__file__, *checks.split()]
     done = subprocess.run(command, env=os.environ | INTERPRETER, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.gpu
+def test_batch_norms_blocks_do_each_others_work_on_the_gpu():
+    command = [sys.executable, fused_checks.__file__, "blocks_that_cannot_wait"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
 
 
@@ -92,6 +102,38 @@ def test_every_models_case_compiles_to_wide_loads_and_spills_nothing(name):
             assert launch.loads.get(2, 0) <= 1 and (16 in launch.loads or launch.name == "_mean_loss"), str(launch)
         if not THOROUGH:
             break
+
+
+class PeakMemory(TorchDispatchMode):
+    """Counts the most bytes that new tensors hold at once. It works on meta tensors."""
+
+    def __init__(self, *given):
+        super().__init__()
+        self.live, self.peak = {each.untyped_storage()._cdata: 0 for each in given}, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for storage in (each.untyped_storage() for each in tensors_in(result)):
+            if storage._cdata not in self.live:
+                self.live[storage._cdata] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, storage._cdata)
+        self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+@pytest.mark.parametrize(
+    ("tokens", "width", "vocabulary"),
+    [(2048, 2048, 50304), (2048, 3584, 152064), (2048, 3072, 32064), (4096, 2048, 128256), (8192, 768, 50257)],
+)
+def test_linear_cross_entropy_takes_a_third_of_eagers_memory(monkeypatch, tokens, width, vocabulary):
+    monkeypatch.setattr(Launch, "__call__", lambda *_: None)
+    arguments = meta(tokens, width, grad=True), meta(vocabulary, width, grad=True), meta(tokens, dtype=torch.int64)
+    peaks = []
+    for function in (kernel_of("linear_cross_entropy"), reference_of("linear_cross_entropy")):
+        with PeakMemory(*arguments) as memory:
+            torch.autograd.grad(function(*arguments), arguments[:2])
+        peaks.append(memory.peak)
+    assert arguments[1].nbytes < peaks[0] <= peaks[1] / 3
 
 
 @pytest.mark.gpu

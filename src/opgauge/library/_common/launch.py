@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from triton import knobs
 
 from .addressing import as_words
 
@@ -76,15 +77,25 @@ class Launch:
         """Launches the kernel on the current stream of the first argument's device. That argument must be a tensor."""
         key: list[Any] = []
         values, device = _addresses(first, key), first[0].get_device()
-        run = self._compiled.get(tuple(key))
-        if run is not None and device == torch._C._cuda_getDevice():
-            run(*values, *self._last, stream=torch._C._cuda_getCurrentRawStream(device))
+        found = self._compiled.get(tuple(key))
+        if found is not None and device == torch._C._cuda_getDevice() and not _has_hooks():
+            run, function, metadata, _ = found
+            stream = torch._C._cuda_getCurrentRawStream(device)
+            # This is the call that Triton ends in. The Nones stand for its two hooks and for what it would tell them.
+            run(*self._grid, stream, function, metadata, None, None, None, *values, *self._last)
             return
         words = [_as_words(each) for each in first[: self._as_integers]]
         with torch.cuda.device(device):
             compiled = self._kernel[self._grid](*words, *first[len(words) :], *self._last, **self._options)
         if device >= 0:
-            self._compiled[tuple(key)] = compiled[self._grid]
+            # The compiled kernel is kept too, since its function may be unloaded with it.
+            self._compiled[tuple(key)] = compiled.run, compiled.function, compiled.packed_metadata, compiled
+
+
+def _has_hooks() -> bool:
+    """Whether a profiler has asked Triton to tell it of each launch. A hook is a chain of functions, one, or None."""
+    before, after = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
 
 def _addresses(arguments: tuple[Any, ...], key: list[Any]) -> list[Any]:
@@ -93,7 +104,7 @@ def _addresses(arguments: tuple[Any, ...], key: list[Any]) -> list[Any]:
     for each in arguments:
         if isinstance(each, Tensor):
             address = each.data_ptr()
-            key.append((each.dtype, address % 16 == 0, each.get_device()))
+            key += each.dtype, address % 16 == 0, each.get_device()
             values.append(address)
         elif type(each) is tuple:
             values.append(tuple(_addresses(each, key)))

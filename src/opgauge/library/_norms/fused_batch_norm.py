@@ -65,6 +65,8 @@ def fused_batch_norm(
         raise NotImplementedError(f"the image is {source.dtype}, but the residual is {residual.dtype}")
     if source.numel() <= source.shape[1] or (running_mean is None) != (running_var is None):
         raise NotImplementedError("needs two values of each channel, and both running statistics or neither")
+    if any(each is not None and each.stride(0) == 0 for each in (running_mean, running_var)):
+        raise NotImplementedError("a broadcast running statistic cannot be updated")
     keeps_signs = residual is not None and activation == RELU.value and needs_backward(source, residual, weight, bias)
     out: Tensor = _FusedBatchNorm.apply(  # type: ignore[no-untyped-call]
         _packed(source), None if residual is None else _packed(residual), weight, bias, running_mean, running_var,
