@@ -32,6 +32,8 @@ Launch.__call__ = _logged
 def is_clean(row):
     """Outside training, ATen's batch norm on a GPU gives a channels-last image a contiguous gradient. Ours does not."""
     keeps_layout = row["op"] == "aten.native_batch_norm_backward.default" and list(row["warnings"]) == ["strides"]
+    if row["status"] == "declined" and "left to ATen" in row["message"]:
+        return row["edge"] is not None
     if row["status"] == "declined":
         is_documented = "dtype" in row["cause"] or "is longer than 16,384" in row["message"]
         return (row["edge"] or "").startswith("search") and is_documented

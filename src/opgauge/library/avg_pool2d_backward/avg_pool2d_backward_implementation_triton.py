@@ -19,8 +19,9 @@ from .._common.dtypes import require_float32_sums
 from .._common.hints import all_hinted, extent, hinted
 from .._common.launch import Launch, per_layout
 from .._common.memory_format import empty_image
-from .._common.sizes import ceil_div
-from .arguments import Axis, Pooling, pooling_of
+from .._common.sizes import Extents, ceil_div
+from .._pooling.columns import share
+from .._pooling.windows import axes_of, pair
 
 THREADS = 128
 # Patches are taller where they are narrow or share windows with their neighbours.
@@ -28,17 +29,6 @@ PATCH_HEIGHT, SHARING_HEIGHT, NARROW_HEIGHT = 4, 8, 12
 WIDEST_PATCH = 4
 # The loads of a patch are written out one by one.
 MOST_WINDOWS = 256
-
-
-@triton.jit
-def _share(window: tl.tensor, size: tl.tensor, AXIS: tl.constexpr, COUNTS_PADDING: tl.constexpr) -> tl.tensor:
-    """Returns one over the number of elements that a window averages along this axis."""
-    start = window * AXIS[1] - AXIS[2]
-    if COUNTS_PADDING:
-        count = tl.minimum(start + AXIS[0], size + AXIS[2]) - start
-    else:
-        count = tl.minimum(start + AXIS[0], size) - tl.maximum(start, 0)
-    return 1.0 / tl.maximum(count, 1).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["patches"])
@@ -77,10 +67,10 @@ def _avg_pool_backward(
             value = tl.load(pointers, mask=is_row & (column >= 0) & (column < extent(windows[1])), other=0.0)
             value = value.to(tl.float32)
             if VARIES:
-                value *= _share(column, width, ACROSS, COUNTS_PADDING)
+                value *= share(column, width, ACROSS, COUNTS_PADDING)
             within = phase + element - j * ACROSS[1]
             sums = tl.where((within >= 0) & (within < ACROSS[0]), sums + value, sums)
-        rows = rows + (sums * (_share(row, height, DOWN, COUNTS_PADDING) if VARIES else scale),)  # type: ignore[assignment]  # noqa: RUF005
+        rows = rows + (sums * (share(row, height, DOWN, COUNTS_PADDING) if VARIES else scale),)  # type: ignore[assignment]  # noqa: RUF005
 
     out += image * extent(out_strides[0]) + channel * extent(out_strides[1]) + (left + element) * extent(out_strides[3])
     for h in tl.static_range(HEIGHT):
@@ -93,38 +83,39 @@ def _avg_pool_backward(
         )
 
 
-def _with_windows(axis: Axis, patch: int) -> tuple[int, ...]:
-    """Returns a window's size, stride and padding, and the first and last window that touch a patch.
-
-    Those two are counted from the last window that starts at or before the patch's first element.
-    """
-    phases = [axis.padding % axis.stride] if patch % axis.stride == 0 else [0, axis.stride - 1]
-    first, last = -((axis.window - 1 - phases[0]) // axis.stride), (phases[-1] + patch - 1) // axis.stride
-    return axis.window, axis.stride, axis.padding, min(first, last), last
-
-
 @per_layout
-def _plan(out: Tensor, grad: Tensor, pooling: Pooling) -> Launch:
+def _plan(
+    out: Tensor, grad: Tensor, window: Extents, stride: Extents, padding: Extents, ceil_mode: bool,
+    counts_padding: bool, divisor: int | None,
+) -> Launch | None:  # fmt: skip
     require_float32_sums(grad)
+    if divisor == 0:
+        raise RuntimeError("the divisor must not be zero")
+    vertical, horizontal = axes_of(out, window, stride, padding, [1], ceil_mode, grad)
+    if not out.numel():
+        return None
+    if out.dim() == 3:
+        out, grad = out[None], grad[None]
     images, channels, height, width = out.shape
     channels_last = out.stride(3) != 1 and width > 1
     patch_width = 1 if channels_last else math.gcd(width, VECTOR_BYTES // out.element_size(), WIDEST_PATCH)
-    least_height = NARROW_HEIGHT if patch_width == 1 else SHARING_HEIGHT if pooling.down.stride == 1 else PATCH_HEIGHT
-    patch_height = pooling.down.stride * ceil_div(min(least_height, height), pooling.down.stride)
-    down, across = _with_windows(pooling.down, patch_height), _with_windows(pooling.across, patch_width)
+    least_height = NARROW_HEIGHT if patch_width == 1 else SHARING_HEIGHT if vertical.stride == 1 else PATCH_HEIGHT
+    patch_height = vertical.stride * ceil_div(min(least_height, height), vertical.stride)
+    down = (*vertical.constants[:3], *vertical.touching(patch_height))
+    across = (*horizontal.constants[:3], *horizontal.touching(patch_width))
     if max((down[4] - down[3] + 1) * (across[4] - across[3] + 1), patch_height) > MOST_WINDOWS:
         raise NotImplementedError("too many windows cover an element")
     patches = images * channels * ceil_div(height, patch_height) * (width // patch_width)
-    varies = pooling.divisor is None and not (pooling.down.is_even and pooling.across.is_even)
+    varies = divisor is None and not (vertical.is_even(counts_padding) and horizontal.is_even(counts_padding))
     if not channels_last and grad.stride(0) == channels * grad.stride(1):
         # Every plane then counts as an image, which spares each thread a division.
         out, grad, channels = out.flatten(0, 1)[:, None], grad.flatten(0, 1)[:, None], 1
     sizes = (*all_hinted((channels, height)), hinted(width, patch_width))
     return Launch(
         _avg_pool_backward, ceil_div(patches, THREADS), patches,
-        1 / (pooling.divisor or pooling.down.window * pooling.across.window), sizes, all_hinted(grad.shape[2:]),
+        1 / (divisor or vertical.taps * horizontal.taps), sizes, all_hinted(grad.shape[2:]),
         all_hinted(out.stride(), patch_width), all_hinted(grad.stride()), down, across, patch_height, patch_width,
-        varies, pooling.down.counts_padding, channels_last, THREADS, index_type(out, grad), warps=THREADS // 32,
+        varies, counts_padding, channels_last, THREADS, index_type(out, grad), warps=THREADS // 32,
     )  # fmt: skip
 
 
@@ -138,9 +129,7 @@ def avg_pool2d_backward_kernel_impl(
     count_include_pad: bool,
     divisor_override: int | None,
 ) -> Tensor:
-    pooling = pooling_of(grad_output, self, kernel_size, stride, padding, count_include_pad, divisor_override)
-    out = empty_image(self)
-    if out.numel():
-        batched = (out, grad_output) if out.dim() == 4 else (out[None], grad_output[None])
-        _plan(*batched, pooling)(out, grad_output)
+    out, windows = empty_image(self), (pair(kernel_size), pair(stride), pair(padding))
+    if launch := _plan(out, grad_output, *windows, ceil_mode, count_include_pad, divisor_override):
+        launch(out, grad_output)
     return out

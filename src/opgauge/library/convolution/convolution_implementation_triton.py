@@ -1,0 +1,46 @@
+"""This kernel computes a two-dimensional convolution, in the memory format that it is given.
+
+A depthwise convolution slides a window through registers, as `_convolution/depthwise.py` explains. One that is 1x1, has
+groups, or has up to 4 input channels is a matrix product on tensor cores, in `_convolution/implicit_gemm.py`. Those
+files give the tiling and the bytes moved. Other convolutions are declined.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .._common.launch import per_layout
+from .._common.sizes import Extents
+from .._convolution.plans import Forward, allows_tf32
+from .._convolution.problem import problem_of
+
+
+@per_layout
+def _plan(
+    source: Tensor, weight: Tensor, bias: Tensor | None, stride: Extents, padding: Extents, dilation: Extents,
+    groups: int, is_aligned: bool, tf32: bool,
+) -> Forward:  # fmt: skip
+    problem = problem_of(source, weight, None, stride, padding, dilation, groups, is_aligned, tf32)
+    if bias is not None and (bias.dtype, bias.device) != (source.dtype, source.device):
+        raise NotImplementedError("the tensors differ in dtype or device")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise RuntimeError(f"{weight.shape[0]} filters need as many biases, but the bias is {list(bias.shape)}")
+    return Forward(problem, {})
+
+
+def convolution_kernel_impl(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Tensor:
+    if transposed:
+        raise NotImplementedError("a transposed convolution is left to ATen")
+    windows = tuple(stride), tuple(padding), tuple(dilation)
+    plan = _plan(input, weight, bias, *windows, groups, input.data_ptr() % 16 == 0, allows_tf32(input))
+    return plan(input, weight, bias)
