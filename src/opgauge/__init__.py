@@ -16,6 +16,7 @@ __all__ = [
     "load_results",
     "run",
     "trace",
+    "tune",
 ]
 
 # This file runs before the command can catch Ctrl-C. So it imports nothing, not even `typing`, until a name is used.
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
         load_results,
         run,
         trace,
+        tune,
     )
 else:
 

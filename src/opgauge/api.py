@@ -18,6 +18,7 @@ from opgauge.workers.options import DEFAULT_TIMEOUT_S, WorkerOptions
 
 if TYPE_CHECKING:
     from opgauge.deploy.session import Session
+    from opgauge.store.tuning import Tuning
     from opgauge.tracing.recording import Recording
 
 __all__ = [
@@ -136,6 +137,38 @@ def load_results(run: str | os.PathLike[str], *, superseded: bool = False) -> li
     return read_results(Path(run), superseded=superseded)
 
 
+def tune(
+    step: Callable[[], object],
+    *,
+    out: str | os.PathLike[str] = DEFAULT_OUT,
+    kernels: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    definitions: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    device: str | None = None,
+    search: int | None = None,
+    rerun: bool = False,
+) -> "Tuning":
+    """Finds the kernels that make `step` quicker, among the library's and `kernels`, for `enable(run=out)`.
+
+    `step` runs one step of a model on a fixed batch, and returns its loss or outputs. This imports torch.
+    """
+    from opgauge.tuning.tune import Request, tune
+
+    def listed(given: Any) -> list[Any]:
+        return [given] if isinstance(given, str | os.PathLike) else list(given)
+
+    request = Request(
+        out=Path(out),
+        kernels=listed(kernels),
+        definitions=listed(definitions),
+        device=device,
+        search=search,
+        rerun=rerun,
+    )
+    tuning, summary = tune(step, request)
+    print(summary, flush=True)
+    return tuning
+
+
 def enable(
     kernels: str | os.PathLike[str] = "library",
     *,
@@ -143,9 +176,10 @@ def enable(
     device: str | None = None,
     ops: str | Sequence[str] = (),
 ) -> "Session":
-    """Puts kernels into PyTorch's dispatcher, until `disable` or the end of a `with` block. This imports torch.
+    """Puts kernels into every model of this process, until `disable` or the end of a `with` block. This imports torch.
 
-    With a `run`, only kernels that passed there are installed, and each gets only the calls that it won.
+    With a `run` that `tune` made, its choice is applied. With another run, each kernel that passed there gets the
+    calls that it won. Without a run, every kernel gets every call, which may well be slower: use `tune`.
     """
     from opgauge.deploy.session import open_session
 

@@ -18,6 +18,7 @@ from opgauge.cli.results import compare_command, results_command, scores_command
 from opgauge.cli.serve import serve_command
 from opgauge.cli.streams import tell
 from opgauge.cli.trace import trace_command
+from opgauge.cli.tune import tune_command
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.job import Job
@@ -36,7 +37,7 @@ from opgauge.workers.options import WorkerOptions
     commands=[
         *(cases_command, trace_command, new_command, generate_command, backendbench_command, kernelbench_command),
         *(digest_command, results_command, scores_command, compare_command, sql_command, report_command),
-        serve_command,
+        *(serve_command, tune_command),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )

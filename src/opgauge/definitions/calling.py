@@ -76,7 +76,7 @@ class Caller(Staged):
 
         def attached(label: str, tensor: Tensor) -> Tensor:
             if label in template.gradients:
-                edges[label] = get_gradient_edge(tensor := _as_activation(tensor))
+                edges[label] = get_gradient_edge(tensor := as_activation(tensor))
             return tensor
 
         # None of this is the kernel's work, or the reference's.
@@ -90,7 +90,7 @@ class Caller(Staged):
 
         def forward() -> list[Any]:
             with torch.set_grad_enabled(has_gradients):
-                return _flat(function(*args, **kwargs))
+                return flat_outputs(function(*args, **kwargs))
 
         return forward, [edges[label] for label in template.gradients]
 
@@ -108,7 +108,7 @@ class _Activation(torch.autograd.Function):
         return None, None
 
 
-def _as_activation(tensor: Tensor) -> Tensor:
+def as_activation(tensor: Tensor) -> Tensor:
     with torch.enable_grad():
         leaf = torch.empty(0, device=tensor.device, requires_grad=True)
         return _Activation.apply(tensor.detach(), leaf)  # type: ignore[no-any-return, no-untyped-call]
@@ -118,7 +118,7 @@ def _has_history(output: object) -> bool:
     return isinstance(output, Tensor) and output.requires_grad
 
 
-def _flat(returned: Any) -> list[Any]:
+def flat_outputs(returned: Any) -> list[Any]:
     if isinstance(returned, Tensor):
         return [returned]
     if type(returned) is dict:

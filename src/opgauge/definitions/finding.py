@@ -8,6 +8,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import structs
+
+from opgauge.definitions import model_calls
 from opgauge.definitions.forms.tasks.finding import belongs_to_a_task, is_definition, read_tasks
 from opgauge.kernels.snapshot import digest_of, read_snapshot
 from opgauge.records.definition import Definition, Form, definition_name
@@ -43,6 +46,8 @@ def find_definitions(path: Path, is_wanted: Callable[[str], bool] = lambda _: Tr
         tasks = list(filter(is_definition, files))
         others = list(filter(belongs_to_a_task, files)) if tasks or found else []
         return Found(found + read_tasks(tasks, is_wanted), tasks + others)
+    if path.suffix == model_calls.SUFFIX:
+        return Found([(path, with_model_calls(path))], [])
     if path.suffix.lower() == ".py" and path.exists():
         if (form := _form(path)) is None:
             raise OpgaugeError(
@@ -57,6 +62,16 @@ def find_definitions(path: Path, is_wanted: Callable[[str], bool] = lambda _: Tr
             "and a solution with --kernels"
         )
     return Found(read_tasks(tasks, is_wanted), tasks)
+
+
+def with_model_calls(file: Path) -> Definition:
+    """The definition that a file of a model's calls is for, with those calls as its cases."""
+    content = file.read_bytes()
+    own = _read(model_calls.decoded(content, file).definition_file, Form.RECORDED)
+    assert own.snapshot is not None
+    beside = own.snapshot.entry + model_calls.SUFFIX
+    snapshot = structs.replace(own.snapshot, files=(*own.snapshot.files, (beside, content)))
+    return structs.replace(own, snapshot=snapshot, digest=digest_of(snapshot, wherever_it_is=True))
 
 
 def top_level_names(file: Path) -> set[str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from opgauge.definitions.forms.callables import CallableDefinition
 from opgauge.definitions.forms.kernelbench import KernelBenchTask
 from opgauge.definitions.forms.python import PythonDefinition
+from opgauge.definitions.forms.recorded import RecordedDefinition
 from opgauge.definitions.forms.tasks.loader import JsonTask
 from opgauge.definitions.loaded import LoadedDefinition
 from opgauge.records.definition import Definition, Form
@@ -16,6 +17,7 @@ _LOADERS: dict[Form, Callable[[Definition, Path], LoadedDefinition]] = {
     Form.KERNELBENCH: KernelBenchTask,
     Form.JSON: JsonTask,
     Form.CALLABLE: CallableDefinition,
+    Form.RECORDED: RecordedDefinition,
 }
 
 

@@ -167,6 +167,13 @@ class Instance:
         """Its parameters and buffers, for a kernel that takes them as arguments."""
         return [*self.module.parameters(), *self.module.buffers()] if self.module is not None else []
 
+    def named_from(self, weights: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Its tensors by name, made of these in place of the original's. Raises if some cannot be made so."""
+        if self.module is None or len(self._links) < len(self.weights):
+            raise NotImplementedError("it holds tensors that are not the reference's")
+        made = ((self.weights[each.target], each.transform(weights[each.source])) for each in self._links)
+        return {own.name: tensor.reshape(own.tensor.shape).to(own.tensor.dtype) for own, tensor in made}
+
     def trainable(self) -> list[tuple[list[Tensor], Callable[[Tensor], Tensor]]]:
         """For each trainable parameter of the original: its counterparts, and how a gradient of theirs maps back."""
         found = []

@@ -1,1 +1,1 @@
-"""Puts kernels into PyTorch's dispatcher. Importing this package does not import torch; its modules do."""
+"""Puts kernels into a running model. Importing this package does not import torch; its modules do."""

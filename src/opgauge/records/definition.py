@@ -28,6 +28,8 @@ class Form(StrEnum):
     JSON = "json"
     # A callable and its example arguments, as `check` gets them.
     CALLABLE = "callable"
+    # A Python file's reference, with the cases that `tune` has found in a model.
+    RECORDED = "recorded"
 
 
 class Definition(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -1,0 +1,87 @@
+// A gate stands in front of a router in PyTorch's dispatcher. It sends a call straight to ATen, without entering Python,
+// unless the layouts of the call's tensors are those of a case that has a kernel. gate.py builds and drives it.
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <atomic>
+#include <unordered_set>
+
+namespace {
+
+uint64_t mixed(uint64_t hash, uint64_t value) { return (hash ^ value) * 0x100000001b3; }
+
+// `layout_hash` in gate.py must give the same. A collision only costs a detour, since the router compares whole calls.
+uint64_t layout_hash(const c10::IValue& value) {
+  uint64_t hash = 0;
+  if (value.isTensor()) {
+    const at::Tensor& tensor = value.toTensor();
+    if (!tensor.defined() || tensor.unsafeGetTensorImpl()->is_wrapped_number() || tensor.layout() != c10::kStrided ||
+        tensor.is_nested()) {
+      return 0;
+    }
+    const auto sizes = tensor.sizes(), strides = tensor.strides();
+    hash = tensor.element_size();
+    for (size_t dim = 0; dim < sizes.size(); ++dim) {
+      hash = mixed(mixed(hash, sizes[dim]), sizes[dim] > 1 ? strides[dim] : 0);
+    }
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) hash += layout_hash(item);
+  }
+  return hash;
+}
+
+struct State {
+  c10::SafeKernelFunction stock;
+  std::optional<c10::SafeKernelFunction> router;
+  std::unordered_set<uint64_t> hashes;
+  std::atomic<uint64_t> passed{0};
+
+  explicit State(c10::SafeKernelFunction stock) : stock(std::move(stock)) {}
+};
+
+struct Kernel final : c10::OperatorKernel {
+  std::shared_ptr<State> state;
+
+  explicit Kernel(std::shared_ptr<State> state) : state(std::move(state)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    uint64_t hash = 0;
+    for (const c10::IValue& value : torch::jit::last(stack, op.schema().arguments().size())) hash += layout_hash(value);
+    if (state->hashes.count(hash)) return state->router->callBoxed(op, keys, stack);
+    state->passed.fetch_add(1, std::memory_order_relaxed);
+    state->stock.callBoxed(op, keys, stack);
+  }
+};
+
+struct Gate {
+  c10::OperatorHandle op;
+  c10::DispatchKey key;
+  std::shared_ptr<State> state;
+  std::optional<c10::RegistrationHandleRAII> registration;
+};
+
+}  // namespace
+
+extern "C" {
+
+// Comes before the router is registered, while the dispatcher still has ATen's kernel.
+Gate* gate_new(const char* name, const char* overload, bool is_cuda) {
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
+  const auto key = is_cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
+  return new Gate{op, key, std::make_shared<State>(op.getComputedKernelForDispatchKey(key)), std::nullopt};
+}
+
+// Comes after it.
+void gate_open(Gate* gate, const uint64_t* hashes, size_t count) {
+  gate->state->router = gate->op.getComputedKernelForDispatchKey(gate->key);
+  gate->state->hashes.insert(hashes, hashes + count);
+  auto kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(gate->state));
+  gate->registration = c10::Dispatcher::singleton().registerImpl(
+      gate->op.operator_name(), gate->key, std::move(kernel), std::nullopt, nullptr, "opgauge's gate");
+}
+
+uint64_t gate_passed(const Gate* gate) { return gate->state->passed.load(); }
+
+void gate_delete(Gate* gate) { delete gate; }
+}

@@ -1,0 +1,326 @@
+"""Kernels in a model, eagerly and under torch.compile. The model's results must stay what they were."""
+
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from support import write_kernel
+from test_patterns import SMALL
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from tuned import SWIGLU, Mlp, calls, compiled, copying, deployed, training, write, write_kernels
+
+import opgauge
+from opgauge.deploy.deployment import Deployment
+from opgauge.deploy.inductor import forget_compiled_code
+from opgauge.deploy.loading import Loader
+from opgauge.deploy.placement import Placement
+from opgauge.kernels.selection import KernelSet
+from opgauge.tuning.survey import CompiledCalls
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*when there are global hooks")
+
+EAGER_OR_SLOWLY_COMPILED = [lambda each: each, pytest.param(compiled, marks=pytest.mark.thorough)]
+both_modes = pytest.mark.parametrize("wrap", [lambda each: each, compiled], ids=["eager", "compiled"])
+
+
+@both_modes
+@pytest.mark.parametrize("setting", ["plain", "autocast", "checkpoint"])
+def test_a_fused_kernel_gets_its_pattern_forward_and_backward(tmp_path, device, wrap, setting):
+    model, x = Mlp().to(device), torch.randn(2, 5, 8, device=device)
+
+    def run(x):
+        with torch.autocast(device, torch.bfloat16, enabled=setting == "autocast"):
+            return checkpoint(model, x, use_reentrant=False) if setting == "checkpoint" else model(x)
+
+    step, expected = training(model, wrap(run), x), training(model, run, x)()
+    with deployed(step, write_kernels(tmp_path, swiglu=SWIGLU), device=device) as deployment:
+        assert_close(step(), expected, **{"rtol": 0.03, "atol": 0.003} if setting == "autocast" else {})
+        assert calls(deployment) == {"swiglu": 2 if setting == "checkpoint" else 1}
+    assert "forward" in vars(Mlp) and not hasattr(Mlp.forward, "__wrapped__")
+
+
+@pytest.mark.parametrize("first", [5, 7])
+@pytest.mark.parametrize(
+    "wrap", [lambda each: each, lambda each: compiled(each, dynamic=True)], ids=["eager", "compiled"]
+)
+def test_a_shape_that_was_not_judged_goes_to_pytorch(tmp_path, wrap, first):
+    model = Mlp()
+    run, inputs = wrap(model), {size: torch.randn(size, 8) for size in (5, 7, 9)}
+    expected = {size: training(model, model, x)() for size, x in inputs.items()}
+    with deployed(training(model, model, inputs[5]), write_kernels(tmp_path, swiglu=SWIGLU)) as deployment:
+        for size in (first, 5, 9, 5):
+            before = calls(deployment)["swiglu"]
+            torch._dynamo.mark_dynamic(inputs[size], 0) if run is not model else None
+            assert_close(training(model, run, inputs[size])(), expected[size])
+            assert calls(deployment)["swiglu"] - before == (size == 5)
+
+
+def test_a_hook_that_is_added_later_still_runs_in_eager_mode(tmp_path):
+    model, x = Mlp(), torch.randn(5, 8)
+    with deployed(lambda: model(x), write_kernels(tmp_path, swiglu=SWIGLU)) as deployment:
+        model(x)
+        model.up.register_forward_hook(lambda *args: 0 * args[-1])
+        assert_close(model(x), model.gate(x))
+    assert calls(deployment) == {"swiglu": 2}
+
+
+OVERWRITING = """
+import torch
+
+class SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, gate, up):
+        ctx.save_for_backward(gate.clone(), up.clone())
+        out = torch.nn.functional.silu(gate) * up
+        gate.data.fill_(7)
+        return out.mT.contiguous().mT
+
+    @staticmethod
+    def backward(ctx, grad):
+        gate, up = ctx.saved_tensors
+        found = torch.ops.aten.silu_backward(grad * up, gate), grad * torch.nn.functional.silu(gate)
+        grad.data.fill_(7)
+        return found
+
+def swiglu_kernel_impl(gate, up):
+    return SwiGLU.apply(gate, up)
+"""
+
+
+@both_modes
+def test_a_kernel_that_overwrites_its_scratch_or_has_other_strides_harms_nothing(tmp_path, wrap):
+    """`Mlp` needs the gate afterwards, and its last sum hands one gradient to both of its terms."""
+    model, x = Mlp(), torch.randn(5, 8)
+    step, expected = training(model, wrap(model), x), training(model, model, x)()
+    with deployed(step, write_kernels(tmp_path, swiglu=OVERWRITING)) as deployment:
+        assert_close(step(), expected)
+    assert calls(deployment) == {"swiglu": 1}
+
+
+@both_modes
+def test_a_call_that_the_kernel_declines_gets_the_reference(tmp_path, wrap):
+    fussy = SWIGLU.replace(
+        "    return SwiGLU", "    if gate.abs().max() > 50: raise NotImplementedError\n    return SwiGLU"
+    )
+    model, x = Mlp(), torch.randn(5, 8)
+    run, expected = wrap(model), training(model, model, 1000 * x)()
+    with deployed(training(model, run, x), write_kernels(tmp_path, swiglu=fussy)) as deployment:
+        assert_close(training(model, run, 1000 * x)(), expected, rtol=1e-4, atol=0)
+    assert deployment.counts == {"swiglu": {("aten", "swiglu_implementation_v1 declined"): 1}}
+
+
+def test_each_compiled_call_keeps_its_own_numbers_until_its_backward_pass(tmp_path):
+    scaled = SWIGLU.replace(
+        "save_for_backward(gate, up, sigmoid)",
+        "top = float(up.abs().max())\n        ctx.save_for_backward(gate, up / ctx.top, sigmoid)",
+    )
+    scaled = scaled.replace("ctx.saved_tensors", "ctx.saved_tensors\n        up = up * ctx.top")
+    model, x = Mlp(), torch.randn(5, 8)
+    run, expected = compiled(model), training(model, lambda x: model(x) + model(3 * x), x)()
+    step = training(model, lambda x: run(x) + run(3 * x), x)
+    with deployed(step, write_kernels(tmp_path, swiglu=scaled)) as deployment:
+        assert_close(step(), expected)
+    assert calls(deployment) == {"swiglu": 2}
+
+
+def test_a_kernel_that_hides_a_tensor_from_autograd_is_kept_out_of_compiled_code(tmp_path):
+    hiding = SWIGLU.replace("ctx.save_for_backward(gate, up, sigmoid)", "ctx.kept = gate, up, sigmoid")
+    model, x = Mlp(), torch.randn(5, 8)
+    with deployed(
+        lambda: model(x), write_kernels(tmp_path, swiglu=hiding.replace("saved_tensors", "kept"))
+    ) as deployment:
+        assert_close(compiled(model)(x), model(x))
+    assert calls(deployment) == {"swiglu": 1}
+    assert "save_for_backward" in deployment.limits["swiglu", "swiglu_implementation_v1"]
+
+
+NORM_RELU = """
+import torch
+
+def reference(x, mean, variance, weight, bias, momentum, eps):
+    return torch.nn.functional.batch_norm(x, mean, variance, weight, bias, True, momentum, eps).relu()
+
+def cases():
+    trained = [torch.randn(3, requires_grad=True) for _ in range(2)]
+    yield torch.randn(2, 3, 4, 4, requires_grad=True), torch.randn(3), torch.rand(3), *trained, 0.1, 1e-5
+"""
+
+
+@pytest.mark.parametrize("wrap", EAGER_OR_SLOWLY_COMPILED, ids=["eager", "compiled"])
+def test_a_users_definition_updates_running_statistics_once(tmp_path, wrap):
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4, 1e-3, 0.3), nn.ReLU(inplace=True), nn.Conv2d(4, 2, 1))
+    x, definition = torch.randn(2, 3, 5, 5), write(tmp_path / "norm_relu.py", NORM_RELU)
+    step, expected = training(model, wrap(model), x), training(model, model, x)()
+    with deployed(step, write_kernels(tmp_path, norm_relu=copying("norm_relu")), [definition]) as deployment:
+        assert_close(step(), expected)
+    assert (calls(deployment), deployment.limits) == ({"norm_relu": 1}, {})
+
+
+SCALED = """
+import torch
+
+class reference(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(8))
+
+    def forward(self, x):
+        return x.tanh() * self.weight
+
+def cases():
+    yield torch.randn(3, 8, requires_grad=True)
+"""
+AS_A_FUNCTION = "def scaled_kernel_impl(x, weight): return weight * (2 * (2 * x).sigmoid() - 1)"
+AS_A_MODULE = SCALED.replace("reference", "ModelNew").replace("weight", "gain").partition("def cases")[0]
+
+
+@pytest.mark.parametrize("kernel", [AS_A_FUNCTION, AS_A_MODULE], ids=["function", "module"])
+def test_a_kernel_for_a_module_gets_the_models_weights(tmp_path, kernel):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.randn(8))
+
+        def forward(self, x):
+            return torch.tanh(x + self.scale).mul(self.scale)
+
+    model = Model()
+    step = training(model, model, torch.randn(5, 8))
+    expected, definition = step(), write(tmp_path / "scaled.py", SCALED)
+    with deployed(step, write_kernels(tmp_path, scaled=kernel), [definition]) as deployment:
+        assert_close(step(), expected)
+    assert calls(deployment) == {"scaled": 1}
+
+
+@pytest.mark.parametrize("wrap", EAGER_OR_SLOWLY_COMPILED, ids=["eager", "compiled"])
+def test_an_unchanged_llama_gets_every_kernel_and_the_larger_pattern_wins(tmp_path, wrap):
+    model, tokens = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL)), torch.randint(30, (2, 5))
+    run, wanted = wrap(model), {"add_rms_norm": 2, "rms_norm": 1, "rotary_embedding": 1, "cross_entropy": 1}
+    expected = training(model, lambda: model(tokens, labels=tokens).loss)()
+    step = training(model, lambda: run(tokens, labels=tokens).loss)
+    with deployed(
+        step, write_kernels(tmp_path, swiglu=SWIGLU, **{each: copying(each) for each in wanted})
+    ) as deployment:
+        assert_close(step(), expected)
+    assert calls(deployment) == wanted | {"swiglu": 1}
+
+
+@pytest.fixture
+def marked_relu(tmp_path):
+    """Its kernel adds 100, and has only tensors of five elements."""
+    write_kernel(tmp_path, "return torch.from_numpy(x.detach().numpy().clip(0) + 100)")
+    [kernel] = KernelSet(tmp_path).assign(["aten.relu.default"])["aten.relu.default"]
+    with closing(Loader("cpu")) as loader:
+        yield Deployment([Placement("aten.relu.default", kernel, ["((T([5], f32),), {})"])], loader)
+    forget_compiled_code()
+
+
+@pytest.mark.cpp
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_inductor_leaves_an_operator_to_its_kernel_for_as_long_as_it_is_installed(marked_relu, dynamic):
+    function = torch.compile(lambda x: (x + 1).relu() * 2, fullgraph=True, dynamic=dynamic)
+    with marked_relu.installed():
+        assert [function(torch.zeros(size)).tolist() for size in (4, 5)] == [[2] * 4, [202] * 5]
+    assert function(torch.zeros(5)).tolist() == [2] * 5
+
+
+@pytest.mark.cpp
+def test_a_call_without_a_kernel_does_not_enter_python(marked_relu):
+    entered, tensors = [], [torch.zeros(4), torch.zeros(10)[::2], torch.zeros(5).double(), torch.zeros(5)]
+    with marked_relu.installed():
+        for each in tensors:
+            sys.setprofile(lambda _, event, __: event == "call" and entered.append(len(entered)))
+            result = each.relu()
+            sys.setprofile(None)
+            assert (bool(entered), float(result[0])) == ((True, 100) if each is tensors[-1] else (False, 0))
+    assert marked_relu.counts["aten.relu.default"] == {
+        ("aten", "no kernel won this case"): 3,
+        ("relu_implementation_v1", ""): 1,
+    }
+    assert not tensors[-1].relu().any()
+
+
+def test_a_gradient_that_is_not_asked_for_stays_absent_in_a_compiled_graph(tmp_path):
+    op, model, x = "aten.convolution_backward.default", nn.Conv2d(2, 3, 1, bias=False), torch.randn(2, 2, 4, 4)
+    write_kernel(tmp_path, f"return torch.ops.{op}(*args)", folder="convolution_backward", parameters="*args")
+    with (survey := CompiledCalls("cpu")).installed():
+        expected = training(model, compiled(model), x)()
+    [kernel], cases = KernelSet(tmp_path).assign([op])[op], [each.args for each in survey.cases("m") if each.op == op]
+    with (
+        closing(Loader("cpu")) as loader,
+        (deployment := Deployment([Placement(op, kernel, cases)], loader)).installed(),
+    ):
+        assert_close(training(model, compiled(model), x)(), expected)
+    forget_compiled_code()
+    assert calls(deployment) == {op: 1}
+
+
+def test_dynamo_does_not_look_into_a_kernel_that_was_enabled_without_a_run(tmp_path):
+    write_kernel(tmp_path, "return x.clamp_min(0) + (1 if torch.compiler.is_compiling() else 100)")
+    graphs = []
+
+    @torch.compiler.disable(recursive=False)
+    def uncompiled(x):
+        return x.relu()
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    with opgauge.enable(tmp_path, device="cpu"):
+        assert torch.compile(lambda x: uncompiled(x + 1), backend=backend)(torch.zeros(1)).tolist() == [101]
+    assert len(graphs) == 1
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_replay_a_fused_kernel_on_new_values(tmp_path):
+    on_the_device = SWIGLU.replace("gate.detach().float().cpu().sigmoid().numpy()", "gate.sigmoid()")
+    on_the_device = on_the_device.replace("torch.from_numpy(numpy.array(sigmoid)).to(gate.device)", "sigmoid")
+    model, inputs = Mlp().cuda(), torch.randn(6, 5, 8, device="cuda")
+    run, expected = compiled(model, mode="reduce-overhead"), [training(model, model, x)() for x in inputs]
+    step = training(model, model, inputs[0])
+    with deployed(step, write_kernels(tmp_path, swiglu=on_the_device), device="cuda") as deployment:
+        assert_close([training(model, run, x)() for x in inputs], expected)
+    # A replay runs no Python, and so is not counted.
+    assert 0 < calls(deployment)["swiglu"] < len(inputs)
+
+
+RANK = """
+import sys, torch, tuned
+from pathlib import Path
+
+folder, rank = Path(sys.argv[1]), int(sys.argv[2])
+torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+torch.manual_seed(0)
+model, inputs = tuned.Mlp(), torch.randn(2, 5, 8)
+expected = tuned.training(model, model, inputs)()[1:]
+alone = tuned.training(model, model, inputs[rank])
+with tuned.deployed(alone, tuned.write_kernels(folder / str(rank), swiglu=tuned.SWIGLU)) as deployment:
+    shared = torch.nn.parallel.DistributedDataParallel(model)
+    runs = [shared, *([torch.compile(shared)] if tuned.THOROUGH else [])]
+    for run in runs:
+        torch.testing.assert_close(tuned.training(model, run, inputs[rank])()[1:], expected)
+assert tuned.calls(deployment) == {"swiglu": len(runs)}, deployment.counts
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_two_processes_average_a_kernels_gradients(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    command = [sys.executable, "-c", RANK, str(tmp_path)]
+    ranks = [
+        subprocess.Popen([*command, rank], cwd=Path(__file__).parent, stderr=subprocess.PIPE, text=True)
+        for rank in "01"
+    ]
+    try:
+        errors = [each.communicate(timeout=240)[1] for each in ranks]
+    finally:
+        for each in ranks:
+            each.kill()
+    assert [each.returncode for each in ranks] == [0, 0], errors
