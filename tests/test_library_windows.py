@@ -13,7 +13,7 @@ from test_library import INTERPRETER, passes
 
 from opgauge import load_cases
 from opgauge.kernels.directory import LIBRARY
-from opgauge.library._convolution.problem import Layout
+from opgauge.library._common.memory_format import suggests_channels_last
 from opgauge.library.avg_pool2d.avg_pool2d_implementation_triton import avg_pool2d_kernel_impl
 from opgauge.library.convolution.convolution_implementation_triton import convolution_kernel_impl
 from opgauge.library.convolution_backward.convolution_backward_implementation_triton import (
@@ -84,7 +84,7 @@ def test_the_memory_format_is_the_one_that_aten_chooses():
         last = torch.empty(shape, memory_format=torch.channels_last)
         for image in (torch.empty(shape), last, last[:, :, ::2], last.mT, torch.empty(()).expand(shape)):
             expected = torch.ops.aten.is_strides_like_format(image, torch.channels_last)
-            assert Layout.of(image).suggests_channels_last == expected, (image.shape, image.stride())
+            assert suggests_channels_last(image.shape, image.stride()) == expected, (image.shape, image.stride())
 
 
 def test_an_empty_batch_has_gradients_of_zero():

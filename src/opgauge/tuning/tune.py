@@ -124,13 +124,14 @@ class _Tuner:
         self._stack.callback(forget_compiled_code)
         self._stack.callback(original.forget_optimisers)
         self._stack.callback(original.restore)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
-            with running_eagerly(), original.noting():
-                self._step()
-            state = State()
-            with Recording(MODEL) as recording, state.noting(), self._modules.noting():
-                self._step()
+        self._stack.enter_context(warnings.catch_warnings())
+        # Those hooks are ours, so the user can do nothing about the warning.
+        warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
+        with running_eagerly(), original.noting():
+            self._step()
+        state = State()
+        with Recording(MODEL) as recording, state.noting(), self._modules.noting():
+            self._step()
         if not (cases := recording.cases):
             raise OpgaugeError("the step calls no PyTorch operator in this thread, so there is nothing to tune")
         self._device = self._request.device or ("cuda" if "cuda" in state.devices else "cpu")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._common.dtypes import require_float32_sums
+from .._common.memory_format import suggests_channels_last
 from .._common.sizes import Extents
 
 # Offsets have 32 bits, with room to spare for the masked lanes of a last block.
@@ -44,16 +45,6 @@ class Layout(NamedTuple):
         """Returns how many elements along `dim`, up to `most`, always lie side by side at a multiple of that number."""
         steps = self.steps
         return math.gcd(most, self.shape[dim], *steps[:dim], *steps[dim + 1 :]) if steps[dim] == 1 else 1
-
-    @property
-    def suggests_channels_last(self) -> bool:
-        """Whether the strides are in channels-last order. This settles ambiguous ones as ATen does."""
-        least = self.strides[1]
-        for dim in (1, 3, 2, 0):
-            if not least or self.strides[dim] < least or (dim == 0 and least == self.strides[1]):
-                return False
-            least = self.strides[dim] * self.shape[dim]
-        return True
 
     def empty(self, like: Tensor) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=like.dtype, device=like.device)
@@ -125,7 +116,7 @@ def problem_of(
     if grad is not None and grad.shape != shape:
         raise RuntimeError(f"the output has the shape {list(shape)}, but its gradient has {list(grad.shape)}")
     layouts = [Layout.of(source), Layout.of(weight)]
-    channels_last = any(each.suggests_channels_last for each in layouts)
+    channels_last = any(suggests_channels_last(*each) for each in layouts)
     output = Layout.dense(shape, channels_last) if grad is None else Layout.of(grad)
     if max(each.span for each in (*layouts, output)) > MOST_ELEMENTS:
         raise NotImplementedError("a tensor that needs offsets of more than 32 bits is left to ATen")

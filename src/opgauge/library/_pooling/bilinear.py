@@ -21,9 +21,9 @@ from .._common.addressing import index_type
 from .._common.dtypes import require_float32_sums
 from .._common.hints import extent
 from .._common.launch import Launch, per_layout
+from .._common.memory_format import memory_format
 from .._common.sizes import Extents, ceil_div
 from .columns import MOST_LOADS, THREADS, cover, locate, pixel_at, require_few_columns, strides_of
-from .windows import memory_format
 
 ROWS = 4
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 
@@ -68,9 +67,3 @@ def axes_of(
 
 def pair(values: int | Sequence[int]) -> tuple[int, ...]:
     return (values,) if isinstance(values, int) else tuple(values)
-
-
-def memory_format(image: Tensor) -> torch.memory_format:
-    """Returns channels-last if the image's channels are innermost."""
-    is_last = image.dim() == 4 and image.stride(1) == 1 and not image.is_contiguous()
-    return torch.channels_last if is_last else torch.contiguous_format

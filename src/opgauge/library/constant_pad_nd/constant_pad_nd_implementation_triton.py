@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._common.launch import Launch, per_layout
-from .._common.memory_format import CHANNELS_LAST
+from .._common.memory_format import memory_format
 from .._common.sizes import Extents
 from .._padding.placement import WORD_BYTES, Dim, placement
 
@@ -25,9 +25,12 @@ def _plan(
             raise RuntimeError(f"{list(pad)} crops more than a tensor of {list(source.shape)} has")
         dims.append(Dim(size + before + after, size, before, 1, stride))
     shape = tuple(each.size for each in dims)
-    is_last = source.dim() in CHANNELS_LAST and source.stride(1) == 1 and not source.is_contiguous()
-    out = torch.empty(shape, device="meta", memory_format=CHANNELS_LAST[len(dims)] if is_last else None)
-    in_memory = [dims[0], *dims[2:], dims[1]] if is_last else dims
+    if max(pad, default=0) <= 0:
+        # ATen crops by cloning a view, which keeps the order of its dimensions in memory.
+        out = torch.empty_like(torch.empty_strided(shape, source.stride(), device="meta"))
+    else:
+        out = torch.empty(shape, device="meta", memory_format=memory_format(source))
+    in_memory = [dims[at] for at in sorted(range(len(dims)), key=lambda at: -out.stride(at))]
     return shape, out.stride(), placement(out, source, in_memory, value, is_aligned) if out.numel() else None
 
 

@@ -18,10 +18,11 @@ from .._common.addressing import index_type
 from .._common.dtypes import require_float32_sums
 from .._common.hints import extent
 from .._common.launch import Launch, per_layout
+from .._common.memory_format import memory_format
 from .._common.sizes import Extents
 from .._pooling.columns import THREADS, cover, locate, pixel_at, strides_of
 from .._pooling.forward import band_of
-from .._pooling.windows import axes_of, memory_format, pair
+from .._pooling.windows import axes_of, pair
 
 
 @triton.jit
