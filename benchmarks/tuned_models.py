@@ -213,6 +213,7 @@ def main(options: argparse.Namespace) -> None:
     ours = {
         (model, is_eager): quickest(model, is_eager=is_eager, has_liger=False)._replace(is_tuned=True)
         for model, is_eager in itertools.product(models, (False, True))
+        if SetUp(model, "eager", "plain") in stock
     }
     tuned, speedups = measured(list(dict.fromkeys(ours.values())), options), []
     print("\nOn", "the CPU, with small models" if options.small else torch.cuda.get_device_name())
