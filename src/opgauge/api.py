@@ -34,6 +34,7 @@ __all__ = [
     "load_results",
     "run",
     "trace",
+    "tune",
 ]
 
 
