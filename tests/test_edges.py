@@ -65,6 +65,15 @@ def test_an_edge_that_the_baseline_fails_does_not_count():
     assert (outcome.moot, outcome.failed) == (True, False)
 
 
+@pytest.mark.parametrize(("batch", "counts"), [(2, False), (5, True)])
+def test_an_edge_whose_shapes_do_not_fit_does_not_count_even_if_the_baseline_takes_it(batch, counts):
+    # A batch of 2 has the size of the gradient's height and width, which would become 0 with it.
+    tensors = f"T([{batch}, 4, 2, 2], f32), T([{batch}, 4, 3, 4], f32), T([4, 1, 3, 3], f32)"
+    args = f"(({tensors}, [4], [2, 2], [1, 1], [1, 1], False, [0, 0], 4, [True, True, True]), {{}})"
+    outcome = judge("aten.convolution_backward.default", args, edge="empty")
+    assert (not outcome.moot, "would not fit" in outcome.message) == (counts, not counts)
+
+
 def test_no_index_is_drawn_into_an_empty_table():
     outcome = judge("aten.embedding.default", "((T([500, 8], f32), T([60], i64)), {})", edge="empty")
     assert (outcome.moot, "no index into an empty dimension" in outcome.message) == (True, True)

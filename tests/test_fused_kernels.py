@@ -92,7 +92,8 @@ def launches_of(name, arguments):
     "name", [name if name == "rms_norm" else pytest.param(name, marks=pytest.mark.thorough) for name in NAMES]
 )
 def test_every_models_case_compiles_to_wide_loads_and_spills_nothing(name):
-    definition = importlib.import_module(f"opgauge.cases.suites.fused.{name}")
+    # No model in the suite has a residual before SiLU, so that kernel gets the shapes of the one with ReLU.
+    definition = importlib.import_module(f"opgauge.cases.suites.fused.{name.replace('add_silu', 'add_relu')}")
     with torch.device("meta"):
         cases = list(definition.cases())
     for arguments in cases[1:] or cases:

@@ -20,7 +20,7 @@ from opgauge.judge.reference.second_opinion import check_second_opinion
 from opgauge.ops import find_operator
 from opgauge.ops.operator import Operator
 from opgauge.records.argument_text import parse_arguments
-from opgauge.records.arguments import Arguments
+from opgauge.records.arguments import Arguments, TensorSpec
 from opgauge.records.errors import NotApplicable, Unjudgeable
 from opgauge.records.job import Job
 from opgauge.runtimes.runtime import Runtime
@@ -79,6 +79,9 @@ def reference_for(job: Job, runtime: Runtime, defined: DefinedCase | None = None
     for arguments in edge_arguments(
         job.edge, recorded.without_distributions(), written, is_defined=defined is not None
     ):
+        if _misfits(operator, arguments) - _misfits(operator, recorded):
+            reason = "its shapes would not fit together"
+            continue
         try:
             reference = _finite_reference(job, arguments, variation, runtime, 0)
             require_expressible(reference, runtime)
@@ -93,6 +96,18 @@ def reference_for(job: Job, runtime: Runtime, defined: DefinedCase | None = None
             reason = f"the baseline does not pass it: {error}"
             runtime.synchronize()
     raise NotApplicable(reason)
+
+
+def _misfits(operator: Operator, arguments: Arguments) -> set[str]:
+    """The tensors whose shapes do not follow from the others'. An operator that trusts its caller may not notice."""
+    try:
+        named = operator.bind(arguments.positional, arguments.keyword)
+        fitted = operator.fit(named) if operator.fit else {}
+    except (Unjudgeable, IndexError, ValueError, AttributeError, TypeError, ZeroDivisionError):
+        # The call is not of the form that shapes are worked out from, so the baseline decides.
+        return set()
+    given = {name: getattr(named, name, None) for name, shape in fitted.items() if isinstance(shape, tuple)}
+    return {name for name, spec in given.items() if isinstance(spec, TensorSpec) and spec.shape != fitted[name]}
 
 
 def _finite_reference(job: Job, arguments: Arguments, variation: Variation, runtime: Runtime, nbytes: int) -> Reference:
