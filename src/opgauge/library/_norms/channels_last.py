@@ -370,6 +370,9 @@ def _plan(source: Tensor, is_backward: bool, activation: int, is_written: bool) 
     lanes = min(LANES, power_of_two(pitch))
     height, strips = 32 * WARPS // lanes, ceil_div(pitch, lanes)
     slabs = SLABS if is_backward else STATISTICS_SLABS
+    if is_written and activation == SILU.value:
+        # These sums hold a tile of the residual too, and three whole tiles would not fit in the registers.
+        slabs //= 2
     tiles, applied = ceil_div(rows, slabs * height), ceil_div(rows, SLABS * height)
     most = max(PERSISTENT_BLOCKS_PER_SM * multiprocessors(source.device) // strips, 1)
     splits = ceil_div(tiles, ceil_div(tiles, most))

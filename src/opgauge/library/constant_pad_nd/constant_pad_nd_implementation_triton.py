@@ -30,7 +30,7 @@ def _plan(
         out = torch.empty_like(torch.empty_strided(shape, source.stride(), device="meta"))
     else:
         out = torch.empty(shape, device="meta", memory_format=memory_format(source))
-    in_memory = [dims[at] for at in sorted(range(len(dims)), key=lambda at: -out.stride(at))]
+    in_memory = [dims[at] for at in sorted(range(len(dims)), key=lambda at: -out.stride()[at])]
     return shape, out.stride(), placement(out, source, in_memory, value, is_aligned) if out.numel() else None
 
 
