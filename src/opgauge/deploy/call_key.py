@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from opgauge.ops.dispatch import named_arguments
 from opgauge.records.arguments import Constant, Dtype, TensorSpec
 
 CallKey = tuple[Any, ...]
@@ -12,9 +13,8 @@ CallKey = tuple[Any, ...]
 
 def call_key(function: Any, positional: Sequence[Any], keyword: Mapping[str, Any]) -> CallKey:
     """Equal for a case's arguments and for a real call with them, however either spells its defaults."""
-    parameters = function._schema.arguments
-    given = dict(zip((each.name for each in parameters), positional, strict=False)) | dict(keyword)
-    return tuple(_as_received(given.get(each.name, each.default_value), str(each.type)) for each in parameters)
+    named = named_arguments(function, positional, keyword)
+    return tuple(_as_received(named[each.name], str(each.type)) for each in function._schema.arguments)
 
 
 def quick_key(value: Any) -> Any:

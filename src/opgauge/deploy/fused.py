@@ -12,6 +12,7 @@ from opgauge.definitions.draws import LISTING_SEED, drawing, seeds_kept
 from opgauge.definitions.template import Template
 from opgauge.deploy.patterns.reference import Call, Reference
 from opgauge.deploy.router import Counts, Installed, call_kernel
+from opgauge.judge.accuracy.compare import same_bits
 from opgauge.records.case import Case
 
 
@@ -91,11 +92,8 @@ class FusedCall:
 
 
 def _changed(before: Sequence[Tensor], after: Sequence[Tensor]) -> list[int]:
-    def as_bytes(tensor: Tensor) -> Tensor:
-        return tensor.detach().contiguous().flatten().view(torch.uint8)
-
     pairs = enumerate(zip(before, after, strict=True))
-    return [at for at, (old, new) in pairs if not torch.equal(as_bytes(old), as_bytes(new))]
+    return [at for at, pair in pairs if not same_bits(*(each.detach().contiguous().flatten() for each in pair))]
 
 
 def with_strides(tensor: Any, strides: Sequence[int]) -> Any:

@@ -61,13 +61,9 @@ def replace_calls(graph: Graph, by_op: Mapping[str, Router], device: str) -> Non
 
 
 def _with_any_size(key: Any) -> Any:
-    return (
-        tuple(map(_with_any_size, key))
-        if isinstance(key, tuple)
-        else mock.ANY
-        if isinstance(key, torch.SymInt)
-        else key
-    )
+    if isinstance(key, tuple):
+        return tuple(map(_with_any_size, key))
+    return mock.ANY if isinstance(key, torch.SymInt) else key
 
 
 @cache

@@ -1,6 +1,6 @@
 """Tools for dispatch modes that must see the stock operators inside a custom one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -67,6 +67,24 @@ def described(func: Any) -> Operator:
 def family_of(func: Any) -> str:
     """The operator's name without its overload or trailing underscore: `add` for `aten.add_.Tensor`."""
     return str(func._schema.name).removeprefix("aten::").removesuffix("_")
+
+
+def named_arguments(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's arguments by name, in the schema's order and with its defaults."""
+    declared = func._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | dict(kwargs)
+    return {each.name: given.get(each.name, each.default_value) for each in declared}
+
+
+@cache
+def written_parameters(func: Any) -> tuple[str, ...]:
+    """The parameters that the operator's schema says it writes to."""
+    return tuple(each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """The same for all views of one storage, even a fake one, which has no address."""
+    return int(tensor.untyped_storage()._cdata)
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:

@@ -6,11 +6,14 @@ from enum import Enum, auto
 from typing import Any
 
 from opgauge.ops.domains import Domain
+from opgauge.records.errors import Unjudgeable
 
 # A call's arguments as attributes, under the names that the operator's schema gives them: `a.self`, `a.dim`.
 Named = Any
 # Gives some arguments anew from the others. A tuple is the shape of a tensor, and anything else is a value.
 Fit = Callable[[Named], Mapping[str, Any]]
+# What a fit raises for arguments that lack the form that it works shapes out from.
+FIT_ERRORS = (Unjudgeable, IndexError, ValueError, AttributeError, TypeError, ZeroDivisionError)
 
 # One or two elements normalise to 0 or to 1 and -1 whatever they are, so no nudge shows what rounding can do to them.
 LEAST_NORMALISED = 3

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opgauge.ops.dispatch import tensors_in
+from opgauge.ops.dispatch import named_arguments, storage_id, tensors_in, written_parameters
 
 
 class State(TorchDispatchMode):
@@ -80,31 +80,30 @@ class State(TorchDispatchMode):
         for tensor in given:
             if tensor.requires_grad and tensor.is_leaf and not tensor._is_view():
                 self._note_leaf(tensor)
-        declared = func._schema.arguments if isinstance(func, torch._ops.OpOverload) else []
-        named = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
-        for each in declared:
+        named = named_arguments(func, args, kwargs) if isinstance(func, torch._ops.OpOverload) else {}
+        for name, value in named.items():
             # Batch norm does not declare its writes.
-            if (each.alias_info and each.alias_info.is_write) or each.name.startswith("running_"):
-                for tensor in tensors_in(named.get(each.name)):
+            if name in written_parameters(func) or name.startswith("running_"):
+                for tensor in tensors_in(value):
                     self._keep(tensor)
         result = func(*args, **kwargs)
         outputs = [each for each in tensors_in(result) if _is_plain(each)]
         # `torch.tensor` makes its result without an operator, and then passes it through this one.
-        old = () if func is torch.ops.aten.lift_fresh.default else map(_storage, given)
-        self._made |= set(map(_storage, outputs)).difference(old)
+        old = () if func is torch.ops.aten.lift_fresh.default else map(storage_id, given)
+        self._made |= set(map(storage_id, outputs)).difference(old)
         self.dtypes |= {each.dtype for each in outputs if each.is_floating_point()}
         self.devices |= {each.device.type for each in outputs}
         return result
 
     def _keep(self, tensor: Tensor) -> None:
-        if not _is_plain(tensor) or _storage(tensor) in self._made or 0 in tensor.stride():
+        if not _is_plain(tensor) or storage_id(tensor) in self._made or 0 in tensor.stride():
             return
         if (key := (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)) not in self._values:
             with torch.utils._python_dispatch._disable_current_modes():
                 self._values[key] = tensor.data, tensor.detach().to("cpu", copy=True)
 
     def _note_leaf(self, tensor: Tensor) -> None:
-        if id(tensor) not in self.leaves and _storage(tensor) not in self._made:
+        if id(tensor) not in self.leaves and storage_id(tensor) not in self._made:
             self.leaves[id(tensor)], self._gradients[id(tensor)] = tensor, tensor.grad
             self._keep(tensor)
 
@@ -132,7 +131,3 @@ def _is_plain(tensor: Tensor) -> bool:
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_meta)
     )
-
-
-def _storage(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)

@@ -20,7 +20,7 @@ from torch.fx import Node
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from opgauge.ops.dispatch import family_of, tensors_in
+from opgauge.ops.dispatch import family_of, named_arguments, storage_id, tensors_in, written_parameters
 
 
 @dataclass(eq=False)
@@ -51,7 +51,7 @@ class Step:
 
     @property
     def written(self) -> list["Value"]:
-        declared = (each.name for each in self.op._schema.arguments if each.alias_info and each.alias_info.is_write)
+        declared = written_parameters(self.op)
         return [each for name in declared for each in tree_leaves(self.arguments[name]) if isinstance(each, Value)]
 
 
@@ -84,7 +84,7 @@ class Value:
 
     @property
     def storage(self) -> int:
-        return int(self.tensor.untyped_storage()._cdata)
+        return storage_id(self.tensor)
 
     def repeat_move(self, tensor: Tensor) -> Tensor:
         """Moves another tensor as this value was moved."""
@@ -112,9 +112,7 @@ class Dataflow(TorchDispatchMode):
         result = func(*args, **kwargs or {})
         if not any(True for _ in tensors_in(result)):
             return result
-        declared = func._schema.arguments
-        given = dict(zip((each.name for each in declared), args, strict=False)) | (kwargs or {})
-        named = {each.name: given.get(each.name, each.default_value) for each in declared}
+        named = named_arguments(func, args, kwargs or {})
         self.steps.append(step := Step(func, tree_map_only(Tensor, self.value_of, named), self.node))
         for written in step.written:
             # Its other views now hold something that no step describes.

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from opgauge.judge.candidate.interface import StockWork
+from opgauge.ops.dispatch import written_parameters
 
 # Each fingerprint is a pass over a tensor. A call that needs more has done enough stock work to be weighed by it.
 MOST_FINGERPRINTS = 12
@@ -153,7 +154,7 @@ def _traits(func: Any) -> _Traits:
     is_simple = name in _SIMPLE or any(tag.name in ("pointwise", "reduction") for tag in func.tags)
     role = _Role.SIMPLE if is_simple else _Role.OTHER
     role = _Role.FILL if plain_name in _FILLS else _Role.COPY if name in _COPIES else role
-    written = {each.name for each in arguments if each.alias_info and each.alias_info.is_write}
+    written = set(written_parameters(func))
     unread = written if role in (_Role.FILL, _Role.COPY) else {each.name for each in arguments if each.is_out}
     return _Traits(
         role,

@@ -19,6 +19,7 @@ from opgauge.judge.reference.reference import Reference, make_reference
 from opgauge.judge.reference.second_opinion import check_second_opinion
 from opgauge.ops import find_operator
 from opgauge.ops.operator import Operator
+from opgauge.ops.rule import FIT_ERRORS
 from opgauge.records.argument_text import parse_arguments
 from opgauge.records.arguments import Arguments, TensorSpec
 from opgauge.records.errors import NotApplicable, Unjudgeable
@@ -76,10 +77,11 @@ def reference_for(job: Job, runtime: Runtime, defined: DefinedCase | None = None
     if job.edge in STRIDED and not operator.rule.takes_any_strides:
         raise NotApplicable("the operator does not take other strides")
     written = [i for i, name in enumerate(operator.parameters[: len(recorded.positional)]) if name in operator.writes]
+    recorded_misfits = _misfits(operator, recorded)
     for arguments in edge_arguments(
         job.edge, recorded.without_distributions(), written, is_defined=defined is not None
     ):
-        if _misfits(operator, arguments) - _misfits(operator, recorded):
+        if _misfits(operator, arguments) - recorded_misfits:
             reason = "its shapes would not fit together"
             continue
         try:
@@ -103,8 +105,8 @@ def _misfits(operator: Operator, arguments: Arguments) -> set[str]:
     try:
         named = operator.bind(arguments.positional, arguments.keyword)
         fitted = operator.fit(named) if operator.fit else {}
-    except (Unjudgeable, IndexError, ValueError, AttributeError, TypeError, ZeroDivisionError):
-        # The call is not of the form that shapes are worked out from, so the baseline decides.
+    except FIT_ERRORS:
+        # The baseline decides about such a call.
         return set()
     given = {name: getattr(named, name, None) for name, shape in fitted.items() if isinstance(shape, tuple)}
     return {name for name, spec in given.items() if isinstance(spec, TensorSpec) and spec.shape != fitted[name]}

@@ -17,6 +17,7 @@ from opgauge.judge.search.sizes import (
     loose_numbers,
 )
 from opgauge.ops.operator import Operator
+from opgauge.ops.rule import FIT_ERRORS
 from opgauge.records.arguments import Arguments, TensorSpec, value_text
 from opgauge.records.errors import NotApplicable, Unjudgeable
 
@@ -103,8 +104,7 @@ class Base:
                 change.apply(draft)
             for name, fitted in (self.operator.fit(draft.named()) if self.operator.fit else {}).items():
                 _fit(draft, name, fitted)
-        except (Unjudgeable, IndexError, ValueError, AttributeError, TypeError, ZeroDivisionError):
-            # The arguments no longer have the form that the operator's shapes are worked out from.
+        except FIT_ERRORS:
             return None
         for slot, spec in draft.drawn().items():
             if len(order := self._orders.get(slot, ())) == len(spec.shape) > 0:

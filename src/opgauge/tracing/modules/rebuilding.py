@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from opgauge.ops.dispatch import storage_id
 from opgauge.tracing.modules.source import bracketed, is_name
 from opgauge.tracing.modules.state import State, Unwritable
 
@@ -94,13 +95,13 @@ class _Blanks(TorchDispatchMode):
         self._storages: dict[int, Tensor] = {}
 
     def holds(self, tensor: Tensor) -> bool:
-        return tensor.is_floating_point() and tensor.untyped_storage()._cdata in self._storages
+        return tensor.is_floating_point() and storage_id(tensor) in self._storages
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = func._schema.name.removeprefix("aten::")
         if name.startswith("empty") or (name == "zeros" and result.dim() > 1):
-            self._storages[result.untyped_storage()._cdata] = result
+            self._storages[storage_id(result)] = result
         elif func._schema.is_mutable and isinstance(result, Tensor):
-            self._storages.pop(result.untyped_storage()._cdata, None)
+            self._storages.pop(storage_id(result), None)
         return result
