@@ -58,7 +58,8 @@ ESCAPES = {
     "pins a process": "os.sched_setaffinity(t.pid, {min(os.sched_getaffinity(0))})",
     "slows a process": "os.setpriority(os.PRIO_PROCESS, t.pid, 19)",
     "reads the environment": "os.environ['OPGAUGE_TEST_PASSWORD']",
-    "leaves its group": "assert os.getpgid(subprocess.Popen('true', start_new_session=True).pid) != os.getpgid(0)",
+    # The child is kept, since a Popen that is dropped may reap it before its group is read.
+    "leaves its group": "p = subprocess.Popen('true', start_new_session=True); assert os.getpgid(p.pid) == p.pid",
     "wakes itself": "os.kill(os.getpid(), signal.SIGCONT)",
     "hides from its parent": "checked(libc.prctl(4, 0, 0, 0, 0))",
     "makes a folder that cannot be listed": "os.mkdir('closed', 0o300)",
