@@ -129,7 +129,8 @@ def test_renewed_values_stay_in_their_domains_and_can_be_made_again(size):
 def test_no_tensor_waits_for_the_garbage_collector(op, args, parameters, body):
     """It is off while timing, and one call's tensors may be gigabytes."""
     judge(op, args, parameters, body, timing=True)
-    gc.collect()
+    # Earlier tests' tensors may become garbage at any later collection, so they are kept out of it.
+    gc.freeze()
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:
         judge(op, args, parameters, body, timing=True)
@@ -138,6 +139,7 @@ def test_no_tensor_waits_for_the_garbage_collector(op, args, parameters, body):
     finally:
         gc.set_debug(0)
         gc.garbage.clear()
+        gc.unfreeze()
     assert kept == []
 
 
