@@ -180,6 +180,38 @@ def test_a_fault_on_a_rare_form_of_call_is_found(subject, condition):
     assert any(condition in each.condition for each in failures(outcomes))
 
 
+@pytest.mark.parametrize(
+    ("op", "args", "parameters", "body", "condition"),
+    [
+        (
+            "topk.default",
+            "((T([8, 256], f32), 4), {})",
+            "x, k, dim=-1, largest=True, sorted=True",
+            "at = (x.abs() if k > 32 else x).argsort(dim, largest).narrow(dim, 0, k)\nreturn x.gather(dim, at), at",
+            "k is",
+        ),
+        (
+            "bitwise_left_shift.Tensor_Scalar",
+            "((T([8, 64], i64), 3), {})",
+            "x, by",
+            "assert x.dtype == torch.int64\nreturn x * (1 << (by & 31))",
+            "past 32 bits",
+        ),
+        (
+            "_to_copy.default",
+            "((T([8, 64], f32),), {'dtype': torch.float16})",
+            "x, dtype=None, **_",
+            "return torch.empty_like(x, dtype=dtype).copy_(x // 1 if dtype is torch.bool else x)",
+            "dtype is b8",
+        ),
+    ],
+    ids=["a large k", "a long shift", "to booleans"],
+)
+def test_a_fault_on_a_rare_argument_is_found(op, args, parameters, body, condition):
+    found = [each for each in search(f"aten.{op}", args, parameters, body) if each.status == "wrong"]
+    assert any(condition in each.condition for each in found)
+
+
 def test_a_query_whose_keys_are_all_masked_must_give_zeros():
     entry = HONEST["attention: flash"]
     call = entry.args.replace("70", "9").replace("{}", "{'attn_mask': T([2, 4, 9, 9], bf16, fill='masked_row')}")

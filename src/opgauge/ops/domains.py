@@ -16,6 +16,8 @@ class Domain:
     is_elementwise: ClassVar[bool] = True
     # Values that are put in on purpose, such as a function's boundary, because chance would seldom draw them.
     planted: tuple[float, ...] = ()
+    # Whether edge cases and the search may put a NaN in it. They may not where ATen's own paths disagree on one.
+    takes_nan: bool = True
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,21 @@ class GroupEnds(Domain):
     is_elementwise = False
     total: int
     unit: int = 1
+
+
+@dataclass(frozen=True)
+class Counts(Domain):
+    """Whole numbers that add up to `total`, as the numbers of tokens that go to each expert do."""
+
+    is_elementwise = False
+    total: int
+
+
+@dataclass(frozen=True)
+class Sorted(Domain):
+    """Values that rise along the last dimension, as the boundaries of buckets do. Every other one is whole."""
+
+    is_elementwise = False
 
 
 @dataclass(frozen=True)

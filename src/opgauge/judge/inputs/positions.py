@@ -1,10 +1,10 @@
-"""Draws indices that depend on each other."""
+"""Draws values that depend on each other, such as distinct indices, offsets and sorted boundaries."""
 
 import math
 
 import torch
 
-from opgauge.ops.domains import Coordinates, DistinctIndex, Domain, GroupEnds, Offsets
+from opgauge.ops.domains import Coordinates, Counts, DistinctIndex, Domain, GroupEnds, Offsets, Sorted
 from opgauge.records.arguments import TensorSpec, contiguous_strides
 from opgauge.records.errors import Unjudgeable
 
@@ -21,6 +21,13 @@ def draw_positions(spec: TensorSpec, domain: Domain, generator: torch.Generator)
             raise Unjudgeable(f"it needs {count} distinct indices below {size}")
         return torch.rand(lines, size, device=device, generator=generator).topk(count).indices
 
+    if isinstance(domain, Sorted):
+        values = torch.randn(spec.shape or (1,), device=device, generator=generator)
+        values = values if spec.dtype.is_float else values * 4 if spec.dtype.name.startswith("i") else values.abs() * 4
+        values[..., ::2].round_()
+        return values.sort().values.view(spec.shape)
+    if isinstance(domain, Counts):
+        return below(spec.numel, domain.total).bincount(minlength=spec.numel).view(spec.shape)
     if isinstance(domain, Offsets):
         starts = below(domain.total + 1, spec.numel).sort().values
         starts[0] = 0

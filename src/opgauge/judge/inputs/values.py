@@ -85,7 +85,8 @@ def draw_storage(
         for part in storage.split(MOST_DRAWN_AT_ONCE // 4):
             part.copy_(draw(len(part), spec, drawn, varied, generator))
     planted = _planted(domain, random.Random(number)) if variation.scale or not is_free else []
-    _plant(storage[offset:], spec, planted, list(variation.planted) if is_free else [], random.Random(number))
+    extremes = [each for each in variation.planted if is_free and (domain.takes_nan or not math.isnan(each))]
+    _plant(storage[offset:], spec, planted, extremes, random.Random(number))
     return storage
 
 

@@ -52,6 +52,8 @@ _WINDOWS |= {"output_padding": (0, 1), "pad": (0, 2, -1), "shifts": (0, 1, -2, 1
 # A plan that is cached under a rounded scalar is wrong for one that is this near.
 NEARBY = 1 + 2**-7
 ROOMY = 19
+_COUNTS = ("k", "length", "num_samples")
+_COUNTS_IN_SIZES = ((33, 70), (70, 70), (257, 1025), (1025, 5003))
 LIST_LENGTHS = (1, 2, 9, 70)
 
 
@@ -125,6 +127,14 @@ def padded_windows(base: Base) -> Iterator[Option]:
             yield tuple(_set(name, [number] * count) for name, number in zip(names, numbers, strict=True))
 
 
+def large_counts(base: Base, longest: int) -> Iterator[Option]:
+    """A count past a warp, past a block, and of everything there is, on a dimension that has room for it."""
+    for name in (name for name in _COUNTS if base.operator.types.get(name) == "int"):
+        for dimension, (count, size) in itertools.product(base.dimensions, _COUNTS_IN_SIZES):
+            option = (dimension.change(size), _set(name, count))
+            yield from [option] if size <= longest and base.accepts(base.build(option)) else []
+
+
 def recorded_numbers(base: Base) -> Option:
     """The large numbers that the base had to lower, such as the `k` of `topk`, as they were recorded."""
     recorded = Draft.of(base.operator, base.recorded)
@@ -150,7 +160,7 @@ def _values(base: Base, name: str, kind: str, usual: Any) -> Iterator[Any]:
         case "str":
             yield from _STRINGS.get(name, ())
         case "ScalarType":
-            yield from (Dtype.f32, Dtype.bf16, Dtype.f16, Dtype.i64)
+            yield from (Dtype.f32, Dtype.bf16, Dtype.f16, Dtype.i64, Dtype.b8)
         case "Generator":
             yield GENERATOR
         case "MemoryFormat":

@@ -176,6 +176,7 @@ def fair_fills(draft: Draft, slot: Slot, *, barred: Trait) -> dict[str, Fill]:
     if slot.parameter in rule.masks:
         return {name: fill for name, fill in fills.items() if Trait.MASK in fill.traits and not fill.traits & barred}
     barred |= _unfair_traits(operator, draft, spec.dtype)
+    fills = {name: fill for name, fill in fills.items() if domain.takes_nan or name != "nan"}
     if not isinstance(domain, Signed | Tied) and not (operator.is_pointwise and spec.dtype.is_float):
         # Outside such a domain the call means nothing, though a pointwise operator still has one right answer.
         keeps = isinstance(domain, Positive | Nonzero)

@@ -24,7 +24,9 @@ def _fixed(**domains: Domain) -> Rule:
     return Rule(values=lambda _: domains)
 
 
-def _bends_at(points: Callable[[Named], tuple[float | None, ...]], accuracy: Accuracy = Accuracy.ROUNDED) -> Rule:
+def _bends_at(
+    points: Callable[[Named], tuple[float | None, ...]], accuracy: Accuracy = Accuracy.ROUNDED, takes_nan: bool = True
+) -> Rule:
     """A rule for a function that changes its formula at these points.
 
     The points are planted in the input, and its other values are spread widely enough to pass the furthest finite one.
@@ -33,7 +35,9 @@ def _bends_at(points: Callable[[Named], tuple[float | None, ...]], accuracy: Acc
     def values(a: Named) -> dict[str, Domain]:
         planted = tuple(point for point in points(a) if isinstance(point, int | float))
         reach = max((abs(point) for point in planted if abs(point) < 1000), default=0)
-        return dict.fromkeys(["self", "self_or_result"], Signed(max(reach / 2, 1), planted=planted))
+        return dict.fromkeys(
+            ["self", "self_or_result"], Signed(max(reach / 2, 1), planted=planted, takes_nan=takes_nan)
+        )
 
     return Rule(accuracy=accuracy, values=values)
 
@@ -79,6 +83,24 @@ def _below_the_divisor(a: Named, outputs: list[Any]) -> list[Any]:
     return outputs
 
 
+def _shift(a: Named) -> dict[str, Domain]:
+    return {"other": Between(0, _bits(a) - 1)}
+
+
+def _bits(a: Named) -> int:
+    """The width of the narrower operand of a shift."""
+    return 8 * min(int(each.dtype.itemsize) for each in (a.self, a.other) if hasattr(each, "dtype"))
+
+
+def _shifts_within_width(a: Named) -> bool:
+    """ATen defines any other shift, but C, CUDA and Triton do not."""
+    distances = torch.as_tensor(a.other)
+    return bool(((distances >= 0) & (distances < _bits(a))).all())
+
+
+SHIFTS = ("bitwise_left_shift", "bitwise_right_shift", "__lshift__", "__rshift__", "__ilshift__", "__irshift__")
+_PROBABILITY = Between(0, 1, planted=(0, 1))
+
 RULES = {
     **dict.fromkeys(_SUMS.split(), Rule(accuracy=Accuracy.SUM)),
     "convolution": Rule(
@@ -90,6 +112,10 @@ RULES = {
     **dict.fromkeys(["div", "floor_divide"], _fixed(other=Nonzero())),
     **dict.fromkeys(["fmod", "remainder"], replace(_fixed(other=Nonzero()), canonical=_below_the_divisor)),
     **dict.fromkeys(_POLYNOMIALS, Rule(is_searchable=_has_a_low_degree)),
+    **dict.fromkeys(SHIFTS, Rule(values=_shift, is_searchable=_shifts_within_width)),
+    "binary_cross_entropy": _fixed(self=_PROBABILITY, target=_PROBABILITY),
+    # At 0 and 1 the gradient is 10^12, which would hide the errors of all other elements.
+    "binary_cross_entropy_backward": _fixed(self=Between(2**-6, 1 - 2**-6), target=_PROBABILITY),
     "pow": Rule(values=_power, is_searchable=_has_one_power),
     **dict.fromkeys(["logsumexp", "_logcumsumexp", "logcumsumexp"], Rule(gives_log_scores=True)),
     **dict.fromkeys(["grid_sampler_2d", "grid_sampler_2d_backward"], _fixed(grid=Between(-1.1, 1.1))),
@@ -99,11 +125,13 @@ RULES = {
     "any": _fixed(self=Between(0, 0, planted=(1,))),
     "round": _bends_at(lambda _: (0.5, 1.5, -2.5)),
     **dict.fromkeys(["floor", "ceil", "sgn", "sign"], _bends_at(lambda _: (0, -1), Accuracy.EXACT)),
-    **dict.fromkeys(["leaky_relu_backward", "elu_backward"], _bends_at(lambda _: (0,))),
-    **dict.fromkeys(
-        ["hardswish", "hardswish_backward", "hardsigmoid", "hardsigmoid_backward"], _bends_at(lambda _: (-3, 3))
-    ),
-    **dict.fromkeys(["hardtanh", "hardtanh_backward"], _bends_at(lambda a: (a.min_val, a.max_val), Accuracy.EXACT)),
+    "leaky_relu_backward": _bends_at(lambda _: (0,)),
+    **dict.fromkeys(["hardswish", "hardsigmoid", "hardsigmoid_backward"], _bends_at(lambda _: (-3, 3))),
+    "hardtanh": _bends_at(lambda a: (a.min_val, a.max_val), Accuracy.EXACT),
+    # On a CPU, ATen's vector loop and the scalar loop after it put a NaN on different sides of the bend.
+    "elu_backward": _bends_at(lambda _: (0,), takes_nan=False),
+    "hardswish_backward": _bends_at(lambda _: (-3, 3), takes_nan=False),
+    "hardtanh_backward": _bends_at(lambda a: (a.min_val, a.max_val), Accuracy.EXACT, takes_nan=False),
     **dict.fromkeys(["threshold", "threshold_backward"], _bends_at(lambda a: (a.threshold,), Accuracy.EXACT)),
     **dict.fromkeys(
         ["clamp", "clamp_min", "clamp_max"],

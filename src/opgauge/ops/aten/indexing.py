@@ -4,7 +4,18 @@ import math
 
 import torch
 
-from opgauge.ops.domains import Coordinates, Derived, DistinctIndex, Domain, Index, Offsets, Positive, Signed
+from opgauge.ops.domains import (
+    Between,
+    Coordinates,
+    Counts,
+    Derived,
+    DistinctIndex,
+    Domain,
+    Index,
+    Offsets,
+    Positive,
+    Signed,
+)
 from opgauge.ops.rule import Accuracy, Named, Rule
 from opgauge.records.arguments import Dtype
 from opgauge.records.errors import Unjudgeable
@@ -13,6 +24,8 @@ aten = torch.ops.aten
 
 # ATen follows the strides of these, and takes a bag's indices and offsets to be contiguous.
 _BAG_DATA = frozenset({"weight", "per_sample_weights", "grad"})
+# The bins of `bincount`, where its call names no more.
+LEAST_BINS = 64
 
 
 def _rows_below(size: int, a: Named) -> dict[str, Domain]:
@@ -31,6 +44,23 @@ def _scattered(a: Named) -> dict[str, Domain]:
     """Avoids repeated indices where they would write different values, since it is undefined which one stays."""
     is_unordered = hasattr(a, "reduce") or not hasattr(a, "src")
     return _along_dim(a) if is_unordered else {"index": DistinctIndex(_size_along_dim(a), a.dim)}
+
+
+def _flattened(a: Named) -> dict[str, Domain]:
+    """For `take` and `put`. As with `scatter`, it is undefined which of two writes to one element stays."""
+    may_repeat = getattr(a, "accumulate", True)
+    return {"index": Index(a.self.numel, wraps=True) if may_repeat else DistinctIndex(a.self.numel)}
+
+
+def _repeats(a: Named) -> dict[str, Domain]:
+    return {"repeats": Between(0, 4) if a.output_size is None else Counts(a.output_size)}
+
+
+def _require_matching_total(a: Named) -> None:
+    """One number of repeats for all of `self` is left to the baseline."""
+    is_listed = not hasattr(a, "self") or torch.as_tensor(a.repeats).numel() > 1
+    if is_listed and a.output_size is not None and int(a.repeats.sum()) != a.output_size:
+        raise Unjudgeable("its repeats do not add up to `output_size`, which on CUDA is a device-side assert")
 
 
 def _index_list(a: Named) -> dict[str, Domain]:
@@ -69,7 +99,8 @@ def _classes(a: Named) -> dict[str, Domain]:
 
 
 def _total_weight(a: Named) -> dict[str, torch.Tensor]:
-    return {"total_weight": aten.nll_loss_forward(a.self, a.target, a.weight, a.reduction, a.ignore_index)[1]}
+    forward = aten.nll_loss_forward if a.self.dim() <= 2 else aten.nll_loss2d_forward
+    return {"total_weight": forward(a.self, a.target, a.weight, a.reduction, a.ignore_index)[1]}
 
 
 RULES = {
@@ -92,12 +123,25 @@ RULES = {
     ),
     **dict.fromkeys(["gather", "index_select", "index_fill"], Rule(accuracy=Accuracy.EXACT, values=_along_dim)),
     **dict.fromkeys(["index_add", "scatter_add"], Rule(accuracy=Accuracy.SUM, values=_along_dim)),
+    **dict.fromkeys(["scatter_reduce", "index_reduce"], Rule(accuracy=Accuracy.SUM, values=_along_dim)),
+    "take": Rule(accuracy=Accuracy.EXACT, values=_flattened),
+    "put": Rule(accuracy=Accuracy.SUM, values=_flattened),
+    "bincount": Rule(accuracy=Accuracy.SUM, values=lambda a: {"self": Index(max(a.minlength, LEAST_BINS))}),
+    "repeat_interleave": Rule(accuracy=Accuracy.EXACT, values=_repeats, require_safe=_require_matching_total),
+    "embedding_renorm": Rule(values=lambda a: {"indices": Index(a.self.shape[0])}),
     "scatter": Rule(accuracy=Accuracy.SUM, values=_scattered),
     "index_copy": Rule(accuracy=Accuracy.EXACT, values=lambda a: {"index": DistinctIndex(_size_along_dim(a))}),
     "index": Rule(accuracy=Accuracy.EXACT, values=_index_list),
     **dict.fromkeys(["index_put", "_index_put_impl"], Rule(accuracy=Accuracy.SUM, values=_index_list)),
-    "nll_loss_forward": Rule(accuracy=Accuracy.SUM, values=_classes, terms=lambda a: a.target.numel),
-    "nll_loss_backward": Rule(accuracy=Accuracy.SUM, values=_classes, derive=_total_weight, terms=lambda _: 1),
+    **dict.fromkeys(
+        ["nll_loss_forward", "nll_loss2d_forward"],
+        Rule(accuracy=Accuracy.SUM, values=_classes, terms=lambda a: a.target.numel),
+    ),
+    **dict.fromkeys(
+        ["nll_loss_backward", "nll_loss2d_backward"],
+        Rule(accuracy=Accuracy.SUM, values=_classes, derive=_total_weight, terms=lambda _: 1),
+    ),
+    "multi_margin_loss": Rule(values=lambda a: {"target": Index(a.self.shape[-1] if a.self.shape else 1)}),
     "_sparse_coo_tensor_with_dims_and_tensors": Rule(
         accuracy=Accuracy.EXACT,
         values=lambda a: {"indices": Coordinates(tuple(a.size[: a.sparse_dim]), axis=0)},

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opgauge.ops.domains import Between, Domain
+from opgauge.ops.domains import Between, Domain, Positive
 from opgauge.ops.rule import Named, Rule
 
 # A row must keep enough nonzero weights after this many zeros have been planted in it, or a GPU would fault.
@@ -54,7 +54,21 @@ def _surprises(a: Named, outputs: list[Any]) -> dict[str, Tensor]:
     return {"the outcomes less their probabilities": surprises}
 
 
+def _standardised(a: Named, outputs: list[Any]) -> dict[str, Tensor]:
+    if not (isinstance(a.mean, Tensor) or isinstance(a.std, Tensor)):
+        return {}
+    return {
+        "the distances from the means, in standard deviations": ((outputs[0].double() - a.mean) / a.std).nan_to_num()
+    }
+
+
+def _beyond_the_rate(a: Named, outputs: list[Any]) -> dict[str, Tensor]:
+    return {"the counts less their rates": outputs[0].double() - a.self}
+
+
 RULES = {
     "multinomial": Rule(values=_weights, statistics=_weights_drawn),
+    "normal": Rule(values=lambda _: {"std": Positive()}, statistics=_standardised),
+    "poisson": Rule(values=lambda _: {"self": Between(0, 20, planted=(0,))}, statistics=_beyond_the_rate),
     "bernoulli": Rule(values=_probabilities, statistics=_surprises),
 }

@@ -5,14 +5,17 @@ and a stable sort. Everywhere else a tie may go either way, so an index is judge
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from opgauge.ops.domains import Derived
+from opgauge.ops.domains import Between, Derived, Domain, Signed, Sorted
 from opgauge.ops.rule import Accuracy, Named, Rule
 
 aten = torch.ops.aten
+
+_WHOLE = (-1, 0, 1)
 
 
 def _picked(source: torch.Tensor, dim: int, indices: torch.Tensor) -> torch.Tensor:
@@ -97,10 +100,37 @@ def _pooling(dims: int, in_window: Callable[[Named, int, torch.Tensor], torch.Te
     return Rule(accuracy=Accuracy.EXACT, canonical=canonical)
 
 
-def _pooling_indices(a: Named) -> dict[str, torch.Tensor]:
+def _pooling_backward(indices: Callable[[Named], torch.Tensor]) -> Rule:
+    return Rule(
+        accuracy=Accuracy.SUM, values=lambda _: {"indices": Derived()}, derive=lambda a: {"indices": indices(a)}
+    )
+
+
+def _sliding_indices(dims: int, a: Named) -> torch.Tensor:
+    forward = getattr(aten, f"max_pool{dims}d_with_indices")
+    indices: torch.Tensor = forward(a.self, a.kernel_size, a.stride, a.padding, a.dilation, a.ceil_mode)[1]
+    return indices
+
+
+def _adaptive_indices(dims: int, a: Named) -> torch.Tensor:
+    indices: torch.Tensor = getattr(aten, f"adaptive_max_pool{dims}d")(a.self, a.grad_output.shape[-dims:])[1]
+    return indices
+
+
+def _buckets(a: Named) -> dict[str, Domain]:
+    """Plants whole numbers among the values, since only one that equals a boundary shows which side it goes to."""
+    has_sorter = getattr(a, "sorter", None) is not None
+    boundaries = Between(-3, 3, planted=_WHOLE) if has_sorter else Sorted()
     return {
-        "indices": aten.max_pool2d_with_indices(a.self, a.kernel_size, a.stride, a.padding, a.dilation, a.ceil_mode)[1]
+        "self": Signed(planted=_WHOLE),
+        "sorter": Derived(),
+        "sorted_sequence": boundaries,
+        "boundaries": boundaries,
     }
+
+
+def _sorter(a: Named) -> dict[str, torch.Tensor]:
+    return {"sorter": a.sorted_sequence.argsort(stable=True)}
 
 
 RULES = {
@@ -110,7 +140,7 @@ RULES = {
     **dict.fromkeys(["topk", "sort", "argsort"], Rule(accuracy=Accuracy.EXACT, canonical=_ranked)),
     **{f"max_pool{dims}d_with_indices": _pooling(dims, _in_sliding_window) for dims in (1, 2, 3)},
     **{f"adaptive_max_pool{dims}d": _pooling(dims, _in_adaptive_window) for dims in (1, 2, 3)},
-    "max_pool2d_with_indices_backward": Rule(
-        accuracy=Accuracy.SUM, values=lambda _: {"indices": Derived()}, derive=_pooling_indices
-    ),
+    **{f"max_pool{dims}d_with_indices_backward": _pooling_backward(partial(_sliding_indices, dims)) for dims in (2, 3)},
+    **{f"adaptive_max_pool{dims}d_backward": _pooling_backward(partial(_adaptive_indices, dims)) for dims in (2, 3)},
+    **dict.fromkeys(["searchsorted", "bucketize"], Rule(accuracy=Accuracy.EXACT, values=_buckets, derive=_sorter)),
 }

@@ -8,11 +8,12 @@ It refuses only a call that is invalid. One that is valid but no fair test is fo
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec import structs
 
-from opgauge.ops.aten import attention
+from opgauge.ops.aten import arithmetic, attention
 from opgauge.ops.rule import Fit, Named
 from opgauge.records.arguments import Dtype
 from opgauge.records.errors import Unjudgeable
@@ -72,11 +73,15 @@ def _flipped(a: Named) -> dict[str, Any]:
     return fitted | {"transposed": not a.transposed}
 
 
-def _pooling_backward(a: Named) -> dict[str, Any]:
+def _pooling_backward(a: Named, dims: int = 2) -> dict[str, Any]:
     counts = _windows(
-        a.self.shape[-2:], a.kernel_size, a.stride, a.padding, getattr(a, "dilation", [1]), ceil=a.ceil_mode
+        a.self.shape[-dims:], a.kernel_size, a.stride, a.padding, getattr(a, "dilation", [1]), ceil=a.ceil_mode
     )
-    return dict.fromkeys(["grad_output", "indices"], (*a.self.shape[:-2], *counts))
+    return dict.fromkeys(["grad_output", "indices"], (*a.self.shape[:-dims], *counts))
+
+
+def _adaptive_backward(a: Named, dims: int = 2) -> dict[str, Any]:
+    return dict.fromkeys(["grad_output", "indices"], (*a.self.shape[:-dims], *a.grad_output.shape[-dims:]))
 
 
 def _batch_norm(a: Named) -> dict[str, Any]:
@@ -123,8 +128,13 @@ def _group_norm(a: Named) -> dict[str, Any]:
 
 
 def _nll_loss(a: Named) -> dict[str, Any]:
-    *rows, classes = a.self.shape
-    return {"target": tuple(rows), "weight": (classes,), "grad_output": () if a.reduction else tuple(rows)}
+    axis = min(len(a.self.shape) - 1, 1)
+    rows = _with_size(a.self.shape, axis)
+    return {"target": rows, "weight": (a.self.shape[axis],), "grad_output": () if a.reduction else rows}
+
+
+def _elementwise_loss(a: Named) -> dict[str, Any]:
+    return dict.fromkeys(["target", "weight"], a.self.shape) | {"grad_output": () if a.reduction else a.self.shape}
 
 
 def _attention(a: Named) -> dict[str, Any]:
@@ -260,19 +270,24 @@ _ATTENTION = [f"{name}{way}" for name in attention.FORWARD for way in ("", "_bac
 FITS: dict[str, Fit] = {
     **dict.fromkeys(_CONVOLUTIONS, _convolution),
     **dict.fromkeys(["avg_pool2d_backward", "max_pool2d_with_indices_backward"], _pooling_backward),
-    "_adaptive_avg_pool2d_backward": lambda a: {"grad_output": (*a.self.shape[:-2], *a.grad_output.shape[-2:])},
+    "max_pool3d_with_indices_backward": partial(_pooling_backward, dims=3),
+    **dict.fromkeys(["_adaptive_avg_pool2d_backward", "adaptive_max_pool2d_backward"], _adaptive_backward),
+    "adaptive_max_pool3d_backward": partial(_adaptive_backward, dims=3),
     **dict.fromkeys(_BATCH_NORMS.split(), _batch_norm),
     **dict.fromkeys(_ROW_NORMS.split(), _row_norm),
     **dict.fromkeys(["native_group_norm", "native_group_norm_backward"], _group_norm),
-    **dict.fromkeys(["nll_loss_forward", "nll_loss_backward"], _nll_loss),
-    "mse_loss_backward": lambda a: {"target": a.self.shape, "grad_output": () if a.reduction else a.self.shape},
+    **dict.fromkeys(["nll_loss_forward", "nll_loss_backward", "nll_loss2d_forward", "nll_loss2d_backward"], _nll_loss),
+    **dict.fromkeys(["mse_loss_backward", "binary_cross_entropy", "binary_cross_entropy_backward"], _elementwise_loss),
     **dict.fromkeys(_SOFTMAX_GRADIENTS, _like("grad_output", "output")),
     **dict.fromkeys(_ATTENTION, _attention),
     "embedding_dense_backward": lambda a: {"grad_output": (*a.indices.shape, a.grad_output.shape[-1])},
     **dict.fromkeys(
         ["_embedding_bag", "_embedding_bag_forward_only", "_embedding_bag_per_sample_weights_backward"], _bags
     ),
-    **dict.fromkeys(["index_add", "index_copy"], lambda a: {"source": _with_size(a.self.shape, a.dim, a.index.numel)}),
+    **dict.fromkeys(
+        ["index_add", "index_copy", "index_reduce"],
+        lambda a: {"source": _with_size(a.self.shape, a.dim, a.index.numel)},
+    ),
     **dict.fromkeys(_UPSAMPLING, _upsampling),
     "grid_sampler_2d_backward": lambda a: {
         "grid": (a.input.shape[0], *a.grid.shape[1:3], 2),
@@ -293,6 +308,7 @@ FITS: dict[str, Fit] = {
 # Forms of a call that no change of one size or argument reaches, each by a clause that describes it.
 VARIANTS: dict[str, Mapping[str, Fit]] = {
     **{name: {"transposed is flipped and the weight is square": _flipped} for name in _CONVOLUTIONS},
+    **{name: {"the shift is past 32 bits": lambda _: {"other": 37}} for name in arithmetic.SHIFTS},
     **{name: {"the gradient is float32 and input_dtype is float16": _from_half} for name in _SOFTMAX_GRADIENTS},
     **{
         name: {
