@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from support import DATA, json_rows, make_case, opgauge, relu_trace, write_kernel, write_trace
 
 from opgauge import stats
+from opgauge.records.ranking import with_ranks
 from opgauge.records.result import Result, Timing
 from opgauge.records.summary import Summary
 from opgauge.report.comparison import compare
@@ -211,3 +212,12 @@ def test_runs_with_nothing_in_common_are_an_error(tmp_path):
     ):
         done = opgauge(*arguments)
         assert (done.returncode, words in done.stderr) == (2, True)
+
+
+def test_a_kernel_whose_backward_pass_fails_has_no_rank_in_the_forward_one():
+    forward = replace(A, op="swiglu")
+    backward = replace(B, op="swiglu.backward")
+    results = [result(forward, 4, 1, kernel="quick"), result(forward, 4, 2, kernel="right")]
+    assert [each.rank for each in with_ranks(results)] == [1, 2]
+    results.append(result(backward, status="wrong", kernel="quick"))
+    assert [each.rank for each in with_ranks(results)] == [None, 1, None]

@@ -75,9 +75,9 @@ def test_a_kernel_that_takes_few_sizes_is_searched_at_those(guard):
 
 def test_a_jump_earns_no_allowance():
     """The kernel is wrong only on whole numbers, where the least nudge moves the answer by 1."""
-    body = "if x.dtype != torch.float32: raise NotImplementedError\nreturn x - (x.abs().ceil() - 1).copysign(x)"
-    found = failures(search("aten.frac.default", RELU[1], "x", body))
-    assert "when self is 1 throughout" in {each.condition for each in found}
+    body, ones = "return x - (x.abs().ceil() - 1).copysign(x)", "((T([37, 67], f32, fill='ones'),), {})"
+    outcomes = [judge("aten.frac.default", RELU[1], "x", body, edge=edge) for edge in (None, ones)]
+    assert [each.status for each in outcomes] == ["passed", "wrong"]
 
 
 def test_it_goes_on_past_a_crash_and_shrinks_it():

@@ -32,6 +32,7 @@ NEGLIGIBLE = 0.01
 # Exact, though no rule says so.
 _EXACT = ("round", "trunc", "index_put", "scatter", "masked_scatter", "repeat_interleave", "_local_scalar_dense")
 _CASTS = ("_to_copy", "copy")
+_SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax")
 _IN_TF32 = ("convolution", "convolution_backward", "_cudnn_rnn", "_cudnn_rnn_backward")
 
 
@@ -51,6 +52,8 @@ class Dithering(StockMode):
             return func(*args, **kwargs)
         before = args[0].clone() if func._schema.name.endswith("_") and isinstance(args[0], Tensor) else None
         result = func(*args, **kwargs)
+        if family in _SOFTMAXES and args[0].numel():
+            self._shift_rows(result, args[0].amax(args[1], keepdim=True), is_log=family == "_log_softmax")
         inputs = list(tensors_in((args, kwargs)))
         # cuDNN's RNN returns its own weights among its outputs.
         given = {each.untyped_storage().data_ptr() for each in inputs} if before is None else set()
@@ -67,6 +70,15 @@ class Dithering(StockMode):
         noise = torch.empty_like(wide).bernoulli_(0.5, generator=self._generator(tensor.device))
         noise.mul_(2 * self._sign).sub_(self._sign).mul_(wide.abs().nan_to_num_(0, 0).mul_(relative).add_(absolute))
         return noise.masked_fill_(wide == 0, 0).add_(wide).to(tensor.dtype)
+
+    def _shift_rows(self, result: Tensor, largest: Tensor, *, is_log: bool) -> None:
+        """A kernel may subtract a row's logsumexp in one step, and so round that to float32. Eager never does."""
+        largest = largest.double()
+        shift = (self.nudged(largest, STEPS * torch.finfo(torch.float32).eps) - largest).nan_to_num_(0, 0, 0)
+        # That rounding can lose no more than the logarithm of the row's length.
+        limit = math.log(result.numel() // largest.numel())
+        shift.clamp_(-limit, limit)
+        result.copy_(result + shift if is_log else result * shift.exp())
 
     def _with_other_ties(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """These may break a tie either way, so they get their input in another order."""

@@ -34,6 +34,9 @@ class DitheredRuns:
         """The loosest target for a tensor that misses the usual bound by `usual`, and its error against that."""
         spreads = (*self._outputs.values(), *self._written.values())
         spread = next(each for each in spreads if each.target.label == label)
+        if _has_blown_up(actual, spread.target, usual):
+            # No allowance covers that, and a long chain is slow to dither.
+            return spread.target.scaled(factor), usual
         while True:
             if self._pairs:
                 target, error = spread.judged(actual, usual, factor)
@@ -65,6 +68,13 @@ class DitheredRuns:
             spread.add(effects.outputs[at])
         for at, spread in self._written.items():
             spread.add(effects.call.tensors[at])
+
+
+def _has_blown_up(actual: Tensor, target: Target, usual: Error) -> bool:
+    """Whether it has NaN or an infinity where the oracle has a number."""
+    if target.bound is None or usual.worst < math.inf:
+        return False
+    return bool((target.oracle.isfinite() & ~actual.to(target.oracle.dtype).isfinite()).any())
 
 
 def weak_dependence(reference: Reference) -> str | None:

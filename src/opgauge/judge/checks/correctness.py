@@ -14,6 +14,7 @@ from opgauge.judge.checks.probes import Probing
 from opgauge.judge.checks.randomness import check_distribution, check_generator
 from opgauge.judge.inputs.inputs import Call, Inputs
 from opgauge.judge.progress import Progress
+from opgauge.judge.reference.fairness import with_coherence
 from opgauge.judge.reference.pieces import Piece, SplitReference
 from opgauge.judge.reference.reference import Effects, Reference, make_reference
 from opgauge.ops.operator import Operator
@@ -102,6 +103,8 @@ class CorrectnessCheck:
             self.stock_work = work
 
     def compare(self, reference: Reference, effects: Effects, *, earlier: Effects | None = None) -> None:
+        # Repeated values repeat their errors, which then do not average out.
+        reference = with_coherence(reference) if self._job.edge == "broadcast" else reference
         checker = Checker(reference, tolerance=self._tolerance)
         with self._progress.during(Phase.COMPARE), torch.no_grad():
             checker.check(effects, earlier=earlier)

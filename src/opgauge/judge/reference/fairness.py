@@ -66,7 +66,7 @@ def fair_reference(op: str, arguments: Arguments, seed: int, runtime: Runtime, *
         for _ in range(MOST_CUTS):
             inputs = Inputs(operator, seed, runtime.device, variation)
             _require_searchable(operator, inputs)
-            reference = _with_coherence(make_reference(operator, inputs, most_outputs=MOST_OUTPUTS))
+            reference = with_coherence(make_reference(operator, inputs, most_outputs=MOST_OUTPUTS))
             if not any(map(_nearly_overflows, _targets(reference))):
                 break
             variation = replace(variation, scale=variation.scale / SCALE_CUT)
@@ -104,7 +104,7 @@ def _require_searchable(operator: Operator, inputs: Inputs) -> None:
             raise Unjudgeable("right kernels may disagree on it")
 
 
-def _with_coherence(reference: Reference) -> Reference:
+def with_coherence(reference: Reference) -> Reference:
     """Allows for what a sequential sum loses on inputs with a structure.
 
     Its partial sums may be as large as all its terms together, and each addition rounds one. Those errors add up like

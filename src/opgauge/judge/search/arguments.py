@@ -20,8 +20,8 @@ from opgauge.records.arguments import GENERATOR, Constant, Dtype, TensorSpec, va
 
 # These say how a call is carried out and not what it computes, or belong to another argument's data.
 _LEFT_ALONE = re.compile(
-    r"non_blocking|pin_memory|sparse\w*|unsafe|implicit|return_debug_mask|check_errors|dropout\w*|\w*is_result"
-    r"|scales(_[dhw])?|scale_factors|max_[qk]|weight_stride0|storage_offset|benchmark|deterministic|_\w+"
+    r"non_blocking|pin_memory|sparse\w*|unsafe|implicit|return_debug_mask|check_errors|assume_unique|dropout\w*|"
+    r"\w*is_result|scales(_[dhw])?|scale_factors|max_[qk]|weight_stride0|storage_offset|benchmark|deterministic|_\w+"
 )
 AXIS = re.compile(r"dim[012]?|dims|axis")
 _BY_NAME: dict[str, tuple[Any, ...]] = {

@@ -59,6 +59,8 @@ def menu_for(base: Base, runtime: Runtime) -> Menu:
         *_as_recorded(base, options[Aspect.VALUES]),
         *((tensors.resize(base, dimension, longest),) for dimension in base.dimensions),
         *_fills_by_themselves(options[Aspect.VALUES]),
+        # An epsilon may be a constant of the code, and then shows only where everything is small.
+        *_widest_fills(options[Aspect.VALUES], Trait.SMALL),
         *(option for option in options[Aspect.SHAPE] if option[0].aspect is Aspect.RANK),
     ]
     return Menu({aspect: found for aspect, found in options.items() if found}, crossings)
@@ -80,14 +82,14 @@ def _fills_by_themselves(fills: list[Option]) -> Iterator[Option]:
             yield option
 
 
-def _long_row_fills(fills: list[Option]) -> list[Option]:
-    """For each fill that needs a long row, its last option, which gives it to the most tensors."""
-    return list({option[0].value: option for option in fills if Trait.LONG_ROWS in option[0].value.traits}.values())
+def _widest_fills(fills: list[Option], trait: Trait) -> list[Option]:
+    """For each fill with this trait, its last option, which gives it to the most tensors."""
+    return list({option[0].value: option for option in fills if trait in option[0].value.traits}.values())
 
 
 def _long_rows(base: Base, fills: list[Option], longest: int) -> Iterator[Option]:
     """A dropped tail, a narrow accumulator or a masked block shows only with the right values on a long dimension."""
-    widest = _long_row_fills(fills)
+    widest = _widest_fills(fills, Trait.LONG_ROWS)
     sizes = [size for size in tensors.LONG_SIZES if size <= longest]
     for dimension in base.dimensions:
         owners = {str(place.slot) for place in dimension.places}
@@ -168,7 +170,7 @@ def _as_recorded(base: Base, fills: list[Option]) -> Iterator[Option]:
     restored = (tensors.resize(base, longest, longest.recorded), *numbers)
     is_new = bool(numbers) or longest.recorded > LONGEST_UNKNOWN
     if is_new and longest.recorded <= base.reach.longest and base.accepts(base.build(restored)):
-        yield from ((*restored, *option) for option in _long_row_fills(fills))
+        yield from ((*restored, *option) for option in _widest_fills(fills, Trait.LONG_ROWS))
 
 
 def _flags_with_sizes(base: Base, arguments: list[Option]) -> Iterator[Option]:

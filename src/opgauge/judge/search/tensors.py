@@ -29,6 +29,7 @@ LARGEST_SQUARE = 321
 MOST_TENSORS = 4
 # Many kernels index four dimensions, and merge any others.
 HIGH_RANK = 5
+NEAR_ZERO = 1 / 16
 _FLOATS = (Dtype.f16, Dtype.bf16, Dtype.f32)
 
 
@@ -40,11 +41,17 @@ def resize(base: Base, dimension: Dimension, size: int) -> Change:
 def size_options(base: Base, longest: int) -> Iterator[Option]:
     for dimension in base.dimensions:
         sizes = dict.fromkeys((*BLOCK_SIZES, *LONG_SIZES, dimension.recorded))
-        yield from ((resize(base, dimension, size),) for size in sizes if size <= longest)
+        least = int(base.operator.chain is not None and _is_a_width(dimension, base.draft))
+        yield from ((resize(base, dimension, size),) for size in sizes if least <= size <= longest)
     for first, second in itertools.combinations(base.dimensions, 2):
         # Several tiles in each of two dimensions, either way round.
         yield resize(base, first, 131), resize(base, second, 261)
         yield resize(base, first, 288), resize(base, second, 160)
+
+
+def _is_a_width(dimension: Dimension, draft: Draft) -> bool:
+    """Whether it is the length of a tensor's rows. A fused kernel may get no tokens, but never tokens of no width."""
+    return any(place.axis and place.axis == len(draft[place.slot].shape) - 1 for place in dimension.places)
 
 
 def aligned(base: Base) -> Option:
@@ -179,11 +186,19 @@ def fair_fills(draft: Draft, slot: Slot, *, barred: Trait) -> dict[str, Fill]:
     fills = {name: fill for name, fill in fills.items() if domain.takes_nan or name != "nan"}
     if not isinstance(domain, Signed | Tied) and not (operator.is_pointwise and spec.dtype.is_float):
         # Outside such a domain the call means nothing, though a pointwise operator still has one right answer.
-        keeps = isinstance(domain, Positive | Nonzero)
-        fills = {name: fill for name, fill in fills.items() if keeps and Trait.SCALES in fill.traits}
+        needed = _trait_that_stays_in(domain, operator)
+        fills = {name: fill for name, fill in fills.items() if needed and needed in fill.traits}
     if isinstance(domain, Between) and not spec.dtype.is_float:
         return {}
     return {name: fill for name, fill in fills.items() if not fill.traits & barred}
+
+
+def _trait_that_stays_in(domain: Domain, operator: Operator) -> Trait:
+    if isinstance(domain, Positive | Nonzero):
+        return Trait.SCALES
+    # Where a definition's values come down to about zero, as Adam's second moments do, they may all be small.
+    reaches_zero = isinstance(domain, Between) and 0 <= domain.low < domain.high * NEAR_ZERO
+    return Trait.SMALL if reaches_zero and operator.chain is not None else Trait.NONE
 
 
 def _unfair_traits(operator: Operator, draft: Draft, dtype: Dtype) -> Trait:

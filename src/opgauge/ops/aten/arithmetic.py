@@ -83,6 +83,11 @@ def _below_the_divisor(a: Named, outputs: list[Any]) -> list[Any]:
     return outputs
 
 
+def _has_a_finite_image(a: Named) -> bool:
+    """ATen's devices differ on whether a neighbour of weight 0 is read, which turns an infinity into NaN."""
+    return bool((a.self if hasattr(a, "self") else a.input).isfinite().all())
+
+
 def _shift(a: Named) -> dict[str, Domain]:
     return {"other": Between(0, _bits(a) - 1)}
 
@@ -98,6 +103,7 @@ def _shifts_within_width(a: Named) -> bool:
     return bool(((distances >= 0) & (distances < _bits(a))).all())
 
 
+_INTERPOLATIONS = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d")
 SHIFTS = ("bitwise_left_shift", "bitwise_right_shift", "__lshift__", "__rshift__", "__ilshift__", "__irshift__")
 _PROBABILITY = Between(0, 1, planted=(0, 1))
 
@@ -112,6 +118,7 @@ RULES = {
     **dict.fromkeys(["div", "floor_divide"], _fixed(other=Nonzero())),
     **dict.fromkeys(["fmod", "remainder"], replace(_fixed(other=Nonzero()), canonical=_below_the_divisor)),
     **dict.fromkeys(_POLYNOMIALS, Rule(is_searchable=_has_a_low_degree)),
+    **dict.fromkeys(_INTERPOLATIONS, Rule(is_searchable=_has_a_finite_image)),
     **dict.fromkeys(SHIFTS, Rule(values=_shift, is_searchable=_shifts_within_width)),
     "binary_cross_entropy": _fixed(self=_PROBABILITY, target=_PROBABILITY),
     # At 0 and 1 the gradient is 10^12, which would hide the errors of all other elements.
