@@ -27,6 +27,48 @@ ATTENTION = """
     def cases():
         yield tuple(torch.randn(1, 2, 32, 16) for _ in range(3))
 """
+EAGER_ATTENTION = ATTENTION.replace(
+    "F.scaled_dot_product_attention(q, k, v)",
+    "(q @ k.mT * q.shape[-1] ** -0.5).softmax(-1, dtype=torch.float32).to(q.dtype) @ v",
+)
+# As FlashAttention-2 rounds: the weights and their gradients before each product, and the output before its row sums.
+FLASH = """
+    class Flash(torch.autograd.Function):
+        @staticmethod
+        def forward(context, q, k, v):
+            scores = q.float() @ k.float().mT * q.shape[-1] ** -0.5
+            top = scores.amax(-1, keepdim=True)
+            total = (weights := (scores - top).exp()).sum(-1, keepdim=True)
+            out = (weights.to(v.dtype).float() @ v.float() / total).to(q.dtype)
+            context.save_for_backward(q, k, v, out, top + total.log())
+            return out
+
+        @staticmethod
+        def backward(context, grad):
+            dtype, grad = grad.dtype, grad.float()
+            q, k, v, out, logsumexp = (each.float() for each in context.saved_tensors)
+            weights = (q @ k.mT * (scale := q.shape[-1] ** -0.5) - logsumexp).exp()
+            scores = (weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True))).to(dtype).float()
+            grads = scores @ k * scale, scores.mT @ q * scale, weights.to(dtype).float().mT @ grad
+            return tuple(each.to(dtype) for each in grads)
+
+    kernel = Flash.apply
+"""
+LAYER_NORM = """
+    def reference(x):
+        centred = x - x.mean(-1, keepdim=True)
+        return centred * (centred.square().mean(-1, keepdim=True) + 1e-5).rsqrt()
+
+    def cases():
+        yield (torch.randn(16, 96).bfloat16(),)
+"""
+GATHER = """
+    def reference(x, labels):
+        return x.gather(1, labels[:, None])[:, 0] * 3
+
+    def cases():
+        yield torch.randn(16, 500, requires_grad=True), torch.randint(500, (16,))
+"""
 ROWS = """
     def reference(x):
         return x * x.sum(-1, keepdim=True)
@@ -75,6 +117,55 @@ def test_keys_and_values_keep_one_length_and_queries_need_not(tmp_path):
     calls = shapes_seen(tmp_path, ATTENTION, "q, k, v", "(q @ k.mT * q.shape[-1] ** -0.5).softmax(-1) @ v")
     assert all(k[2] == v[2] for _, k, v in calls)
     assert any(q[2] != k[2] for q, k, _ in calls)
+
+
+def test_labels_stay_one_for_each_row_in_the_backward_pass_too(tmp_path):
+    calls = shapes_seen(tmp_path, GATHER, "x, labels", "x[torch.arange(len(labels)), labels] * 3")
+    assert all(x[0] == labels[0] for x, labels in calls)
+
+
+def trained(attention):
+    return attention.replace("32, 16)", "32, 16).bfloat16().requires_grad_()")
+
+
+@pytest.mark.parametrize("definition", [ATTENTION, EAGER_ATTENTION], ids=["fused", "eager"])
+@pytest.mark.parametrize("fills", [("", "low", ""), ("", "heavy_last", "heavy_last"), ("", "", "rising")])
+def test_flash_attention_passes_where_its_gradients_cancel(tmp_path, definition, fills):
+    values = {
+        "": "torch.randn(1, 8, 11, 7)",
+        "low": "torch.full((1, 8, 11, 7), -128.0) + torch.randn(1, 8, 1, 1)",
+        "heavy_last": "torch.randn(1, 8, 11, 7) / 64 + 12 * (torch.arange(7) == 6)",
+        "rising": "torch.randn(1, 8, 11, 7) / 4 + 40",
+    }
+    tensors = ", ".join(f"({values[each]}).half().requires_grad_()" for each in fills)
+    definition = definition.replace("tuple(torch.randn(1, 2, 32, 16) for _ in range(3))", tensors)
+    assert not troubles(judge_defined(tmp_path, definition, FLASH))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("definition", [ATTENTION, EAGER_ATTENTION], ids=["fused", "eager"])
+def test_flash_attention_passes_the_search(tmp_path, definition):
+    assert not failures(searched(tmp_path, trained(definition), FLASH))
+
+
+@pytest.mark.parametrize("definition", [ATTENTION, EAGER_ATTENTION], ids=["fused", "eager"])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (" - (grad * out).sum(-1, keepdim=True)", ""),
+        ("(grad * out).sum", "(grad * out)[..., 1:].sum"),
+        ("@ q * scale", "@ q * scale * 1.1"),
+        ("(scores - top).exp()).sum(-1", "(scores - top).exp())[..., 1:].sum(-1"),
+    ],
+    ids=["no row sums", "short row sums", "a wrong scale", "a key left out of the total"],
+)
+def test_a_fault_in_flash_attention_is_found_on_the_recorded_case(tmp_path, definition, old, new):
+    rows = judge_defined(tmp_path, trained(definition), FLASH.replace(old, new))
+    assert {row.status for row in failures(rows)} == {"wrong"}
+
+
+def test_pytorchs_own_layer_norm_passes_the_search_against_a_written_one(tmp_path):
+    assert not failures(searched(tmp_path, LAYER_NORM, "def kernel(x): return F.layer_norm(x, x.shape[-1:])"))
 
 
 def test_there_may_be_no_rows_but_a_row_is_never_empty(tmp_path):

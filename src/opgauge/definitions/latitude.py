@@ -16,11 +16,13 @@ from opgauge.definitions.loaded import LoadedDefinition
 from opgauge.definitions.structure import is_table
 from opgauge.definitions.template import Template
 from opgauge.ops.domains import Between, Domain, Given, Signed
+from opgauge.ops.rule import LEAST_NORMALISED
 from opgauge.records.arguments import Arguments, TensorSpec
 from opgauge.records.errors import Unjudgeable
 
 _AXIS = re.compile(r"dim[012]?|axis")
 _TYPES = {bool: "bool", int: "int", float: "float"}
+_EXTREME_FILLS = ("huge", "offset", "lowest", "outlier")
 # A large tensor's range is taken from this many of its elements.
 SAMPLE = 2**16
 
@@ -28,7 +30,8 @@ SAMPLE = 2**16
 class Latitude:
     """The calls that may be derived from one case, whose `tensors` are one draw of it.
 
-    `stays_finite` runs the reference on such tensors, and says whether its results are finite.
+    `stays_finite` runs the reference on such tensors, and says whether its results are finite. `has_attention` runs
+    it to find that out.
     """
 
     def __init__(
@@ -37,8 +40,9 @@ class Latitude:
         template: Template,
         tensors: Mapping[str, Tensor],
         stays_finite: Callable[[Mapping[str, Tensor]], bool],
+        has_attention: Callable[[], bool],
     ) -> None:
-        self._loaded, self._template = loaded, template
+        self._loaded, self._template, self._has_attention = loaded, template, has_attention
         self._specs = template.specs(template.arguments)
         # The tensors that keep their author's values.
         self._kept = {
@@ -73,6 +77,7 @@ class Latitude:
         for label, spec in specs.items():
             self._require_tensor(label, self._specs[label], spec)
         self._require_no_broadcast(specs)
+        self._require_an_empty_batch(specs)
         self._require_numbers(arguments)
         self._loaded.require_allowed(position, {label: spec.shape for label, spec in specs.items()})
 
@@ -88,6 +93,11 @@ class Latitude:
         _require(not is_retyped or (are_floats and not self._loaded.fixes_layout), "has another dtype")
         _require(spec.shape == usual.shape or not self._loaded.fixes_sizes, "has other sizes")
         _require(spec.fill not in ("nan", "infinite"), "holds values that right kernels may treat differently")
+        is_extreme = spec.fill in _EXTREME_FILLS and self._has_attention()
+        _require(not is_extreme, "has scores that flash attention cannot compute again for its backward pass")
+        if len(spec.shape) > 1:
+            is_degenerate = spec.shape[-1] not in (1, usual.shape[-1]) and spec.shape[-1] < LEAST_NORMALISED
+            _require(not is_degenerate, "has rows that are empty, or too short to normalise")
         for axis, (old, new) in enumerate(zip(usual.shape, spec.shape, strict=True)):
             is_batch = old in self._batches and (axis == 0 or label not in self._integers)
             is_in_range = new >= old or new > self._largest_integer or is_batch
@@ -118,6 +128,11 @@ class Latitude:
             for old, new in zip(self._specs[label].shape, spec.shape, strict=True):
                 ones.setdefault(old, set()).add(new == 1)
         _require(all(len(each) == 1 for each in ones.values()), "relies on broadcasting")
+
+    def _require_an_empty_batch(self, specs: Mapping[str, TensorSpec]) -> None:
+        """An expert may get no tokens, but a query never has no keys."""
+        emptied = [spec for label, spec in specs.items() if self._specs[label].numel and not spec.numel]
+        _require(not emptied or any(spec.shape[0] == 0 for spec in emptied), "is empty, but not in a first dimension")
 
     def _require_numbers(self, arguments: Arguments) -> None:
         usual = {**self._template.defaults, **self._named(self._template.arguments)}

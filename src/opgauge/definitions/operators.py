@@ -19,12 +19,12 @@ from opgauge.definitions.identity import Identity
 from opgauge.definitions.latitude import Latitude
 from opgauge.definitions.loaded import SEED, LoadedDefinition
 from opgauge.definitions.modules import Original, noting_creation
-from opgauge.definitions.survey import Counting, Limiting
+from opgauge.definitions.survey import AttentionWatch, Counting, Limiting
 from opgauge.definitions.template import declared_parameters, spec_of
 from opgauge.definitions.widening import Widening
 from opgauge.kernels.loaders.private_imports import DEFINITION
 from opgauge.ops.cost import Cost
-from opgauge.ops.dispatch import tensors_in
+from opgauge.ops.dispatch import StockMode, tensors_in
 from opgauge.ops.domains import Given
 from opgauge.ops.operator import Chain, Function, Operator
 from opgauge.ops.rule import Fit, Rule
@@ -182,7 +182,12 @@ class DefinedCase:
                 return False
             return not any(each.float().isnan().any() for each in tensors_in(results) if each.is_floating_point())
 
-        return Latitude(self._loaded, self._template, self._draws.tensors("0"), stays_finite)
+        @cache
+        def has_attention() -> bool:
+            self._forward(self._template.arguments, self._draws.tensors("0"), watch := AttentionWatch())
+            return watch.has_seen_it
+
+        return Latitude(self._loaded, self._template, self._draws.tensors("0"), stays_finite, has_attention)
 
     def _variants(self) -> dict[str, Fit]:
         def setting(name: str, value: str) -> Fit:
@@ -291,14 +296,14 @@ class DefinedCase:
         outputs = self._forward(arguments, tensors, limits)
         return {at: spec_of(each) for at, each in enumerate(outputs) if getattr(each, "requires_grad", False)}
 
-    def _forward(self, arguments: Arguments, tensors: Mapping[str, Tensor], limits: Limiting | None = None) -> Any:
+    def _forward(self, arguments: Arguments, tensors: Mapping[str, Tensor], mode: StockMode | None = None) -> Any:
         """Runs the reference on copies of these tensors. It gives the outputs, with the copies among them."""
         copies = {label: each.clone() for label, each in tensors.items()}
         remaining = iter(self._template.specs(arguments))
         real = _passed(arguments).map(lambda each: copies[next(remaining)] if type(each) is TensorSpec else each)
         caller = Caller(self._defined.baseline, Plan(template=self._template))
         forward, _ = caller.staged_forward(real.positional, real.keyword)
-        with limits or torch.enable_grad():
+        with mode or torch.enable_grad():
             return [*forward(), list(copies.values())]
 
     def _cost_model(self, baseline: Caller, arguments: Arguments, weight_bytes: int) -> Callable[..., Cost]:

@@ -1,4 +1,4 @@
-"""Watches one run of a reference, to count its work or to stop it if that gets out of hand."""
+"""Watches one run of a reference, to count its work, to notice attention, or to stop it if it gets out of hand."""
 
 import math
 from collections import Counter
@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from opgauge.ops.aten import attention
 from opgauge.ops.dispatch import StockMode, described, family_of, tensors_in
 from opgauge.records.errors import Unjudgeable
 
 _GATHERS = ("index", "index_select", "embedding", "gather")
 _SCATTERS = ("index_put", "index_copy", "index_add", "scatter", "scatter_add", "copy")
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "_cdist_forward")
+WIDEST_HEAD = 2048
 
 
 class Counting(StockMode):
@@ -54,6 +56,21 @@ class Counting(StockMode):
         return result
 
 
+class AttentionWatch(StockMode):
+    """A dispatch mode that notices attention: one of its fused operators, or a softmax between two matrix products."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.has_seen_it = self._has_product = self._has_scores = False
+
+    def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_product = (family := family_of(func)) in _PRODUCTS
+        self.has_seen_it |= family in attention.FORWARD or (is_product and self._has_scores)
+        self._has_scores |= self._has_product and family in ("_softmax", "_safe_softmax")
+        self._has_product |= is_product
+        return func(*args, **kwargs)
+
+
 class Limiting(StockMode):
     """A dispatch mode that raises Unjudgeable once a run has too many operators, or is about to make a large tensor.
 
@@ -68,10 +85,19 @@ class Limiting(StockMode):
         self._operators_left -= 1
         if self._operators_left < 0 or _foreseen_elements(func, args) > self._most_elements:
             raise Unjudgeable("the reference has too much work at these sizes")
+        if family_of(func) in attention.FORWARD:
+            _require_plausible_attention(*args[1:3])
         result = func(*args, **kwargs)
         if not func.is_view and any(each.numel() > self._most_elements for each in tensors_in(result)):
             raise Unjudgeable("the reference has too much work at these sizes")
         return result
+
+
+def _require_plausible_attention(key: Tensor, value: Tensor) -> None:
+    if key.shape[-2] != value.shape[-2]:
+        raise Unjudgeable("its keys and values differ in length, which ATen does not check before it reads them")
+    if key.shape[-1] > WIDEST_HEAD:
+        raise Unjudgeable("its heads are wider than any model's")
 
 
 def _foreseen_elements(func: Any, args: tuple[Any, ...]) -> int:

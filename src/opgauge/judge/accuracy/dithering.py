@@ -6,11 +6,14 @@ seven times its usual rounding error. An element may be as far from the oracle a
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opgauge.judge.accuracy.bound import TF32_EPS
 from opgauge.judge.accuracy.compare import Error, Target, measure_error
@@ -32,6 +35,7 @@ NEGLIGIBLE = 0.01
 # Exact, though no rule says so.
 _EXACT = ("round", "trunc", "index_put", "scatter", "masked_scatter", "repeat_interleave", "_local_scalar_dense")
 _CASTS = ("_to_copy", "copy")
+_PRODUCTS = ("mm", "bmm", "baddbmm")
 _SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax")
 _IN_TF32 = ("convolution", "convolution_backward", "_cudnn_rnn", "_cudnn_rnn_backward")
 
@@ -43,6 +47,8 @@ class Dithering(StockMode):
         super().__init__()
         self._seed, self._sign = seed, sign
         self._generators: dict[torch.device, torch.Generator] = {}
+        # The largest step of any matrix product's result so far.
+        self._product_eps = 0.0
 
     def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         family = family_of(func)
@@ -54,12 +60,15 @@ class Dithering(StockMode):
         result = func(*args, **kwargs)
         if family in _SOFTMAXES and args[0].numel():
             self._shift_rows(result, args[0].amax(args[1], keepdim=True), is_log=family == "_log_softmax")
+        elif family == "_softmax_backward_data" and self._product_eps:
+            self._shift_row_sums(result, *args[:3])
+        elif family in _PRODUCTS and result.is_floating_point():
+            self._product_eps = max(self._product_eps, torch.finfo(result.dtype).eps)
         inputs = list(tensors_in((args, kwargs)))
         # cuDNN's RNN returns its own weights among its outputs.
         given = {each.untyped_storage().data_ptr() for each in inputs} if before is None else set()
         for output in (each for each in tensors_in(result) if each.untyped_storage().data_ptr() not in given):
-            # Whole numbers, such as positions and quantised values, are exact however they were computed.
-            if output.dtype.is_floating_point and output.element_size() > 1 and not torch.equal(output, output.round()):
+            if output.dtype.is_floating_point and output.element_size() > 1 and not _holds_integers(output):
                 moved = self.nudged(output, *_noise_sizes(func, inputs, output))
                 output.copy_(moved if before is None else moved.where(output != before, output))
         return result
@@ -80,6 +89,13 @@ class Dithering(StockMode):
         shift.clamp_(-limit, limit)
         result.copy_(result + shift if is_log else result * shift.exp())
 
+    def _shift_row_sums(self, result: Tensor, gradient: Tensor, weights: Tensor, dim: int) -> None:
+        """Flash attention takes each row's weighted gradient from its rounded output, so that does not cancel."""
+        squares = (gradient.double().square() * weights).sum(dim, keepdim=True)
+        # A row's own may be small only because its terms have cancelled.
+        size = squares.maximum(squares.nanmean()).sqrt()
+        result.add_(weights * (self.nudged(size, STEPS * self._product_eps) - size).nan_to_num_(0, 0, 0))
+
     def _with_other_ties(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """These may break a tie either way, so they get their input in another order."""
         source, operator = args[0], described(func)
@@ -95,6 +111,19 @@ class Dithering(StockMode):
         if device not in self._generators:
             self._generators[device] = torch.Generator(device).manual_seed(self._seed)
         return self._generators[device]
+
+
+@contextmanager
+def attention_in_steps() -> Iterator[None]:
+    """Runs `scaled_dot_product_attention` as two products and a softmax in the inputs' dtype, to dither each."""
+    backend = torch.backends.cuda
+    before = backend.fp16_bf16_reduction_math_sdp_allowed()
+    backend.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        backend.allow_fp16_bf16_reduction_math_sdp(before)
 
 
 @dataclass
@@ -159,6 +188,15 @@ def _signed(oracle: Tensor) -> torch.dtype:
 
 def _row_length(tensor: Tensor) -> int:
     return tensor.shape[-1] if tensor.dim() else 1
+
+
+def _holds_integers(tensor: Tensor) -> bool:
+    """Positions and quantised values are exact however they were computed. Past 2 / eps, every float is whole."""
+    if not torch.equal(tensor, tensor.round()):
+        return False
+    limits, sizes = torch.finfo(tensor.dtype), tensor.abs()
+    # A mask's lowest value is exact too.
+    return not ((sizes > 2 / limits.eps) & (sizes < limits.max / 2)).any()
 
 
 def _is_exact(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opgauge.judge.accuracy.compare import Error, Target
-from opgauge.judge.accuracy.dithering import STEPS, Dithering, Spread
+from opgauge.judge.accuracy.dithering import STEPS, Dithering, Spread, attention_in_steps
 from opgauge.judge.reference.reference import Effects, Reference
 
 # The runs come in pairs with opposite noise. One pair covers plain rounding, and a rare flip may take many.
@@ -54,7 +54,7 @@ class DitheredRuns:
             if not torch.equal(storage, storage.round()):
                 storage.copy_(dithering.nudged(storage, STEPS * torch.finfo(storage.dtype).eps))
         try:
-            with dithering:
+            with attention_in_steps(), dithering:
                 returned = call.run(self._reference.operator.baseline)
         except torch.OutOfMemoryError:
             raise

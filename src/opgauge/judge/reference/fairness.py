@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import reduce
 
 import torch
 
@@ -78,7 +79,9 @@ def fair_reference(op: str, arguments: Arguments, seed: int, runtime: Runtime, *
         if operator.rule.rounds_statistics:
             reference = _with_rounded_statistics(reference)
         if operator.rule.saves_statistics:
-            reference = _with_folding(reference)
+            reference = _with_folding(reference, 0)
+        elif operator.chain is not None:
+            reference = reduce(_with_folding, reference.outputs, reference)
         # A chain's bound is found by dithering, and `make_reference` has held its baseline to another test.
         if operator.chain is None and not _is_clearly_right(reference):
             if is_quick and operator.rule.accuracy is Accuracy.ROUNDED:
@@ -134,20 +137,20 @@ def _traits(tensor: Input) -> Trait:
     return Trait.NONE if spec.fill is None else fills_for(torch_dtype(spec.dtype), tensor.domain)[spec.fill].traits
 
 
-def _with_folding(reference: Reference) -> Reference:
+def _with_folding(reference: Reference, at: int) -> Reference:
     """Allows for a norm that is folded into a scale and a shift, on a row of huge and equal values.
 
     Its two terms then cancel, and leave an error of any size. The sensitivity does not show that, since a norm's
     answer stops growing with the nudge. Such an element need only be finite.
     """
-    target = reference.outputs.get(0)
+    target = reference.outputs.get(at)
     if target is None or target.bound is None or (sensitivity := target.bound.sensitivity) is None:
         return reference
     is_saturated = sensitivity * SLIGHT > SATURATED * max(_largest(target), 1)
     bound = replace(
         target.bound, sensitivity=sensitivity.masked_fill(is_saturated, torch.finfo(torch.float64).max / 2**64)
     )
-    return replace(reference, outputs=reference.outputs | {0: replace(target, bound=bound)})
+    return replace(reference, outputs=reference.outputs | {at: replace(target, bound=bound)})
 
 
 def _with_free_statistics(reference: Reference) -> Reference:

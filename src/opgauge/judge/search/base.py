@@ -187,20 +187,13 @@ class Base:
         for places in itertools.islice(subsets, MOST_SUBSETS if can_ask else 0):
             if set(places) < set(remaining) and (part := self._tried(replace(group, places=places))):
                 others = replace(group, places=tuple(place for place in remaining if place not in places))
-                if self.operator.chain is None or self._is_meant_apart(part, others):
+                # A reference may leave the end of a longer tensor unread. The other places then cannot grow alone.
+                if self.operator.chain is None or self._tried(others):
                     remaining = list(others.places)
                     yield from [part] if self._has_effect(part) else []
         rest = replace(group, places=tuple(remaining))
         if self._has_effect(rest) and (group.recorded > 1 or self._tried(rest)):
             yield self._tried(rest) or rest
-
-    def _is_meant_apart(self, part: Dimension, others: Dimension) -> bool:
-        """A reference may accept sizes that its author never meant, by leaving the end of one tensor unread.
-
-        That shows in no output. The other places then cannot grow by themselves, unless nothing checks them at all,
-        as with the keys and values of attention on a CPU.
-        """
-        return part.growth > 0 or (len(part.places) > 1 and self._tried(others) is not None)
 
     def _grown(self, dimension: Dimension) -> Draft:
         dimension.write(draft := self.draft.copy(), 2 * dimension.read(self.draft) + (self.unit == 1))

@@ -41,17 +41,11 @@ def resize(base: Base, dimension: Dimension, size: int) -> Change:
 def size_options(base: Base, longest: int) -> Iterator[Option]:
     for dimension in base.dimensions:
         sizes = dict.fromkeys((*BLOCK_SIZES, *LONG_SIZES, dimension.recorded))
-        least = int(base.operator.chain is not None and _is_a_width(dimension, base.draft))
-        yield from ((resize(base, dimension, size),) for size in sizes if least <= size <= longest)
+        yield from ((resize(base, dimension, size),) for size in sizes if size <= longest)
     for first, second in itertools.combinations(base.dimensions, 2):
         # Several tiles in each of two dimensions, either way round.
         yield resize(base, first, 131), resize(base, second, 261)
         yield resize(base, first, 288), resize(base, second, 160)
-
-
-def _is_a_width(dimension: Dimension, draft: Draft) -> bool:
-    """Whether it is the length of a tensor's rows. A fused kernel may get no tokens, but never tokens of no width."""
-    return any(place.axis and place.axis == len(draft[place.slot].shape) - 1 for place in dimension.places)
 
 
 def aligned(base: Base) -> Option:
