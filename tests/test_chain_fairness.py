@@ -3,8 +3,11 @@
 import ast
 
 import pytest
+import torch
 from defined import failures, judge_defined, troubles
 from support import judge
+
+from opgauge.judge.accuracy.dithering import Dithering
 
 SOFTMAX = """
     def reference(logits):
@@ -184,3 +187,22 @@ def test_a_misplaced_epsilon_is_found_on_tiny_values_of_a_positive_tensor(tmp_pa
 def test_one_error_is_not_counted_again_for_each_copy_of_a_broadcast_value(steps, status):
     body = f"return (torch.e ** x.double() * (1 + {steps} * 2**-23)).float()"
     assert judge("aten.exp.default", "((T([999], f32),), {})", "x", body, edge="broadcast").status == status
+
+
+@pytest.mark.parametrize(
+    ("formula", "is_a_choice"),
+    [
+        (lambda x: torch.nn.functional.silu(x @ x).softmax(-1).half() / 3, False),
+        (lambda x: x.masked_fill(torch.arange(4) > 1, 0), False),
+        (lambda x: x.where(x > 0, 0), True),
+        (lambda x: x.round(), True),
+        (lambda x: x.div(2, rounding_mode="floor"), True),
+        (lambda x: x.to(torch.float8_e4m3fn), True),
+        (lambda x: x.topk(2), True),
+    ],
+)
+def test_dithering_knows_whether_rounding_could_flip_a_choice(formula, is_a_choice):
+    x = torch.randn(4, 4)
+    with Dithering(0, 1) as dithering:
+        formula(x)
+    assert dithering.has_seen_a_choice == is_a_choice

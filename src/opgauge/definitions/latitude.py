@@ -23,6 +23,7 @@ from opgauge.records.errors import Unjudgeable
 _AXIS = re.compile(r"dim[012]?|axis")
 _TYPES = {bool: "bool", int: "int", float: "float"}
 _EXTREME_FILLS = ("huge", "offset", "lowest", "outlier")
+WIDEST_HEAD = 2049
 # A large tensor's range is taken from this many of its elements.
 SAMPLE = 2**16
 
@@ -93,8 +94,9 @@ class Latitude:
         _require(not is_retyped or (are_floats and not self._loaded.fixes_layout), "has another dtype")
         _require(spec.shape == usual.shape or not self._loaded.fixes_sizes, "has other sizes")
         _require(spec.fill not in ("nan", "infinite"), "holds values that right kernels may treat differently")
-        is_extreme = spec.fill in _EXTREME_FILLS and self._has_attention()
-        _require(not is_extreme, "has scores that flash attention cannot compute again for its backward pass")
+        # Flash attention computes its scores again for the backward pass, and huge ones never come out the same.
+        is_wide = len(spec.shape) > 1 and spec.shape[-1] > max(usual.shape[-1], WIDEST_HEAD)
+        _require(not ((is_wide or spec.fill in _EXTREME_FILLS) and self._has_attention()), "may have huge scores")
         if len(spec.shape) > 1:
             is_degenerate = spec.shape[-1] not in (1, usual.shape[-1]) and spec.shape[-1] < LEAST_NORMALISED
             _require(not is_degenerate, "has rows that are empty, or too short to normalise")

@@ -16,7 +16,6 @@ from opgauge.records.errors import Unjudgeable
 _GATHERS = ("index", "index_select", "embedding", "gather")
 _SCATTERS = ("index_put", "index_copy", "index_add", "scatter", "scatter_add", "copy")
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "_cdist_forward")
-WIDEST_HEAD = 2048
 
 
 class Counting(StockMode):
@@ -85,19 +84,12 @@ class Limiting(StockMode):
         self._operators_left -= 1
         if self._operators_left < 0 or _foreseen_elements(func, args) > self._most_elements:
             raise Unjudgeable("the reference has too much work at these sizes")
-        if family_of(func) in attention.FORWARD:
-            _require_plausible_attention(*args[1:3])
+        if family_of(func) in attention.FORWARD and args[1].shape[-2] != args[2].shape[-2]:
+            raise Unjudgeable("its keys and values differ in length, which ATen does not check before it reads them")
         result = func(*args, **kwargs)
         if not func.is_view and any(each.numel() > self._most_elements for each in tensors_in(result)):
             raise Unjudgeable("the reference has too much work at these sizes")
         return result
-
-
-def _require_plausible_attention(key: Tensor, value: Tensor) -> None:
-    if key.shape[-2] != value.shape[-2]:
-        raise Unjudgeable("its keys and values differ in length, which ATen does not check before it reads them")
-    if key.shape[-1] > WIDEST_HEAD:
-        raise Unjudgeable("its heads are wider than any model's")
 
 
 def _foreseen_elements(func: Any, args: tuple[Any, ...]) -> int:

@@ -37,6 +37,15 @@ _EXACT = ("round", "trunc", "index_put", "scatter", "masked_scatter", "repeat_in
 _CASTS = ("_to_copy", "copy")
 _PRODUCTS = ("mm", "bmm", "baddbmm")
 _SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax")
+# Continuous in their floats. Any other operator may be a choice that rounding can flip.
+_CONTINUOUS_NAMES = """
+    _log_softmax _log_softmax_backward_data _safe_softmax _softmax _softmax_backward_data _unsafe_view add addcdiv
+    addcmul addmm amax baddbmm bmm cat clone constant_pad_nd convolution cos cumsum exp gather gelu gelu_backward index
+    lerp log log1p logsumexp masked_fill mean mm mul native_layer_norm native_layer_norm_backward neg
+    nll_loss_backward nll_loss_forward pow reciprocal rsqrt rsub select_backward sigmoid sigmoid_backward silu
+    silu_backward sin slice_backward softplus sqrt stack sub sum tanh tanh_backward where zeros_like
+"""
+_CONTINUOUS = frozenset(_CONTINUOUS_NAMES.split())
 _IN_TF32 = ("convolution", "convolution_backward", "_cudnn_rnn", "_cudnn_rnn_backward")
 
 
@@ -49,9 +58,11 @@ class Dithering(StockMode):
         self._generators: dict[torch.device, torch.Generator] = {}
         # The largest step of any matrix product's result so far.
         self._product_eps = 0.0
+        self.has_seen_a_choice = False
 
     def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         family = family_of(func)
+        self.has_seen_a_choice = self.has_seen_a_choice or _may_choose(func, args, kwargs)
         if family in ("topk", "sort") and not kwargs.get("stable") and args[0].dim() and not func._schema.is_mutable:
             return self._with_other_ties(func, args, kwargs)
         if _is_exact(func, args, kwargs):
@@ -188,6 +199,16 @@ def _signed(oracle: Tensor) -> torch.dtype:
 
 def _row_length(tensor: Tensor) -> int:
     return tensor.shape[-1] if tensor.dim() else 1
+
+
+def _may_choose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if func.is_view or (family := family_of(func)) in _CONTINUOUS:
+        return False
+    if family in _CASTS:
+        made = args[0].dtype if family == "copy" else kwargs.get("dtype")
+        return made is not None and not (made.is_floating_point and made.itemsize > 1)
+    is_division = func._overloadname in ("Tensor", "Scalar") and family == "div"
+    return not is_division and any(each.is_floating_point() for each in tensors_in(args))
 
 
 def _holds_integers(tensor: Tensor) -> bool:

@@ -15,6 +15,8 @@ MOST_PAIRS = 16
 # After this many pairs, more of them cannot save a large tensor that is wrong in many places.
 FEWEST_PAIRS = 2
 LARGE = 4096
+# Nor can they save one that is this many allowances off, where the chain makes no choice that could flip.
+FAR_OFF = 32
 # An output that changes by less than this share of itself between two draws hardly depends on its inputs.
 HARDLY = 0.01
 
@@ -25,7 +27,7 @@ class DitheredRuns:
     """The dithered runs of one reference. They are made only as a kernel needs them, and all its tensors share them."""
 
     def __init__(self, reference: Reference) -> None:
-        self._reference, self._pairs = reference, 0
+        self._reference, self._pairs, self._may_flip = reference, 0, False
         self._outputs = {at: Spread(target) for at, target in reference.outputs.items()}
         self._written = {at: Spread(target) for at, target in reference.written.items()}
         self._add(reference.baseline)
@@ -41,6 +43,7 @@ class DitheredRuns:
             if self._pairs:
                 target, error = spread.judged(actual, usual, factor)
                 is_hopeless = actual.numel() >= LARGE and not 0 < error.beyond < actual.numel() / 4
+                is_hopeless |= not self._may_flip and error.factor > FAR_OFF
                 if error.is_within_bound or self._pairs >= (FEWEST_PAIRS if is_hopeless else MOST_PAIRS):
                     return target, error
             for sign in (1, -1):
@@ -60,7 +63,9 @@ class DitheredRuns:
             raise
         except (RuntimeError, AssertionError, ValueError, IndexError):
             # The reference may check a value that the noise has moved out of range.
+            self._may_flip = True
             return
+        self._may_flip |= dithering.has_seen_a_choice
         self._add(Effects.of(call, returned))
 
     def _add(self, effects: Effects) -> None:
