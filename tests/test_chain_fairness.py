@@ -171,6 +171,21 @@ def test_pytorchs_own_layer_norm_passes_the_search_against_a_written_one(tmp_pat
     assert not failures(searched(tmp_path, LAYER_NORM, "def kernel(x): return F.layer_norm(x, x.shape[-1:])"))
 
 
+@pytest.mark.parametrize(("slip", "status"), [("", "passed"), (" + 1e-4", "wrong")])
+def test_an_answer_of_zero_may_come_from_terms_that_cancel(tmp_path, slip, status):
+    definition = ROWS.replace("x * x.sum(-1, keepdim=True)", "x.log_softmax(-1)").replace("32, 64", "512, 1")
+    rows = judge_defined(tmp_path, definition, f"def kernel(x): return x - x.exp().log(){slip}")
+    assert [row.status for row in rows] == [status]
+
+
+@pytest.mark.parametrize("formula", ["x.masked_fill(x < -1e30, 0) * 0", "x.clamp_min(-1) * 1e-20"])
+def test_neither_a_mask_nor_a_tiny_answer_earns_that_allowance(tmp_path, formula):
+    definition = ROWS.replace("x * x.sum(-1, keepdim=True)", formula)
+    definition = definition.replace("torch.randn(32, 64)", "torch.randn(32, 64).index_fill(1, torch.tensor(0), -3e38)")
+    answer = "x.clamp(-1, 1) * 1e-3" if formula.endswith("* 0") else "torch.zeros_like(x)"
+    assert [row.status for row in judge_defined(tmp_path, definition, f"def kernel(x): return {answer}")] == ["wrong"]
+
+
 def test_there_may_be_no_rows_but_a_row_is_never_empty(tmp_path):
     calls = shapes_seen(tmp_path, ROWS, "x", "(x.double() * x.double().sum(-1, keepdim=True)).to(x.dtype)")
     assert (min(rows for ((rows, _),) in calls), min(width for ((_, width),) in calls)) == (0, 1)

@@ -31,8 +31,8 @@ SAMPLE = 2**16
 class Latitude:
     """The calls that may be derived from one case, whose `tensors` are one draw of it.
 
-    `stays_finite` runs the reference on such tensors, and says whether its results are finite. `has_attention` runs
-    it to find that out.
+    `stays_finite` runs the reference on such tensors, and says whether its results are finite. `has_scores` says
+    whether it takes the softmax of a matrix product.
     """
 
     def __init__(
@@ -41,9 +41,9 @@ class Latitude:
         template: Template,
         tensors: Mapping[str, Tensor],
         stays_finite: Callable[[Mapping[str, Tensor]], bool],
-        has_attention: Callable[[], bool],
+        has_scores: Callable[[], bool],
     ) -> None:
-        self._loaded, self._template, self._has_attention = loaded, template, has_attention
+        self._loaded, self._template, self._has_scores = loaded, template, has_scores
         self._specs = template.specs(template.arguments)
         # The tensors that keep their author's values.
         self._kept = {
@@ -94,9 +94,9 @@ class Latitude:
         _require(not is_retyped or (are_floats and not self._loaded.fixes_layout), "has another dtype")
         _require(spec.shape == usual.shape or not self._loaded.fixes_sizes, "has other sizes")
         _require(spec.fill not in ("nan", "infinite"), "holds values that right kernels may treat differently")
-        # Flash attention computes its scores again for the backward pass, and huge ones never come out the same.
+        # A kernel may compute its scores again for the backward pass, and huge ones never come out the same.
         is_wide = len(spec.shape) > 1 and spec.shape[-1] > max(usual.shape[-1], WIDEST_HEAD)
-        _require(not ((is_wide or spec.fill in _EXTREME_FILLS) and self._has_attention()), "may have huge scores")
+        _require(not ((is_wide or spec.fill in _EXTREME_FILLS) and self._has_scores()), "may have huge scores")
         if len(spec.shape) > 1:
             is_degenerate = spec.shape[-1] not in (1, usual.shape[-1]) and spec.shape[-1] < LEAST_NORMALISED
             _require(not is_degenerate, "has rows that are empty, or too short to normalise")

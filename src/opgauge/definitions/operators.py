@@ -19,7 +19,7 @@ from opgauge.definitions.identity import Identity
 from opgauge.definitions.latitude import Latitude
 from opgauge.definitions.loaded import SEED, LoadedDefinition
 from opgauge.definitions.modules import Original, noting_creation
-from opgauge.definitions.survey import AttentionWatch, Counting, Limiting
+from opgauge.definitions.survey import Counting, Limiting, ScoreWatch
 from opgauge.definitions.template import declared_parameters, spec_of
 from opgauge.definitions.widening import Widening
 from opgauge.kernels.loaders.private_imports import DEFINITION
@@ -183,11 +183,11 @@ class DefinedCase:
             return not any(each.float().isnan().any() for each in tensors_in(results) if each.is_floating_point())
 
         @cache
-        def has_attention() -> bool:
-            self._forward(self._template.arguments, self._draws.tensors("0"), watch := AttentionWatch())
-            return watch.has_seen_it
+        def has_scores() -> bool:
+            self._forward(self._template.arguments, self._draws.tensors("0"), watch := ScoreWatch())
+            return watch.has_scores
 
-        return Latitude(self._loaded, self._template, self._draws.tensors("0"), stays_finite, has_attention)
+        return Latitude(self._loaded, self._template, self._draws.tensors("0"), stays_finite, has_scores)
 
     def _variants(self) -> dict[str, Fit]:
         def setting(name: str, value: str) -> Fit:

@@ -1,4 +1,4 @@
-"""Watches one run of a reference, to count its work, to notice attention, or to stop it if it gets out of hand."""
+"""Watches one run of a reference, to count its work, to notice scores, or to stop it if it gets out of hand."""
 
 import math
 from collections import Counter
@@ -55,18 +55,17 @@ class Counting(StockMode):
         return result
 
 
-class AttentionWatch(StockMode):
-    """A dispatch mode that notices attention: one of its fused operators, or a softmax between two matrix products."""
+class ScoreWatch(StockMode):
+    """A dispatch mode that notices a softmax after a matrix product, as in attention and linear cross-entropy."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.has_seen_it = self._has_product = self._has_scores = False
+        self.has_scores = self._has_product = False
 
     def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        is_product = (family := family_of(func)) in _PRODUCTS
-        self.has_seen_it |= family in attention.FORWARD or (is_product and self._has_scores)
-        self._has_scores |= self._has_product and family in ("_softmax", "_safe_softmax")
-        self._has_product |= is_product
+        family = family_of(func)
+        self.has_scores |= family in attention.FORWARD or (self._has_product and family.endswith("_softmax"))
+        self._has_product |= family in _PRODUCTS
         return func(*args, **kwargs)
 
 

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from opgauge.judge.accuracy.compare import Error, Target
+from opgauge.judge.accuracy.compare import Error, Target, measure_error
 from opgauge.judge.accuracy.dithering import STEPS, Dithering, Spread, attention_in_steps
 from opgauge.judge.reference.reference import Effects, Reference
 
@@ -17,6 +18,11 @@ FEWEST_PAIRS = 2
 LARGE = 4096
 # Nor can they save one that is this many allowances off, where the chain makes no choice that could flip.
 FAR_OFF = 32
+# As shares of the largest input: an answer that is only float64's noise, and 16 steps of float32.
+VANISHED = 1e-14
+CANCELLED = 2**-19
+# A larger input, such as a mask, says nothing of the terms.
+LARGEST_TERM = 16
 # An output that changes by less than this share of itself between two draws hardly depends on its inputs.
 HARDLY = 0.01
 
@@ -39,6 +45,10 @@ class DitheredRuns:
         if _has_blown_up(actual, spread.target, usual):
             # No allowance covers that, and a long chain is slow to dither.
             return spread.target.scaled(factor), usual
+        if (cancelled := self._cancelled(spread.target)) is not None:
+            target = cancelled.scaled(factor)
+            if (error := measure_error(actual, target)).is_within_bound:
+                return target, error
         while True:
             if self._pairs:
                 target, error = spread.judged(actual, usual, factor)
@@ -49,6 +59,19 @@ class DitheredRuns:
             for sign in (1, -1):
                 self._run(Dithering(self._pairs, sign))
             self._pairs += 1
+
+    def _cancelled(self, target: Target) -> Target | None:
+        """For an answer that is zero throughout, a target that allows for terms of the inputs' size that cancel."""
+        if target.bound is None or target.oracle.is_complex():
+            return None
+        inputs = self._reference.inputs
+        floats = (each.storage[:LARGE].float() for each in inputs.originals if each.spec.dtype.is_float)
+        size = max((float(each.abs().nan_to_num(0).max()) for each in floats if len(each)), default=0)
+        size = min(size, LARGEST_TERM)
+        # A recorded case's answer may really be that small, so there it must be exactly zero.
+        if float(torch.linalg.vector_norm(target.oracle, math.inf)) > size * VANISHED * inputs.variation.is_edge:
+            return None
+        return replace(target, spread=target.oracle.new_tensor(size * CANCELLED).expand(target.oracle.shape))
 
     def _run(self, dithering: Dithering) -> None:
         call = self._reference.inputs.copy()

@@ -19,7 +19,7 @@ from opgauge.judge.reference.sensitivity import SLIGHT
 from opgauge.ops import find_operator
 from opgauge.ops.operator import Operator
 from opgauge.ops.rule import Accuracy
-from opgauge.records.arguments import Arguments, TensorSpec
+from opgauge.records.arguments import Arguments
 from opgauge.records.errors import NotApplicable, Unjudgeable
 from opgauge.runtimes.runtime import Runtime
 
@@ -34,6 +34,7 @@ LEAST_COHERENCE = 3
 MOST_OUTPUTS = 70
 # If the slightest nudge moves an element by this share of the largest, float32's rounding can move it by all of that.
 SATURATED = 0.01
+MOST_REPEATS = 4096
 _NUMBERS = ("number", "Optional[number]", "Tensor")
 
 
@@ -114,7 +115,7 @@ def with_coherence(reference: Reference) -> Reference:
     a random walk, or in a straight line where the terms are equal.
     """
     inputs = reference.inputs.originals
-    is_repeated = any(Trait.FLAT in _traits(each) or _is_expanded(each.spec) for each in inputs)
+    is_repeated = any(map(_is_repeated, inputs))
     if not is_repeated and not any(each.spec.fill for each in inputs):
         return reference
 
@@ -128,8 +129,9 @@ def with_coherence(reference: Reference) -> Reference:
     return replace(reference, outputs=outputs, written=written)
 
 
-def _is_expanded(spec: TensorSpec) -> bool:
-    return any(size > 1 and not step for size, step in zip(spec.shape, spec.strides, strict=True))
+def _is_repeated(tensor: Input) -> bool:
+    sizes_and_steps = zip(tensor.spec.shape, tensor.spec.strides, strict=True)
+    return Trait.FLAT in _traits(tensor) or any(size > 1 and not step for size, step in sizes_and_steps)
 
 
 def _traits(tensor: Input) -> Trait:
@@ -204,6 +206,8 @@ def _require_defined(reference: Reference) -> None:
     if Trait.EXTREME in integer_traits and bounds:
         raise Unjudgeable("its answer depends on when a large integer is rounded to a float")
     operator = reference.operator
+    if operator.chain and any(_is_repeated(each) and max(each.spec.shape, default=0) > MOST_REPEATS for each in inputs):
+        raise Unjudgeable("the errors of so many equal terms add up in a straight line, which dithering does not show")
     is_exact = not bounds or Trait.NON_FINITE in traits
     if is_exact and tensors and not all(_holds(tensors[0].dtype, each) for each in _numbers(reference)):
         raise Unjudgeable("its answer depends on when a number is converted to the tensor's dtype")
