@@ -101,3 +101,10 @@ def test_the_guides_first_example_runs_as_it_is_written(capsys):
     guide = Path(__file__).parents[1] / "docs" / "guides" / "definitions.md"
     exec(re.search(r"```python\n(.*?)```", guide.read_text(), re.DOTALL)[1], {"__name__": "__main__"})
     assert "wrong (values), edge case large_values" in capsys.readouterr().out
+
+
+def test_the_readmes_first_example_prints_what_the_readme_says(capsys):
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    code, quoted = re.search(r"```python\n(.*?)```\s+```text\n\.\.\. (.*?) \.\.\.\n", readme, re.DOTALL).groups()
+    exec(code, {"__name__": "__main__"})
+    assert quoted in capsys.readouterr().out
