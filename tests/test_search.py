@@ -265,3 +265,9 @@ def test_a_norm_of_ordinary_equal_values_is_still_held_to_the_bound():
 def test_a_polynomial_of_a_huge_degree_is_left_out(degree, status):
     call = f"((T([2], f32, values=[0.0, 0.0]), T([2], f32, values=[1.0, {degree}.0])), {{}})"
     assert judge("aten.special_laguerre_polynomial_l.default", ADD[1], edge=call).status == status
+
+
+@pytest.mark.parametrize(("point", "status"), [(-2.5, "passed"), (-1000.5, "skipped")])
+def test_a_series_that_starts_far_below_zero_is_left_out(point, status):
+    call = f"((3, T([2], f32, values=[1.0, {point}])), {{}})"
+    assert judge("aten.polygamma.default", "((2, T([2], f32)), {})", edge=call).status == status

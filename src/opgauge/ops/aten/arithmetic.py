@@ -60,11 +60,17 @@ _POLYNOMIALS = [
     *(f"special_{name}" for name in ("laguerre_polynomial_l", "legendre_polynomial_p")),
 ]
 HIGHEST_DEGREE = 256
+LONGEST_SERIES = 512
 
 
 def _has_a_low_degree(a: Named) -> bool:
     """The baseline loops up to the degree for each element, so a huge one would take it hours."""
     return bool((torch.as_tensor(a.n).double().abs() <= HIGHEST_DEGREE).all())
+
+
+def _is_near_the_origin(name: str) -> Rule:
+    """The baseline adds a term for each whole number from a negative argument up to zero."""
+    return Rule(is_searchable=lambda a: not (torch.as_tensor(getattr(a, name)).double() < -LONGEST_SERIES).any())
 
 
 def _has_one_power(a: Named) -> bool:
@@ -123,6 +129,8 @@ RULES = {
     "binary_cross_entropy": _fixed(self=_PROBABILITY, target=_PROBABILITY),
     # At 0 and 1 the gradient is 10^12, which would hide the errors of all other elements.
     "binary_cross_entropy_backward": _fixed(self=Between(2**-6, 1 - 2**-6), target=_PROBABILITY),
+    **dict.fromkeys(["polygamma", "special_polygamma"], _is_near_the_origin("self")),
+    "special_zeta": _is_near_the_origin("other"),
     "pow": Rule(values=_power, is_searchable=_has_one_power),
     **dict.fromkeys(["logsumexp", "_logcumsumexp", "logcumsumexp"], Rule(gives_log_scores=True)),
     **dict.fromkeys(["grid_sampler_2d", "grid_sampler_2d_backward"], _fixed(grid=Between(-1.1, 1.1))),
