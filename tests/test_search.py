@@ -271,3 +271,9 @@ def test_a_polynomial_of_a_huge_degree_is_left_out(degree, status):
 def test_a_series_that_starts_far_below_zero_is_left_out(point, status):
     call = f"((3, T([2], f32, values=[1.0, {point}])), {{}})"
     assert judge("aten.polygamma.default", "((2, T([2], f32)), {})", edge=call).status == status
+
+
+@pytest.mark.parametrize(("shape", "status"), [([], "passed"), ([3, 3], "skipped")])
+def test_a_tolerance_that_would_multiply_the_matrices_is_left_out(shape, status):
+    call = f"((T([3, 3], f32, fill='heavy_first'),), {{'rtol': T({shape}, f32, fill='ones')}})"
+    assert judge("aten.linalg_pinv.atol_rtol_tensor", "((T([3, 3], f32),), {})", edge=call).status == status

@@ -73,6 +73,12 @@ def _is_near_the_origin(name: str) -> Rule:
     return Rule(is_searchable=lambda a: not (torch.as_tensor(getattr(a, name)).double() < -LONGEST_SERIES).any())
 
 
+def _has_a_tolerance_for_each_matrix(a: Named) -> bool:
+    """One of the matrix's own shape would broadcast, and ask for a pseudo-inverse for each element."""
+    tolerances = (getattr(a, name, None) for name in ("atol", "rtol", "rcond"))
+    return all(each.dim() <= a.self.dim() - 2 for each in tolerances if isinstance(each, Tensor))
+
+
 def _has_one_power(a: Named) -> bool:
     """For an exponent of 0.5, ATen takes a square root, which differs from C's pow on -inf and -0."""
     is_root = isinstance(a.self, Tensor) and not isinstance(a.exponent, Tensor) and abs(a.exponent) == 0.5
@@ -131,6 +137,7 @@ RULES = {
     "binary_cross_entropy_backward": _fixed(self=Between(2**-6, 1 - 2**-6), target=_PROBABILITY),
     **dict.fromkeys(["polygamma", "special_polygamma"], _is_near_the_origin("self")),
     "special_zeta": _is_near_the_origin("other"),
+    "linalg_pinv": Rule(is_searchable=_has_a_tolerance_for_each_matrix),
     "pow": Rule(values=_power, is_searchable=_has_one_power),
     **dict.fromkeys(["logsumexp", "_logcumsumexp", "logcumsumexp"], Rule(gives_log_scores=True)),
     **dict.fromkeys(["grid_sampler_2d", "grid_sampler_2d_backward"], _fixed(grid=Between(-1.1, 1.1))),
