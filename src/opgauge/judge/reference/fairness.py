@@ -206,7 +206,8 @@ def _require_defined(reference: Reference) -> None:
     if Trait.EXTREME in integer_traits and bounds:
         raise Unjudgeable("its answer depends on when a large integer is rounded to a float")
     operator = reference.operator
-    if operator.chain and any(_is_repeated(each) and max(each.spec.shape, default=0) > MOST_REPEATS for each in inputs):
+    flat_sizes = (size for each in inputs if Trait.FLAT in _traits(each) for size in each.spec.shape)
+    if operator.chain and max(flat_sizes, default=0) > MOST_REPEATS:
         raise Unjudgeable("the errors of so many equal terms add up in a straight line, which dithering does not show")
     is_exact = not bounds or Trait.NON_FINITE in traits
     if is_exact and tensors and not all(_holds(tensors[0].dtype, each) for each in _numbers(reference)):
