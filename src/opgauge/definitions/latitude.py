@@ -94,18 +94,20 @@ class Latitude:
         _require(not is_retyped or (are_floats and not self._loaded.fixes_layout), "has another dtype")
         _require(spec.shape == usual.shape or not self._loaded.fixes_sizes, "has other sizes")
         _require(spec.fill not in ("nan", "infinite"), "holds values that right kernels may treat differently")
-        # A kernel may compute its scores again for the backward pass, and huge ones never come out the same.
-        is_wide = len(spec.shape) > 1 and spec.shape[-1] > max(usual.shape[-1], WIDEST_HEAD)
-        _require(not ((is_wide or spec.fill in _EXTREME_FILLS) and self._has_scores()), "may have huge scores")
-        if len(spec.shape) > 1:
-            is_degenerate = spec.shape[-1] not in (1, usual.shape[-1]) and spec.shape[-1] < LEAST_NORMALISED
-            _require(not is_degenerate, "has rows that are empty, or too short to normalise")
+        self._require_plausible_rows(usual, spec)
         for axis, (old, new) in enumerate(zip(usual.shape, spec.shape, strict=True)):
             is_batch = old in self._batches and (axis == 0 or label not in self._integers)
             is_in_range = new >= old or new > self._largest_integer or is_batch
             _require(new == old or (old != 1 and old not in self._divided and is_in_range), "may not fit its integers")
         if label in self._kept:
             self._require_kept(label, usual, spec)
+
+    def _require_plausible_rows(self, usual: TensorSpec, spec: TensorSpec) -> None:
+        old, new = (usual.shape[-1], spec.shape[-1]) if len(spec.shape) > 1 else (1, 1)
+        # A kernel may compute its scores again for the backward pass, and huge ones never come out the same.
+        is_huge = new > max(old, WIDEST_HEAD) or spec.fill in _EXTREME_FILLS
+        _require(not (is_huge and self._has_scores()), "may have huge scores")
+        _require(new in (1, old) or new >= LEAST_NORMALISED, "has rows that are empty, or too short to normalise")
 
     def _require_kept(self, label: str, usual: TensorSpec, spec: TensorSpec) -> None:
         why = "needs values that only the definition can give"

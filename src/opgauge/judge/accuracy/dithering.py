@@ -91,10 +91,14 @@ class Dithering(StockMode):
         noise.mul_(2 * self._sign).sub_(self._sign).mul_(wide.abs().nan_to_num_(0, 0).mul_(relative).add_(absolute))
         return noise.masked_fill_(wide == 0, 0).add_(wide).to(tensor.dtype)
 
+    def _error_of(self, values: Tensor, eps: float) -> Tensor:
+        """The noise alone, for values that a kernel rounds to a dtype with this step."""
+        wide = values.double()
+        return (self.nudged(wide, STEPS * eps) - wide).nan_to_num_(0, 0, 0)
+
     def _shift_rows(self, result: Tensor, largest: Tensor, *, is_log: bool) -> None:
         """A kernel may subtract a row's logsumexp in one step, and so round that to float32. Eager never does."""
-        largest = largest.double()
-        shift = (self.nudged(largest, STEPS * torch.finfo(torch.float32).eps) - largest).nan_to_num_(0, 0, 0)
+        shift = self._error_of(largest, torch.finfo(torch.float32).eps)
         # That rounding can lose no more than the logarithm of the row's length.
         limit = math.log(result.numel() // largest.numel())
         shift.clamp_(-limit, limit)
@@ -105,7 +109,7 @@ class Dithering(StockMode):
         squares = (gradient.double().square() * weights).sum(dim, keepdim=True)
         # A row's own may be small only because its terms have cancelled.
         size = squares.maximum(squares.nanmean()).sqrt()
-        result.add_(weights * (self.nudged(size, STEPS * self._product_eps) - size).nan_to_num_(0, 0, 0))
+        result.add_(weights * self._error_of(size, self._product_eps))
 
     def _with_other_ties(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """These may break a tie either way, so they get their input in another order."""

@@ -68,7 +68,7 @@ def _has_a_low_degree(a: Named) -> bool:
     return bool((torch.as_tensor(a.n).double().abs() <= HIGHEST_DEGREE).all())
 
 
-def _is_near_the_origin(name: str) -> Rule:
+def _series_from(name: str) -> Rule:
     """The baseline adds a term for each whole number from a negative argument up to zero."""
     return Rule(is_searchable=lambda a: not (torch.as_tensor(getattr(a, name)).double() < -LONGEST_SERIES).any())
 
@@ -135,8 +135,8 @@ RULES = {
     "binary_cross_entropy": _fixed(self=_PROBABILITY, target=_PROBABILITY),
     # At 0 and 1 the gradient is 10^12, which would hide the errors of all other elements.
     "binary_cross_entropy_backward": _fixed(self=Between(2**-6, 1 - 2**-6), target=_PROBABILITY),
-    **dict.fromkeys(["polygamma", "special_polygamma"], _is_near_the_origin("self")),
-    "special_zeta": _is_near_the_origin("other"),
+    **dict.fromkeys(["polygamma", "special_polygamma"], _series_from("self")),
+    "special_zeta": _series_from("other"),
     "linalg_pinv": Rule(is_searchable=_has_a_tolerance_for_each_matrix),
     "pow": Rule(values=_power, is_searchable=_has_one_power),
     **dict.fromkeys(["logsumexp", "_logcumsumexp", "logcumsumexp"], Rule(gives_log_scores=True)),

@@ -122,8 +122,9 @@ RULES = {
         terms=lambda a: a.weight.shape[1],
     ),
     **dict.fromkeys(["gather", "index_select", "index_fill"], Rule(accuracy=Accuracy.EXACT, values=_along_dim)),
-    **dict.fromkeys(["index_add", "scatter_add"], Rule(accuracy=Accuracy.SUM, values=_along_dim)),
-    **dict.fromkeys(["scatter_reduce", "index_reduce"], Rule(accuracy=Accuracy.SUM, values=_along_dim)),
+    **dict.fromkeys(
+        ["index_add", "index_reduce", "scatter_add", "scatter_reduce"], Rule(accuracy=Accuracy.SUM, values=_along_dim)
+    ),
     "take": Rule(accuracy=Accuracy.EXACT, values=_flattened),
     "put": Rule(accuracy=Accuracy.SUM, values=_flattened),
     "bincount": Rule(accuracy=Accuracy.SUM, values=lambda a: {"self": Index(max(a.minlength, LEAST_BINS))}),
