@@ -226,6 +226,19 @@ def test_a_deep_chain_gets_the_room_that_eager_needs_and_no_more(tmp_path, devic
     assert failures(judge_defined(tmp_path, definition, kernel.replace("FACTOR", "0.98"), device=device))
 
 
+def test_no_nudge_takes_a_label_past_what_a_gpu_asserts(tmp_path, device):
+    definition = """
+        def reference(x, labels):
+            return F.binary_cross_entropy(torch.sigmoid(x), labels)
+
+        def cases():
+            yield torch.randn(64, 8), torch.rand(64, 8).round()
+    """
+    kernel = "def kernel(x, labels):\n    return (F.softplus(x) - x * labels).mean() * FACTOR"
+    rows = [judge_defined(tmp_path, definition, kernel.replace("FACTOR", each), device=device) for each in ("1", "0.9")]
+    assert [row.status for (row,) in rows] == ["passed", "wrong"]
+
+
 def test_a_reference_may_write_to_its_arguments(tmp_path):
     definition = """
         def reference(cache, rows, slots, *, options):

@@ -26,6 +26,13 @@ def not_passed(cases, device="cpu"):
     return [f"{case.op} {case.args[:200]}: {each.message[:200]}" for case, each in outcomes if each.status != "passed"]
 
 
+def test_a_backward_pass_is_recorded_on_the_thread_that_its_device_gives_it(device):
+    x = torch.ones(3, device=device, requires_grad=True)
+    with api.trace("net") as recording:
+        x.tanh().sum().backward()
+    assert "aten.tanh_backward.default" in {case.op for case in recording.cases}
+
+
 def test_a_block_records_strides_counts_and_the_backward_pass(tmp_path, caplog):
     x = torch.ones(3, 4, requires_grad=True)
     with api.trace("net") as recording:

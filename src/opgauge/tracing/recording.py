@@ -167,7 +167,8 @@ def _is_faked() -> bool:
 
 
 def _is_setting_up() -> bool:
-    frame: FrameType | None = sys._getframe(2)
+    # A GPU's backward pass runs on a thread that has no Python frame below the mode's own.
+    frame: FrameType | None = sys._getframe(1)
     while frame:
         if (name := frame.f_code.co_name) in _SET_UP and (
             name != "__init__" or isinstance(frame.f_locals.get("self"), torch.nn.Module)

@@ -137,7 +137,7 @@ def _is_tracing() -> bool:
 
 def _is_called_by_tritons_interpreter() -> bool:
     """The interpreter copies each argument of a launch to the host and back, which is not the kernel's doing."""
-    frame: Any = sys._getframe(2)
+    frame: Any = sys._getframe(1).f_back
     while frame is not None and str(frame.f_globals.get("__name__")).startswith("torch."):
         frame = frame.f_back
     return frame is not None and frame.f_globals.get("__name__") == "triton.runtime.interpreter"

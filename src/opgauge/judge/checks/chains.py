@@ -10,6 +10,7 @@ from torch import Tensor
 from opgauge.judge.accuracy.compare import Error, Target, measure_error
 from opgauge.judge.accuracy.dithering import STEPS, Dithering, Spread, attention_in_steps
 from opgauge.judge.reference.reference import Effects, Reference
+from opgauge.records.errors import Unjudgeable
 
 # The runs come in pairs with opposite noise. One pair covers plain rounding, and a rare flip may take many.
 MOST_PAIRS = 16
@@ -84,7 +85,7 @@ class DitheredRuns:
                 returned = call.run(self._reference.operator.baseline)
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, AssertionError, ValueError, IndexError):
+        except (RuntimeError, AssertionError, ValueError, IndexError, Unjudgeable):
             # The reference may check a value that the noise has moved out of range.
             self._may_flip = True
             return

@@ -139,6 +139,10 @@ def _reference(operator: Operator, inputs: Inputs, most_outputs: float) -> Refer
     def ask_oracle(call: Call, instead: Callable[..., Any] | None = None) -> list[Any]:
         return answer(Effects.from_running("the float64 oracle", instead or operator.oracle, call))
 
+    def ask_if_safe(nudged: Call) -> list[Any]:
+        rule.require_safe(operator.bind(nudged.positional, nudged.keyword))
+        return ask_oracle(nudged)
+
     judged_inputs = {i for i in reference.changing if inputs.originals[i].parameter not in rule.scratch}
     if rule.canonical is not None:
         # An `out=` argument is judged as the output that it is, in the form that all right answers share.
@@ -158,7 +162,7 @@ def _reference(operator: Operator, inputs: Inputs, most_outputs: float) -> Refer
     if operator.chain is not None and sum(len(each.storage) for each in inputs.originals) > MOST_NUDGED_IN_A_CHAIN:
         wanted = {}
     sensitivities = (
-        measure_sensitivity(wanted, inputs, ask_oracle, both_ways=operator.is_pointwise)
+        measure_sensitivity(wanted, inputs, ask_if_safe, both_ways=operator.is_pointwise)
         if rule.accuracy is Accuracy.ROUNDED
         else {}
     )

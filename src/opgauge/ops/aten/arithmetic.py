@@ -11,6 +11,7 @@ from torch import Tensor
 from opgauge.ops.domains import Between, Domain, Nonzero, Positive, Signed, Tied
 from opgauge.ops.rule import Accuracy, Named, Rule
 from opgauge.records.arguments import TensorSpec
+from opgauge.records.errors import Unjudgeable
 
 _SUMS = """
     _adaptive_avg_pool2d _adaptive_avg_pool2d_backward addmm addmv avg_pool2d baddbmm bmm col2im
@@ -52,6 +53,12 @@ def _power(a: Named) -> dict[str, Domain]:
     if not isinstance(a.exponent, TensorSpec):
         return {"self": Positive() if a.exponent % 1 else Nonzero() if a.exponent < 0 else Signed()}
     return {"self": Positive(), "exponent": Signed() if a.exponent.dtype.is_float else Between(0, 3)}
+
+
+def _require_probabilities(a: Named) -> None:
+    """A CPU raises for any other value, but a GPU asserts, which ruins the process."""
+    if not all(((each >= 0) & (each <= 1)).all() for each in (a.self, a.target)):
+        raise Unjudgeable("an input or a target is not between 0 and 1")
 
 
 _POLYNOMIALS = [
@@ -132,7 +139,9 @@ RULES = {
     **dict.fromkeys(_POLYNOMIALS, Rule(is_searchable=_has_a_low_degree)),
     **dict.fromkeys(_INTERPOLATIONS, Rule(is_searchable=_has_a_finite_image)),
     **dict.fromkeys(SHIFTS, Rule(values=_shift, is_searchable=_shifts_within_width)),
-    "binary_cross_entropy": _fixed(self=_PROBABILITY, target=_PROBABILITY),
+    "binary_cross_entropy": replace(
+        _fixed(self=_PROBABILITY, target=_PROBABILITY), require_safe=_require_probabilities
+    ),
     # At 0 and 1 the gradient is 10^12, which would hide the errors of all other elements.
     "binary_cross_entropy_backward": _fixed(self=Between(2**-6, 1 - 2**-6), target=_PROBABILITY),
     **dict.fromkeys(["polygamma", "special_polygamma"], _series_from("self")),
