@@ -260,6 +260,20 @@ def test_a_reference_may_write_to_its_arguments(tmp_path):
     assert (row.status, row.check) == ("wrong", "mutation")
 
 
+def test_a_layout_on_which_the_reference_loses_its_write_is_no_test(tmp_path):
+    definition = """
+        def reference(x, total):
+            total.contiguous().add_(x.sum(0))
+            return x * 2
+
+        def cases():
+            yield torch.randn(9, 16), torch.randn(16)
+    """
+    kernel = "def kernel(x, total):\n    total += x.sum(0)\n    return x + x"
+    rows = judge_defined(tmp_path, definition, kernel, edge=True, search=48)
+    assert not failures(rows) and {"transposed", "odd_sizes"} <= {row.edge for row in rows if row.status == "passed"}
+
+
 def test_offsets_and_tables_keep_their_authors_values(tmp_path):
     definition = """
         def reference(x, offsets, cos):

@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from opgauge.judge.accuracy.bound import Bound, row_excess, typical_size
-from opgauge.judge.accuracy.compare import Target, all_same_bits, same_bits
+from opgauge.judge.accuracy.compare import Target, all_same_bits, same_bits, same_values
 from opgauge.judge.candidate.errors import is_out_of_memory
 from opgauge.judge.inputs.inputs import Call, Inputs, widen
 from opgauge.judge.reference.chains import require_fair
@@ -147,7 +147,7 @@ def _reference(operator: Operator, inputs: Inputs, most_outputs: float) -> Refer
     if rule.canonical is not None:
         # An `out=` argument is judged as the output that it is, in the form that all right answers share.
         judged_inputs -= {i for i in judged_inputs if any(baseline.call.tensors[i] is out for out in baseline.outputs)}
-    stock, wide = answer(baseline), ask_oracle(inputs.wide_copy())
+    stock, wide = answer(baseline), _first_answer(reference, ask_oracle)
     magnitudes: list[Any] = (
         ask_oracle(_absolute(inputs.wide_copy()), rule.magnitude)
         if rule.accuracy is Accuracy.SUM
@@ -193,6 +193,18 @@ def _reference(operator: Operator, inputs: Inputs, most_outputs: float) -> Refer
         changed = ((baseline.call.tensors[i], each) for i, each in written.items())
         require_fair(inputs, [*((stock[i], each) for i, each in outputs.items()), *changed])
     return replace(reference, outputs=outputs, written=written)
+
+
+def _first_answer(reference: Reference, ask_oracle: Callable[[Call], list[Any]]) -> list[Any]:
+    """The oracle's, unless the baseline has lost a write, as cuDNN's batch norm does by updating a dense copy."""
+    inputs = reference.inputs
+    answer = ask_oracle(call := inputs.wide_copy())
+    for at, each in enumerate(inputs.originals if inputs.variation.is_edge else ()):
+        before, after = each.view(each.storage), call.tensors[at]
+        is_suspect = at not in reference.changing and not before.is_contiguous()
+        if is_suspect and not same_values(before.to(after.dtype), after):
+            raise Unjudgeable(f"the oracle updates `{each.label}`, and with these strides the baseline does not")
+    return answer
 
 
 def _quantised_target(label: str, unrounded: torch.Tensor) -> Target:
