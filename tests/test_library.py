@@ -37,7 +37,9 @@ def is_clean(row):
     if row["status"] == "declined":
         is_documented = "dtype" in row["cause"] or "is longer than 16,384" in row["message"]
         return (row["edge"] or "").startswith("search") and is_documented
-    return row["status"] == "passed" and (row["edge"] or not row["warnings"] or keeps_layout)
+    # A float32 convolution follows cuDNN's flag, which allows TF32 by default.
+    follows_flag = "convolution" in row["op"] and "f32" in row["args"] and list(row["warnings"]) == ["tf32"]
+    return row["status"] == "passed" and (row["edge"] or not row["warnings"] or keeps_layout or follows_flag)
 
 
 def passes(folder, *arguments, env=None):
