@@ -17,8 +17,10 @@ from opgauge.runtimes.runtime import Reading, Stopwatch, Work
 CYCLES_PER_S = 2e9
 # The L2 flush is part of the hold, and is taken to write this many bytes a second. A slower one only holds for longer.
 FASTEST_WRITE = 4.5e12
-# The shortest hold still covers the stopwatch's own launches.
-LEAST_HOLD_S = 50e-6
+# A hold lasts this many times as long as the host took to queue the last sample, and this much more. Any longer, and
+# the device and the host would both wait for the spin in every sample.
+HOLD_FACTOR, HOLD_MARGIN_S = 1.3, 12e-6
+FIRST_HOLD_S = 100e-6
 LONGEST_HOLD_S = 0.05
 # A call that outlasts this many holds in a row, each twice as long as it took before, is waiting for the device.
 HOLDS_TRIED = 4
@@ -106,7 +108,7 @@ class HeldStream(Stopwatch):
         self._stream = stream
         self._cache_filler = cache_filler
         self._flush_s = 0.0 if cache_filler is None else cache_filler.nbytes / FASTEST_WRITE
-        self._hold_s = 2 * LEAST_HOLD_S
+        self._hold_s = FIRST_HOLD_S
         self._holds_outlasted = 0
         self._start = torch.cuda.Event(enable_timing=True)
         self._end = torch.cuda.Event(enable_timing=True)
@@ -117,12 +119,11 @@ class HeldStream(Stopwatch):
         return reading
 
     def attempt(self, prepare: Callable[[], Work]) -> Reading:
-        reading, was_held = self._once(prepare())
+        reading, was_held, queued_s = self._once(prepare())
         if self.caveat:
             return reading
-        assert reading.host_s is not None
-        needed_s = reading.host_s if was_held else max(reading.host_s, self._hold_s)
-        self._hold_s = min(LEAST_HOLD_S + 2 * needed_s, LONGEST_HOLD_S)
+        needed_s = HOLD_FACTOR * queued_s if was_held else 2 * max(queued_s, self._hold_s)
+        self._hold_s = min(HOLD_MARGIN_S + needed_s, LONGEST_HOLD_S)
         self._holds_outlasted = 0 if was_held else self._holds_outlasted + 1
         if self._holds_outlasted == HOLDS_TRIED:
             self.caveat, self._hold_s = "waits for the device during the call, so its time includes launch gaps", 0.0
@@ -131,8 +132,8 @@ class HeldStream(Stopwatch):
     def _hold_back(self, other: torch.cuda.Stream) -> None:
         other.wait_event(self._start)
 
-    def _once(self, work: Work) -> tuple[Reading, bool]:
-        """Takes one sample, and says whether the hold lasted until all of the work was queued."""
+    def _once(self, work: Work) -> tuple[Reading, bool, float]:
+        """Takes one sample. It also says whether the hold lasted until all was queued, and how long queuing took."""
         if self._suspects_tricks and self._cache_filler is not None and (driver := _cuda_driver()):
             # The flush does not evict lines that a kernel has marked as persisting. A device without any refuses this.
             driver.cuCtxResetPersistingL2Cache()
@@ -140,6 +141,7 @@ class HeldStream(Stopwatch):
         # Another stream would otherwise start during the hold, and its work would go untimed.
         with on_each_side_stream(self._stream, self._hold_back) if self._suspects_tricks else nullcontext():
             torch.cuda._sleep(int(max(self._hold_s - self._flush_s, 0) * CYCLES_PER_S))
+            held_from = time.perf_counter()
             if self._cache_filler is not None:
                 self._cache_filler.zero_()
             if self.caveat:
@@ -149,8 +151,8 @@ class HeldStream(Stopwatch):
             outputs = work()
             host_ns = time.perf_counter_ns() - began
             self._end.record(self._stream)
-            was_held = not self._start.query()
+            was_held, queued_s = not self._start.query(), time.perf_counter() - held_from
         self._end.synchronize()
         events_s, own_launches = self._start.elapsed_time(self._end) / 1e3, 1 + (self._cache_filler is not None)
         device_ns = max(round(self._timer.seconds(events_s, own_launches, was_held=was_held) * 1e9), 1)
-        return Reading(device_ns / 1e9, lambda: outputs, host_ns / 1e9), was_held
+        return Reading(device_ns / 1e9, lambda: outputs, host_ns / 1e9), was_held, queued_s
