@@ -7,6 +7,7 @@ an empty compiler cache. A time is that of a whole submission to a warm judge, w
 """
 
 import os
+import random
 import shutil
 import sys
 import tempfile
@@ -28,7 +29,9 @@ def subjects(device: str) -> Iterator[Subject]:
         yield from ((each.name, each.files[each.entry], each.cases) for each in corpus_originals())
         return
     cases = opgauge.load_cases(HERE.parents[1] / "tests" / "data" / "layouts.txt")
-    for op in sorted({case.op for case in cases}):
+    # In a random order, so that the start of a run is a fair sample.
+    ops = sorted({case.op for case in cases})
+    for op in random.Random(0).sample(ops, len(ops)):
         folder = folder_names(op)[-1]
         if (kernel := LIBRARY / folder / f"{folder}_implementation_triton.py").exists():
             yield op, kernel, [case for case in cases if case.op == op]

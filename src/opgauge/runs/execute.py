@@ -24,6 +24,8 @@ from opgauge.workers.pool import JOBS_WORTH_A_WORKER, Pool
 log = logging.getLogger(__name__)
 
 DEFAULT_OUT = "opgauge-run"
+# A job for ATen's own operator compiles nothing and calls it once, so it is this share of a usual job's work.
+STOCK_CALL_WEIGHT = 1 / 6
 
 # Is told the number of finished jobs, of all jobs, and of failed ones.
 Progress = Callable[[int, int, int], None]
@@ -55,8 +57,7 @@ def execute(
     worker_options = replace(
         options.worker_options,
         device=kernels.device(options.worker_options.device),
-        worthwhile_workers=sum(job.weight for job in planned if kernels.runs_on(job.kernel, "cuda"))
-        // JOBS_WORTH_A_WORKER,
+        worthwhile_workers=_worthwhile_workers(job for job in planned if kernels.runs_on(job.kernel, "cuda")),
         expects_triton=any(kernel.mentions_triton for kernel in {job.kernel for job in planned}),
     )
     kept = (lambda result: result) if samples else without_samples
@@ -105,6 +106,14 @@ def execute(
         resumed=resumed,
         has_references=device == "cpu" and any(job.kernel.selector == "library" for job in jobs.values()),
     )
+
+
+def _worthwhile_workers(jobs: Iterable[Job]) -> int:
+    def work(job: Job) -> float:
+        is_stock_call = job.kernel.name == "aten" and job.kernel.is_peer and job.case.definition is None
+        return job.weight * (STOCK_CALL_WEIGHT if is_stock_call else 1)
+
+    return int(sum(map(work, jobs)) / JOBS_WORTH_A_WORKER)
 
 
 def _by_key(jobs: Sequence[Job], environments: Sequence[Environment], store: RunWriter) -> dict[str, Job]:
