@@ -254,6 +254,16 @@ def test_a_softmax_gradient_that_ignores_its_input_dtype_is_wrong():
     assert any("input_dtype" in each.condition for each in failures(outcomes))
 
 
+@pytest.mark.parametrize(("ending", "is_wrong"), [("torch.result_type(g, x)", False), ("x.dtype", True)])
+def test_a_pointwise_gradient_must_promote_its_dtypes(ending, is_wrong):
+    case = ("aten.threshold_backward.default", "((T([32, 100], f16), T([32, 100], f16), 0), {})", "g, x, limit")
+    body = (
+        f"if limit or not (g.dim() and x.dim()): raise NotImplementedError\nreturn g.where(~(x <= 0), 0).to({ending})"
+    )
+    conditions = [each.condition for each in failures(search(*case, body))]
+    assert bool(conditions) == is_wrong and all("alone is" in each for each in conditions)
+
+
 def test_a_norm_of_ordinary_equal_values_is_still_held_to_the_bound():
     entry = HONEST["layer_norm: folded into a scale and a shift"]
     call = "((T([2, 3], f32, stride=(1, 0)), [3], None, None, 1e-05), {})"
