@@ -2,6 +2,7 @@
 
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -133,3 +134,9 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.02)
+
+
+def restore(dump, folder):
+    """Makes a run folder from the SQL text of its database."""
+    with closing(sqlite3.connect(folder / "results.db")) as database:
+        database.executescript(dump)

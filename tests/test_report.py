@@ -9,7 +9,7 @@ from chromium import launched
 from click.testing import CliRunner
 from msgspec import structs
 from playwright.sync_api import expect
-from support import json_rows, make_case, opgauge, write_kernel
+from support import DATA, json_rows, make_case, opgauge, restore, write_kernel
 
 from opgauge import api
 from opgauge.cli.explore import report_command
@@ -127,6 +127,7 @@ def cells(page, section, title):
 
 def test_a_run_shows_scores_and_failures(open_report, run):
     page = open_report(run)
+    expect(page.locator("#unfinished")).to_have_count(0)
     expect(page.locator(".tile").nth(0)).to_contain_text("75%pass rate: 3 passed, 1 failed")
     expect(page.locator(".tile").nth(1)).to_contain_text("60%coverage of 5 cases")
     page.click("#findings a:text('1 job failed')")
@@ -183,6 +184,23 @@ def test_rivals_are_paired_and_the_best_one_counts(open_report, rivals):
     expect(page.locator("#untimed tbody tr")).to_contain_text(["aten.neg.defaultno kernel4.19 MB"])
     page.select_option("#model", "gpt")
     expect(cells(page, "timed", "left to save")).to_have_text(["375 us100%"])
+
+
+def test_a_real_gpu_run_that_was_stopped(open_report, tmp_path):
+    restore((DATA / "run_on_h200.sql").read_text(), tmp_path)
+    assert "these scores lack 4 of its jobs" in opgauge("scores", tmp_path).stderr
+    page = open_report(tmp_path)
+    expect(page.locator("main")).to_contain_text("NVIDIA H200: CUDA events, held stream, cold L2")
+    expect(page.locator("#unfinished")).to_contain_text("these scores lack 4 of its jobs")
+
+    page = open_report(tmp_path, at="view=kernels&op=gemma_rms_norm.backward")
+    expect(cells(page, "standings", "speedup")).to_contain_text(["8.04x", "4.38x"])
+    expect(cells(page, "duels", "winner")).to_have_text(["triton"] * 3)
+    expect(cells(page, "duels", "liger").first).to_have_text("3.76x13.1 us60.4 kB at peak")
+    page.click("nav >> text=Roofline")
+    page.press("canvas", "End")
+    page.press("canvas", "Enter")
+    expect(page.locator("#case")).to_contain_text("gemma_rms_norm")
 
 
 def test_a_point_on_the_roofline_leads_to_its_case(open_report, rivals):

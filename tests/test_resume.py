@@ -1,11 +1,10 @@
 import resource
 import signal
-import sqlite3
 import subprocess
 
 import psutil
 import pytest
-from support import COMMAND, DATA, is_gone, json_rows, opgauge, relu_trace, wait_until, write_kernel
+from support import COMMAND, DATA, is_gone, json_rows, opgauge, relu_trace, restore, wait_until, write_kernel
 
 import opgauge as api
 
@@ -107,11 +106,6 @@ def test_a_run_folder_that_cannot_be_written_is_a_clear_error(tmp_path, blocked)
     (tmp_path / blocked).mkdir()
     with pytest.raises(api.OpgaugeError, match=f"^{tmp_path}.*: cannot "):
         api.run(api.load_cases(sample=1), kernels="aten", out=tmp_path)
-
-
-def restore(dump, folder):
-    with sqlite3.connect(folder / "results.db") as database:
-        database.executescript(dump)
 
 
 def test_a_run_folder_of_format_1_opens_whole(tmp_path):

@@ -1,11 +1,10 @@
 """Scores and comparisons, from results with chosen times and from real runs."""
 
 import re
-import sqlite3
 
 import pytest
 from msgspec.structs import replace
-from support import DATA, json_rows, make_case, opgauge, relu_trace, write_kernel, write_trace
+from support import DATA, json_rows, make_case, opgauge, relu_trace, restore, write_kernel, write_trace
 
 from opgauge import stats
 from opgauge.records.ranking import with_ranks
@@ -198,8 +197,7 @@ def test_the_commands_on_real_runs(tmp_path):
 
 
 def test_a_run_of_the_first_judge_is_scored_and_compared(tmp_path):
-    with sqlite3.connect(tmp_path / "results.db") as database:
-        database.executescript((DATA / "run_format_1.sql").read_text())
+    restore((DATA / "run_format_1.sql").read_text(), tmp_path)
     assert json_rows("scores", tmp_path)[-1]["speedup"] == pytest.approx(1.142365)
     assert opgauge("compare", tmp_path, tmp_path).returncode == 0
 

@@ -14,7 +14,7 @@ from opgauge.records.result import Result
 from opgauge.records.text import valid_text
 from opgauge.report.listings import write_rows
 from opgauge.report.text import escape_controls
-from opgauge.store import is_run, read_cases, read_kernel_names, read_results
+from opgauge.store import count_unfinished, is_run, read_cases, read_kernel_names, read_results
 
 _synthetic_option = click.option("--synthetic", is_flag=True, help="Include the data set's synthetic rows.")
 
@@ -65,6 +65,7 @@ def report_command(sources: tuple[str, ...], out: Path | None, before: Path | No
         cases=cases,
         results=next(iter(runs.values()), []),
         ops_with_kernel={case.op for case in cases if kernels.get(case.id)},
+        unfinished_jobs=count_unfinished(run) if run else 0,
         changes=Changes(_name(before), compared_runs(before, run)) if before and run else None,
     )
     write_page(out, contents)

@@ -13,7 +13,7 @@ from opgauge.report.listings import TABLE_STYLES, write_changes, write_results, 
 from opgauge.report.scores import GROUPINGS, scorers
 from opgauge.report.summary import comparison_notes
 from opgauge.report.text import escape_controls
-from opgauge.store import read_cases, read_kernel_names, read_results
+from opgauge.store import count_unfinished, read_cases, read_kernel_names, read_results
 
 
 @click.command("results")
@@ -46,6 +46,8 @@ def scores_command(run: Path, by: str, p: float, format: str) -> None:
     write_scores(scores, by, p, format, sys.stdout)
     if len(timers := sorted({each.timer for each in results if each.timing})) > 1:
         click.echo(escape_controls(f"Warning: these scores mix timers: {'; '.join(timers)}."), err=True)
+    if unfinished := count_unfinished(run):
+        click.echo(f"Warning: the run is unfinished, and these scores lack {unfinished:,} of its jobs.", err=True)
 
 
 @click.command("compare")

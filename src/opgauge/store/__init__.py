@@ -2,6 +2,7 @@
 
 from opgauge.store.database import (
     RunWriter,
+    count_unfinished,
     is_run,
     read_cases,
     read_kernel_names,
@@ -12,6 +13,7 @@ from opgauge.store.database import (
 
 __all__ = [
     "RunWriter",
+    "count_unfinished",
     "is_run",
     "read_cases",
     "read_kernel_names",

@@ -89,6 +89,12 @@ def read_kernel_names(folder: Path) -> dict[str, set[str]]:
     return {case_id: by_op[op] for case_id, op in ops.items()}
 
 
+def count_unfinished(folder: Path) -> int:
+    """The jobs that were asked for and have no result, since the run was stopped or is still going."""
+    with _rows(folder, "SELECT count(*) FROM jobs WHERE key NOT IN (SELECT key FROM results)") as rows:
+        return sum(int(count) for (count,) in rows)
+
+
 def without_samples(result: Result) -> Result:
     """The result without its raw times, which are most of its size."""
     return (

@@ -44,6 +44,7 @@ class Contents:
     results: Sequence[Result] = ()
     # A run that was stopped has no result for some of these.
     ops_with_kernel: Collection[str] = ()
+    unfinished_jobs: int = 0
     changes: Changes | None = None
 
 
@@ -70,6 +71,7 @@ def page_data(contents: Contents) -> dict[str, Any]:
     return data | {
         "scores": [_scores(scorer, cases) for scorer in scorers(results, cases)],
         "opsWithKernel": sorted({*contents.ops_with_kernel, *(result.op for result in results)}),
+        "unfinishedJobs": contents.unfinished_jobs,
         "references": sorted({result.kernel for result in results if _is_reference(result)}),
         "groups": [group._asdict() for group in groups_of(results)],
         "unsupported": [{"op": op, "kernel": kernel, "when": when} for op, kernel, when in unsupported(results)],

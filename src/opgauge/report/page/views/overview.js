@@ -55,6 +55,11 @@ function findings(data) {
   const shown = sentences.filter(([number]) => number).map(([, view, words, rest]) => [link({ view }, words), `${rest} `]);
   return [
     shown.length > 0 && make("p", { id: "findings" }, shown),
+    data.unfinishedJobs > 0 &&
+      make(
+        "p", { className: "notice", id: "unfinished" },
+        `The run is unfinished, and these scores lack ${whole(data.unfinishedJobs)} of its jobs. The command that started it resumes it.`,
+      ),
     data.references.length > 0 &&
       make(
         "p", { className: "notice" },
