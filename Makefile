@@ -29,7 +29,9 @@ lint: .venv/installed
 wheel-check: .venv/installed
 	.ci/wheel-check
 
+# pip would compile the bytecode on one core. A few packages ship files that are not meant to compile.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[all,dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[all,dev]'
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	touch $@

@@ -110,6 +110,7 @@ def test_a_softmax_may_round_its_logsumexp_to_float32_and_no_further(tmp_path, d
     assert [row.status for row in judge_defined(tmp_path, SOFTMAX, kernel)] == [status]
 
 
+@pytest.mark.thorough
 def test_a_size_that_the_reference_would_ignore_stays_tied_to_the_others(tmp_path):
     calls = shapes_seen(tmp_path, RECURRENCE, "decay, gain, x", "decay * gain * x")
     assert all(len(set(shapes)) == 1 for shapes in calls)

@@ -110,6 +110,7 @@ def test_new_writes_skeletons_that_the_warm_judge_and_the_plugin_take(tmp_path):
     assert "test_it[cube] PASSED" in output and "test_it[cube.backward] FAILED" in output
 
 
+@pytest.mark.thorough
 def test_generate_learns_of_a_wrong_backward_pass(tmp_path):
     write_python(tmp_path / "cube.py", CUBE)
     bodies = ("x * x * x.detach() + shift", "x * x * x + shift")

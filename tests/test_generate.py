@@ -61,6 +61,7 @@ def test_it_learns_from_feedback_and_no_key_gets_out(tmp_path, model):
     assert {(each.kernel, each.status) for each in results} == {("relu_implementation_a6", "passed")}
 
 
+@pytest.mark.thorough
 def test_a_kernel_that_fits_only_what_it_saw_is_not_the_winner_and_the_search_resumes(tmp_path):
     overfit = relu_reply("return x.clamp_min(0) + (x.shape == (2,))")
     script = [overfit, 401]
@@ -80,6 +81,7 @@ def test_a_kernel_that_fits_only_what_it_saw_is_not_the_winner_and_the_search_re
     assert [path.name for path in tmp_path.glob("k/relu/*.py")] == ["relu_implementation_a2.py"]
 
 
+@pytest.mark.thorough
 def test_the_model_is_told_what_the_search_found(tmp_path):
     script = [relu_reply("return x.clamp_min(0).float()"), relu_reply(RIGHT)]
     with serving(script) as (env, requests):

@@ -247,6 +247,7 @@ def test_the_search_leaves_out_a_gather_whose_answer_is_huge(size, elements):
     assert largest_output("ai.onnx.Gather", arguments, runtime("cpu")) == elements
 
 
+@pytest.mark.thorough
 def test_the_suite_has_the_same_ids_in_every_process():
     collector = CaseCollector()
     for row in onnx_suite.read_onnx_suite():
