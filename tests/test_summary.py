@@ -100,6 +100,21 @@ def test_a_long_run_is_announced_with_the_flag_that_shortens_it(source, filters,
     assert flag in notice if flag else notice is None
 
 
+@pytest.mark.parametrize(
+    ("source", "scope", "flag"),
+    [
+        ("fused", {"edge": False}, "--sample"),
+        ("fused", {"edge": False, "timing": False}, None),
+        ("modern", {}, "--search"),
+    ],
+)
+def test_a_gpu_run_of_the_library_is_announced_if_it_compiles_or_times_much(source, scope, flag):
+    cases = list(load_cases(source))
+    kernels = KernelSet("library", cases=cases).assign({each.op for each in cases}, "cuda")
+    notice = long_run_notice(plan_jobs(cases, kernels, Scope(**scope)), "cuda")
+    assert flag in notice if flag else notice is None
+
+
 def test_triton_without_a_gpu_gets_a_hint():
     with pytest.raises(KernelError, match="TRITON_INTERPRET=1"), as_kernel_error(Kernel(name="v1")):
         raise RuntimeError("0 active drivers ([]). There should only be one.")

@@ -9,6 +9,9 @@ LONG_S = 120
 # These rates are rough, so they only decide whether to warn, and no time is promised.
 SECONDS_A_JOB = 0.04
 SECONDS_A_GENERATED_CALL = 0.01
+# On CUDA, Triton compiles anew for many of the generated calls, and a definition draws its inputs for each timed one.
+SECONDS_A_TRITON_CALL = 0.04
+SECONDS_A_TIMED_DEFINITION = 0.6
 # Except on CUDA, the float64 answer is worked out on the CPU, which makes a large case slow.
 BYTES_A_SECOND = 20e6
 SMALL_CASE_BYTES = 8_000_000
@@ -18,15 +21,22 @@ def long_run_notice(jobs: Sequence[Job], device: str) -> str | None:
     """A notice for jobs that are likely to take minutes, with the remedy for the largest part of that time."""
     plain = [job for job in jobs if job.search is None]
     generated = sum(job.search.calls for job in jobs if job.search)
+    searching_s, judging_s = generated * SECONDS_A_GENERATED_CALL, len(plain) * SECONDS_A_JOB
+    if device == "cuda":
+        in_triton = {kernel for kernel in {job.kernel for job in jobs} if kernel.mentions_triton}
+        searching_s += SECONDS_A_TRITON_CALL * sum(job.weight for job in jobs if job.search and job.kernel in in_triton)
+        timed = (job for job in plain if job.edge is None and job.settings.timing)
+        judging_s += SECONDS_A_TIMED_DEFINITION * sum(job.case.definition is not None for job in timed)
     sizes = [job.case.nbytes for job in plain if job.edge is None and device != "cuda"]
     large = [each for each in sizes if each > SMALL_CASE_BYTES]
     costs = {
         f"its cases of over 8 MB hold {size(sum(large))}, and are checked on the CPU. "
         "--max-bytes 8MB leaves them out": sum(large) / BYTES_A_SECOND,
-        f"the search has {counted(generated, 'call')} to judge. A smaller --search, such as 32, shortens it": generated
-        * SECONDS_A_GENERATED_CALL,
+        f"the search has {counted(generated, 'call')} to judge. A smaller --search, such as 32, shortens it": (
+            searching_s
+        ),
         f"it has {counted(len(plain), 'job')}. --sample 200 takes a sample of the cases, and --ops chooses "
-        "operators": len(plain) * SECONDS_A_JOB + (sum(sizes) - sum(large)) / BYTES_A_SECOND,
+        "operators": judging_s + (sum(sizes) - sum(large)) / BYTES_A_SECOND,
     }
     if sum(costs.values()) < LONG_S:
         return None
