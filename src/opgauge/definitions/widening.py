@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 from torch.utils._pytree import tree_map
 
-from opgauge.ops.dispatch import StockMode, described, family_of, require_safe
+from opgauge.ops.dispatch import StockMode, described, family_of
 
 
 class Widening(StockMode):
@@ -36,8 +36,8 @@ class Widening(StockMode):
         if family_of(func) == "_to_copy" and wanted and wanted.is_floating_point and wanted.itemsize == 1:
             return func(*args, **kwargs).double()
         wide_args, wide_kwargs = tree_map(_widened, (args, kwargs))
-        require_safe(func, wide_args, wide_kwargs)
-        return described(func).oracle(*wide_args, **wide_kwargs)
+        (operator := described(func)).require_safe(wide_args, wide_kwargs)
+        return operator.oracle(*wide_args, **wide_kwargs)
 
 
 def _widened(value: Any) -> Any:

@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_leaves
 from opgauge.ops.aten import aten_operator
 from opgauge.ops.aten.aliases import STOCK_OVERLOADS
 from opgauge.ops.operator import Operator
-from opgauge.ops.rule import Rule
 from opgauge.records.arguments import Arguments
 
 # PyTorch's operators in these namespaces are Python functions that call ATen.
@@ -63,12 +62,6 @@ def call_below_modes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def described(func: Any) -> Operator:
     """What opgauge knows of one of ATen's operators: its parameters, its rule and its cost."""
     return aten_operator(str(func), Arguments([], {}), "cuda")
-
-
-def require_safe(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """Raises Unjudgeable for a call that its rule says ATen would break down on, as a nudged input may make it."""
-    if (operator := described(func)).rule.require_safe is not Rule.require_safe:
-        operator.rule.require_safe(operator.bind(args, kwargs))
 
 
 def family_of(func: Any) -> str:

@@ -108,6 +108,16 @@ class Operator:
             return self.output_names[position]
         return "the output" if count == 1 else f"output {position}"
 
+    @property
+    def has_known_shapes(self) -> bool:
+        """Whether a call with other shapes can be made safely: its baseline checks them, or they can be worked out."""
+        return self.checks_shapes or self.fit is not None or self.is_pointwise
+
+    def require_safe(self, positional: Sequence[Any], keyword: Mapping[str, Any]) -> None:
+        """Raises Unjudgeable for a call on which its rule says that the baseline would break down."""
+        if self.rule.require_safe is not None:
+            self.rule.require_safe(self.bind(positional, keyword))
+
     def bind(self, positional: Sequence[Any], keyword: Mapping[str, Any]) -> Named:
         if len(positional) > len(self.parameters):
             raise Unjudgeable(f"{self.name} takes {len(self.parameters)} arguments, not {len(positional)}")

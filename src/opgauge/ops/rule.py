@@ -82,7 +82,7 @@ class Rule:
     # The parameters that are added to scores as a mask, and so may hold minus infinity in any case.
     masks: frozenset[str] = frozenset()
     # Raises Unjudgeable for any call, even a recorded one, that the baseline would accept and then break down on.
-    require_safe: Callable[[Named], None] = lambda _: None
+    require_safe: Callable[[Named], None] | None = None
     # Computes the arguments whose domain is `Derived` from the others, usually by running the forward operator.
     derive: Callable[[Named], Mapping[str, Any]] = lambda _: {}
     # Where several answers are right, as with ties in `topk`, this maps the outputs to a form that all right

@@ -9,7 +9,7 @@ LONG_S = 120
 # These rates are rough, so they only decide whether to warn, and no time is promised.
 SECONDS_A_JOB = 0.04
 SECONDS_A_GENERATED_CALL = 0.01
-# On CUDA, Triton compiles anew for many of the generated calls, and a definition draws its inputs for each timed one.
+# These are added on CUDA, where Triton compiles for many generated calls and a definition draws inputs for each sample.
 SECONDS_A_TRITON_CALL = 0.04
 SECONDS_A_TIMED_DEFINITION = 0.6
 # Except on CUDA, the float64 answer is worked out on the CPU, which makes a large case slow.

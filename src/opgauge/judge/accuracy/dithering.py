@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from opgauge.judge.accuracy.bound import TF32_EPS
 from opgauge.judge.accuracy.compare import Error, Target, measure_error
 from opgauge.judge.accuracy.tf32 import TF32_DEVICES
-from opgauge.ops.dispatch import StockMode, described, family_of, require_safe, tensors_in
+from opgauge.ops.dispatch import StockMode, described, family_of, tensors_in
 from opgauge.ops.rule import Accuracy
 
 # The noise, in steps of the result's dtype. Rounding itself is off by about a fifth of a step, in RMS.
@@ -61,7 +61,7 @@ class Dithering(StockMode):
         self.has_seen_a_choice = False
 
     def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        require_safe(func, args, kwargs)
+        described(func).require_safe(args, kwargs)
         family = family_of(func)
         self.has_seen_a_choice = self.has_seen_a_choice or _may_choose(func, args, kwargs)
         if family in ("topk", "sort") and not kwargs.get("stable") and args[0].dim() and not func._schema.is_mutable:

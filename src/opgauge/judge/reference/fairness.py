@@ -44,7 +44,7 @@ def largest_output(op: str, arguments: Arguments, runtime: Runtime) -> int | Non
         operator = find_operator(op, arguments, runtime.name)
         call = (inputs := Inputs(operator, 0, runtime.device)).copy()
         _require_searchable(operator, inputs)
-        operator.rule.require_safe(operator.bind(call.positional, call.keyword))
+        operator.require_safe(call.positional, call.keyword)
         outputs = Effects.of(call, call.run(operator.baseline)).outputs
         _require_same_shapes(operator, inputs, call)
         return max((each.numel() for each in outputs if isinstance(each, torch.Tensor)), default=1)

@@ -140,7 +140,7 @@ def _reference(operator: Operator, inputs: Inputs, most_outputs: float) -> Refer
         return answer(Effects.from_running("the float64 oracle", instead or operator.oracle, call))
 
     def ask_if_safe(nudged: Call) -> list[Any]:
-        rule.require_safe(operator.bind(nudged.positional, nudged.keyword))
+        operator.require_safe(nudged.positional, nudged.keyword)
         return ask_oracle(nudged)
 
     judged_inputs = {i for i in reference.changing if inputs.originals[i].parameter not in rule.scratch}
@@ -218,7 +218,7 @@ def _quantised_target(label: str, unrounded: torch.Tensor) -> Target:
 def observe_baseline(operator: Operator, inputs: Inputs) -> Reference:
     """A reference that has no targets yet."""
     call = inputs.copy()
-    operator.rule.require_safe(operator.bind(call.positional, call.keyword))
+    operator.require_safe(call.positional, call.keyword)
     before = _generator_states(inputs) if operator.may_be_random else []
     try:
         baseline = Effects.from_running("the baseline" if operator.is_stock else "the oracle", operator.baseline, call)

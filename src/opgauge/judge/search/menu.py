@@ -36,7 +36,7 @@ class Menu:
 def menu_for(base: Base, runtime: Runtime) -> Menu:
     operator = base.operator
     barred = Trait.NONE if runtime.keeps_non_finite else Trait.NON_FINITE | Trait.EXTREME
-    is_known = operator.is_stock and (operator.checks_shapes or operator.fit is not None or operator.is_pointwise)
+    is_known = operator.is_stock and operator.has_known_shapes
     longest = base.reach.longest if is_known else min(base.reach.longest, LONGEST_UNKNOWN)
     variants = _accepted(base, variant_options(base))
     options = {

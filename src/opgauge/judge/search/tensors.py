@@ -133,8 +133,7 @@ def dtype_options(base: Base) -> Iterator[Option]:
     integers = () if operator.is_backward else (Dtype.i32, Dtype.i64, Dtype.b8, *narrow)
     for dtype in (each for each in (*_FLOATS, *integers) if each is not main):
         yield (_retyped(f"the dtype is {dtype.torch_name}", slots, dtype, main),)
-    is_checked = operator.checks_shapes or operator.fit or operator.is_pointwise
-    if len(slots) > 1 and operator.promotes_dtypes and is_checked:
+    if len(slots) > 1 and operator.promotes_dtypes and operator.has_known_shapes:
         mixed = [each for each in (*_FLOATS, *integers[:1]) if each is not main]
         for slot, dtype in itertools.product(slots[:MOST_TENSORS], mixed):
             change = _retyped(f"{slot} alone is {dtype.torch_name}", [slot], dtype)
