@@ -95,7 +95,10 @@ def drawing(loaded: LoadedDefinition, device: torch.device, seed: str) -> Iterat
     """Surrounds the code that makes a definition's cases. It yields a function that seeds the case at a position."""
 
     def reseed(position: int) -> None:
-        torch.manual_seed(_number(f"{seed} {position}"))
+        # `torch.manual_seed` takes a millisecond, which it spends on the kinds of device that are not in use.
+        torch.default_generator.manual_seed(number := _number(f"{seed} {position}"))
+        if device.type == "cuda" or torch.cuda.is_initialized():
+            torch.cuda.manual_seed(number)
 
     with seeds_kept(), loaded.running(), torch.device(device), _OnDevice(device):
         # Python's generator mostly chooses sizes and scalars, which must not change from one draw to the next.

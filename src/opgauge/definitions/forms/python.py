@@ -9,6 +9,7 @@ import torch
 
 from opgauge.definitions.draws import seeds_kept
 from opgauge.definitions.loaded import SEED, Example, LoadedDefinition
+from opgauge.definitions.skipping import Skipping
 from opgauge.kernels.loaders.private_imports import PrivateImports
 from opgauge.kernels.snapshot import write_files
 from opgauge.records.definition import Definition
@@ -44,6 +45,7 @@ class PythonDefinition(ImportedDefinition):
         self._reference, self._cases = self._callable("reference"), self._callable("cases")
         self._calls = self._setting("calls", "a list with a dict of models' calls for each case", _is_calls)
         self.scratch = frozenset(self._setting("scratch", "a tuple of arguments' names", _is_name))
+        self._skipping = Skipping()
 
     def reference(self) -> Callable[..., Any]:
         is_module_class = isinstance(self._reference, type) and issubclass(self._reference, torch.nn.Module)
@@ -58,7 +60,7 @@ class PythonDefinition(ImportedDefinition):
         seed(0)
         cases = self.examples()
         if skips_ahead and position:
-            with torch.device("meta"):
+            with torch.device("meta"), self._skipping:
                 next(itertools.islice(cases, position - 1, None), None)
             seed(position)
         if (make := next(itertools.islice(cases, 0 if skips_ahead else position, None), None)) is None:
