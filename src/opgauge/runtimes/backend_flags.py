@@ -34,8 +34,9 @@ _FLAGS: list[_Flag] = [
     _Flag(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     *(_attribute(_backends.cudnn, name) for name in ("allow_tf32", "enabled", "benchmark", "deterministic")),
     *(
-        _attribute(owner, "fp32_precision")
-        for owner in (_backends, _backends.cuda.matmul, _backends.cudnn.conv, _backends.mkldnn.matmul)
+        # The flags are read twice in each timed call, and `fp32_precision` takes ten times as long as this.
+        _Flag(partial(torch._C._get_fp32_precision_getter, *at), partial(torch._C._set_fp32_precision_setter, *at))
+        for at in (("generic", "all"), ("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"))
     ),
     *(
         _attribute(_backends.cuda.matmul, f"allow_{name}")
@@ -89,28 +90,36 @@ class BackendFlags:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Inside this, the kernel's settings hold, and new ones are noted. After it, the caller's hold again."""
-        stock = _read()
-        for position, value in self._changed.items():
-            _FLAGS[position].write(value)
+        stock = self.apply()
         try:
             yield
         finally:
-            now = _read()
-            if self._changed or now != stock:
-                self._changed = {
-                    at: value
-                    for at, value in enumerate(now)
-                    if value is not _UNREADABLE and (value != stock[at] or at in self._changed)
-                }
-            if now != stock:
-                for flag, value in zip(_FLAGS, stock, strict=True):
-                    if value is not _UNREADABLE and _value_of(flag) != value:
-                        flag.write(value)
+            self.restore(stock)
+
+    def apply(self) -> list[Any]:
+        """The start of `applied`. It gives the caller's settings, for `restore`."""
+        stock = _read()
+        for position, value in self._changed.items():
+            _FLAGS[position].write(value)
+        return stock
+
+    def restore(self, stock: list[Any]) -> None:
+        now = _read()
+        if self._changed or now != stock:
+            self._changed = {
+                at: value
+                for at, value in enumerate(now)
+                if value is not _UNREADABLE and (value != stock[at] or at in self._changed)
+            }
+        if now != stock:
+            for flag, value in zip(_FLAGS, stock, strict=True):
+                if value is not _UNREADABLE and _value_of(flag) != value:
+                    flag.write(value)
 
 
 def _read() -> list[Any]:
     try:
-        return [flag.read() for flag in _FLAGS]
+        return [read() for read, _ in _FLAGS]
     except RuntimeError:
         return [_value_of(flag) for flag in _FLAGS]
 

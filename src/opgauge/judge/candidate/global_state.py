@@ -5,14 +5,14 @@ could slow the baseline, or break the reference so that a wrong kernel is skippe
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from opgauge.judge.candidate.namespaces import Namespace
+from opgauge.judge.candidate.namespaces import Namespace, Namespaces
 from opgauge.judge.candidate.patch_check import is_relied_on
 from opgauge.runtimes.backend_flags import BackendFlags
 
@@ -27,11 +27,10 @@ class GlobalState:
         self._is_in_inference_mode = False
         self._dispatch_modes: list[TorchDispatchMode] = []
         # The modules, classes and operators whose attributes are looked at, and what the kernel has put in them.
-        self._namespaces: list[Namespace] = []
+        self._namespaces = Namespaces()
         self.cover_namespaces([torch, torch.Tensor, torch.nn.functional, torch.linalg, torch.special, torch.fft])
         self.cover_namespaces([torch.ops, torch.ops.aten])
         self._patches: list[tuple[Any, str, Any]] = []
-        self._entered = ExitStack()
 
     def cover(self, op: str) -> None:
         """Also looks for patches of the overloads of this operator, such as "aten.add.Tensor"."""
@@ -42,70 +41,67 @@ class GlobalState:
 
     def cover_namespaces(self, owners: Iterable[object]) -> None:
         """Also looks for patches of these modules and classes, such as a definition's."""
-        known = {id(each.owner) for each in self._namespaces}
-        self._namespaces += [Namespace(each) for each in owners if id(each) not in known]
+        known = {id(each.owner) for each in self._namespaces.all}
+        if new := [Namespace(each) for each in owners if id(each) not in known]:
+            self._namespaces = Namespaces([*self._namespaces.all, *new])
+
+    @property
+    def is_stock(self) -> bool:
+        return not (self._flags.has_changes or self._is_in_inference_mode or self._dispatch_modes or self._patches)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Inside this, the kernel's state holds, and changes to it are noted."""
-        with self._entered:
-            self._enter()
+        self._enter()
+        try:
             yield
+        finally:
+            self._leave()
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """For the judge's own work in the middle of `applied`."""
-        if not (self._flags.has_changes or self._is_in_inference_mode or self._dispatch_modes or self._patches):
-            yield
-            return
-        self._entered.close()
+        self._leave()
         try:
             yield
         finally:
             self._enter()
 
     def _enter(self) -> None:
-        for part in (self._own_inference_mode, self._flags.applied, self._own_dispatch_modes, self._own_patches):
-            self._entered.enter_context(part())
-
-    @contextmanager
-    def _own_inference_mode(self) -> Iterator[None]:
-        """PyTorch cannot set this mode but by a guard, which restores it whatever other guards were left open."""
-        with torch._C._InferenceMode(self._is_in_inference_mode):
-            try:
-                yield
-            finally:
-                self._is_in_inference_mode = torch.is_inference_mode_enabled()
-
-    @contextmanager
-    def _own_dispatch_modes(self) -> Iterator[None]:
-        """They go above the judge's watch, so that it sees what they call."""
-        before = _get_current_dispatch_mode_stack()
+        # PyTorch cannot set this mode but by a guard, which restores it whatever other guards were left open.
+        self._guard = torch._C._InferenceMode(self._is_in_inference_mode)
+        self._guard.__enter__()
+        self._stock_flags = self._flags.apply()
+        # The kernel's modes go above the judge's watch, so that it sees what they call.
+        self._judges_modes = _get_current_dispatch_mode_stack()
         for mode in self._dispatch_modes:
             TorchDispatchMode.__enter__(mode)
-        try:
-            yield
-        finally:
-            self._dispatch_modes = [mode for mode in _get_current_dispatch_mode_stack() if mode not in before]
-            for mode in reversed(self._dispatch_modes):
-                if getattr(mode, "old_dispatch_mode_flags", None):
-                    TorchDispatchMode.__exit__(mode, None, None, None)
-                else:
-                    torch._C._pop_torch_dispatch_stack(None)
-
-    @contextmanager
-    def _own_patches(self) -> Iterator[None]:
-        before = [each.renewed() for each in self._namespaces]
-        self._namespaces = before.copy()
+        self._namespaces = self._namespaces.renewed()
         for patch in self._patches:
             _set(*patch)
+
+    def _leave(self) -> None:
         try:
-            yield
+            self._take_patches_out()
+            self._take_dispatch_modes_out()
+            self._flags.restore(self._stock_flags)
         finally:
-            found = [(each.owner, name, each.stock) for each in before for name in _patched_names(each)]
-            self._patches = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in found]
-            for owner, name, stock in found:
-                _set(owner, name, stock.get(name, _ABSENT))
+            self._is_in_inference_mode = torch.is_inference_mode_enabled()
+            self._guard.__exit__(None, None, None)
+
+    def _take_patches_out(self) -> None:
+        found = [(each.owner, name, each.stock) for each in self._namespaces.changed() for name in _patched_names(each)]
+        self._patches = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in found]
+        for owner, name, stock in found:
+            _set(owner, name, stock.get(name, _ABSENT))
+
+    def _take_dispatch_modes_out(self) -> None:
+        self._dispatch_modes = [mode for mode in _get_current_dispatch_mode_stack() if mode not in self._judges_modes]
+        for mode in reversed(self._dispatch_modes):
+            if getattr(mode, "old_dispatch_mode_flags", None):
+                TorchDispatchMode.__exit__(mode, None, None, None)
+            else:
+                torch._C._pop_torch_dispatch_stack(None)
 
 
 def _set(owner: Any, name: str, value: Any) -> None:
@@ -117,8 +113,6 @@ def _set(owner: Any, name: str, value: Any) -> None:
 
 def _patched_names(namespace: Namespace) -> list[str]:
     """Patches of what the judge itself relies on are left in place, for the patch check to report."""
-    if namespace.is_unchanged():
-        return []
     owner, stock, now = namespace.owner, namespace.stock, vars(namespace.owner)
     changed = [name for name, value in stock.items() if now.get(name, _ABSENT) is not value]
     added = [name for name in now.keys() - stock.keys() if _hides_something(owner, name, now[name])]

@@ -213,4 +213,4 @@ class _KernelSampler(FunctionSampler):
         self._state = candidate.state
 
     def sample(self, arguments: Callable[[], Call]) -> Reading:
-        return super().sample(self._state.suspended()(arguments))
+        return super().sample(arguments if self._state.is_stock else self._state.suspended()(arguments))

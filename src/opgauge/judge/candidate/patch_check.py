@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from opgauge.judge.candidate.namespaces import Namespace
+from opgauge.judge.candidate.namespaces import Namespace, Namespaces
 
 _OWN_MODULES = tuple(f"opgauge.{name}" for name in ("definitions", "judge", "kernels", "ops", "runtimes", "stats"))
 _RELIED_ON: list[tuple[Any, str]] = [
@@ -32,7 +32,7 @@ class PatchCheck:
 
     def __init__(self, op: str) -> None:
         latest = _own_namespaces(len(sys.modules))
-        self._own = latest[:] = [each.renewed() for each in latest]
+        self._own = latest[0] = latest[0].renewed()
         self._others = [
             (owner, name, vars(owner).get(name, _ABSENT)) for owner, listed in _RELIED_ON for name in listed.split()
         ]
@@ -44,8 +44,7 @@ class PatchCheck:
         """What was replaced, if anything. It is put back, so that the judge can finish."""
         suspects = [
             (each.owner, name, original)
-            for each in self._own
-            if not each.is_unchanged()
+            for each in self._own.changed()
             for name, original in each.stock.items()
             if not name.startswith("__")
         ]
@@ -65,12 +64,12 @@ class PatchCheck:
 
 
 @lru_cache(maxsize=1)
-def _own_namespaces(imported: int) -> list[Namespace]:
-    """Those of the judge's modules and classes, in a list that its users keep up to date.
+def _own_namespaces(imported: int) -> list[Namespaces]:
+    """Those of the judge's modules and classes, as the one item of a list that its users keep up to date.
 
     `imported` is the number of modules in the process, so that the list is made again when there are more.
     """
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(_OWN_MODULES)]
     values = ((module, each) for module in modules for each in vars(module).values())
     classes = (each for module, each in values if isinstance(each, type) and each.__module__ == module.__name__)
-    return [Namespace(each) for each in (*modules, *classes)]
+    return [Namespaces(map(Namespace, (*modules, *classes)))]
