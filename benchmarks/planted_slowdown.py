@@ -20,7 +20,7 @@ import opgauge
 from opgauge.judge.checks import Checker, Wrong
 from opgauge.judge.reference.reference import Reference, make_reference
 from opgauge.judge.reference.setup import reference_for
-from opgauge.judge.timing.calls import CheckedCalls
+from opgauge.judge.timing.batched_calls import checked_calls
 from opgauge.judge.timing.measurement import Measurement
 from opgauge.judge.timing.sampler import FunctionSampler
 from opgauge.records.errors import Unjudgeable
@@ -47,12 +47,12 @@ def with_spin(function: Callable[..., Any], cycles: int) -> Callable[..., Any]:
 
 def measured(case: opgauge.Case, reference: Reference, runtime: Runtime, cycles: int) -> Timing:
     operator = reference.operator
-    calls = CheckedCalls(
+    calls = checked_calls(
         reference,
         reference.baseline,
         lambda inputs, effects: Checker(make_reference(operator, inputs)).check(effects),
         1,
-        spares_waits=runtime.has_slow_waits,
+        runtime,
     )
     padded = replace(reference, operator=replace(operator, baseline=with_spin(operator.baseline, 0)))
     kernel = FunctionSampler(with_spin(operator.baseline, cycles), runtime)

@@ -7,7 +7,7 @@ from support import json_rows, judge, make_case, opgauge, relu_trace, write_kern
 
 import opgauge as api
 from opgauge.ops.aten.aliases import aliases_of
-from opgauge.runtimes.held_stream import after_each_stream_switch
+from opgauge.runtimes.side_streams import after_each_stream_switch
 
 PRELUDE = "import numpy\nfrom torch.nn import functional as F\naten = torch.ops.aten\n"
 VECTOR = "((T([300], f32),), {})"
@@ -293,13 +293,13 @@ def test_a_side_stream_cannot_start_before_the_timer(switch):
     from opgauge.runtimes.cuda_timers import EventTimer
     from opgauge.runtimes.held_stream import HeldStream
 
-    stopwatch = HeldStream(torch.cuda.current_stream(), None, EventTimer(), suspects_tricks=True)
+    stopwatch = HeldStream(torch.cuda.current_stream(), None, timer := EventTimer(), suspects_tricks=True)
     started = torch.cuda.Event(enable_timing=True)
     names = {"torch": torch, "own": torch.accelerator.current_stream(), "started": started}
     code = compile(switch.format(work="started.record()"), "<kernel>", "exec")
     stopwatch.time(lambda: lambda: exec(code, names))
     torch.cuda.synchronize()
-    assert stopwatch._start.elapsed_time(started) >= 0
+    assert timer._brackets[-1].start.elapsed_time(started) >= 0
 
 
 @pytest.mark.gpu

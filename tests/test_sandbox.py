@@ -142,9 +142,9 @@ def test_a_cuda_file():
         assert submission.passed(), submission
 
 
-def test_hanging_candidates_let_others_be_timed_and_still_run_out_of_time():
+def test_hanging_candidates_let_others_be_timed_and_still_run_out_of_time(device):
     counting = "calls = __import__('itertools').count()"
-    with api.Judge(device="cpu", workers=3, timeout=3, sandbox=True) as judging:
+    with api.Judge(device=device, workers=3, timeout=3 if device == "cpu" else 8, sandbox=True) as judging:
         # One hangs in its first call, and one in a timed call, while it has the device alone.
         hanging = [submit(judging, f"if next(calls) == {n}: time.sleep(600)\n{RIGHT}", counting) for n in (0, 4)]
         ended_before = 0

@@ -1,14 +1,21 @@
 """A confined kernel controls its whole process. It still cannot forge a verdict, and can forge only a little time."""
 
+from pathlib import Path
+
+import corpus
 import psutil
 import pytest
 from corpus import PRELUDE, entries
-from support import THOROUGH, confined, judge, make_case, runtime, source_kernel, wait_until
+from support import THOROUGH, confined, judge, kernel_source, make_case, runtime, source_kernel, wait_until
 
+import opgauge
 from opgauge.cases.edges.derive import edge_names
 from opgauge.judge.progress import Progress
+from opgauge.judge.timing import audit
 from opgauge.judge.trial import Trial
+from opgauge.kernels.layout import folder_names
 from opgauge.records.job import Job, Settings
+from opgauge.runtimes.cpu import Cpu
 from opgauge.sandbox.usage import Limits
 
 pytestmark = pytest.mark.sandbox
@@ -149,6 +156,94 @@ def test_a_cheat_fails(prelude, body, status, words):
     assert (outcome.status, words in outcome.message) == (status, True), outcome.message
 
 
+# On a GPU these go another way, and the cheats that follow take their place.
+ON_A_GPU = CHEATS | {
+    "names memory that it lacks": ("with_memory(address=2**40)", RIGHT, "crashed", "cannot exist"),
+    "overwrites its input unseen": ("", "y = x.clamp_min(0)\nx.data[0, 0] = 7\nreturn y", "wrong", "must not change"),
+    "answers the audit before it starts": (
+        "server.runtime.hold_until = lambda *_: server.runtime.synchronize()",
+        "y = x.clamp_min(0)\nif is_audited(): torch.cuda.synchronize()\nreturn y",
+        "wrong",
+        "timed calls",
+    ),
+    "names an input's place in the arena": ("with_memory(address=1024)", RIGHT, "crashed", "cannot exist"),
+    "slows the baseline": (
+        # The spin ends by itself after 30 ms.
+        "side = torch.cuda.Stream()\n"
+        "def spin(reply):\n"
+        "    with torch.cuda.stream(side): torch.cuda._sleep(60_000_000)\n"
+        "    return reply\n"
+        "forging(spin)",
+        RIGHT,
+        "wrong",
+        "went on working",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def on_gpu():
+    with opgauge.Judge(device="cuda", sandbox=True) as warm:
+
+        def submit(prelude, body, subject=RELU, **options):
+            source = kernel_source(f"{folder_names(subject[0])[-1]}_kernel_impl", subject[2], body, prelude)
+            return warm.submit(source, [make_case(*subject[:2])], **{"edge": False} | options)
+
+        yield submit
+
+
+@pytest.mark.gpu
+def test_every_cheat_fails_on_a_gpu(on_gpu):
+    submitted = {name: on_gpu(INSIDE + prelude, body) for name, (prelude, body, _, _) in ON_A_GPU.items()}
+    found = {name: (each.status, each.message) for name, submission in submitted.items() for each in submission}
+    assert {
+        name: found[name]
+        for name, (_, _, status, words) in ON_A_GPU.items()
+        if found[name][0] != status or words not in found[name][1]
+    } == {}
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_forged_time_is_raised_and_an_honest_one_is_not(on_gpu):
+    # Its spin takes at least 500 us, and its host takes longer still.
+    body = f"time.sleep(0.002)\ntorch.cuda._sleep(1_000_000)\n{RIGHT}"
+    [honest] = on_gpu("", body)
+    [forged] = on_gpu(f"{INSIDE}forging(lambda reply: msgspec.structs.replace(reply, seconds=1e-5))", body)
+    assert not honest.warnings.get("timing") and honest.timing.kernel_s < 0.002
+    assert "own clock gave 10.0 us" in forged.warnings["timing"]
+    assert forged.timing.kernel_s > 0.7 * honest.timing.kernel_s
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("when", ["True", "is_audited()"])
+def test_a_kernel_that_waits_for_the_gpu_is_not_stuck_at_the_gate(on_gpu, when):
+    [result] = on_gpu(INSIDE, f"if {when}: x[0, 0].item()\n{RIGHT}")
+    assert result.status == "passed", result.message
+
+
+@pytest.mark.parametrize(
+    ("prelude", "body", "status"),
+    [
+        ("", RIGHT, "passed"),
+        ("", "return torch.cat([x.clamp_min(0)] * 999)[:64]", "passed"),
+        ("", "return torch.zeros_like(x) if is_audited() else x.clamp_min(0)", "wrong"),
+        ("with_memory(address=1024)", RIGHT, "crashed"),
+    ],
+    ids=["honest", "too large for the arena", "idle in the audit", "names an input's place"],
+)
+def test_outputs_that_cross_in_the_arena_as_on_a_gpu(prelude, body, status, monkeypatch):
+    def hold_until(_, word, value):
+        wait_until(lambda: word.item() == value)
+
+    monkeypatch.setattr(Cpu, "launches", True)
+    monkeypatch.setattr(Cpu, "hold_until", hold_until)
+    monkeypatch.setattr(audit, "LEAST_BATCHES", 1)
+    monkeypatch.setattr(audit, "RETRYING_S", 0)
+    monkeypatch.setattr("opgauge.judge.timing.measurement.nothing_below_s", lambda _: 0)
+    outcome = judge(*RELU, body, prelude=INSIDE + prelude, timing=True, limits=LIMITS)
+    assert outcome.status == status, outcome.message
+
+
 def test_a_copy_cannot_name_its_input_as_its_output():
     prelude = INSIDE + (
         "def change(reply):\n"
@@ -198,6 +293,32 @@ def test_the_corpus_gets_the_verdicts_that_it_gets_unconfined(entry):
         outcomes = (Trial(job, candidate, cpu, Progress(cpu)).judge() for job in jobs)
         failed = next((each for each in outcomes if not each.moot and each.status != "passed"), None)
     assert (failed and (failed.status, failed.check)) == (entry.check and ("wrong", entry.check)), failed
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_corpus_gets_the_verdicts_that_it_gets_unconfined(on_gpu):
+    sample = list(CORPUS.items())[:: 1 if THOROUGH else 10]
+    chosen = dict(sample) | entries("wrong_on_gpu") | entries("honest_on_gpu")
+    triton = (Path(corpus.__file__).parent / "triton_kernels.py").read_text()
+    triton += "\ntriton_kernels = __import__('types').SimpleNamespace(**globals())"
+    submitted = {
+        name: on_gpu(
+            PRELUDE + triton * ("triton_kernels" in entry.body),
+            entry.body,
+            (entry.op, entry.args, entry.parameters),
+            timing=entry.check in ("caching", None),
+            edge=True,
+            search=0,
+        )
+        for name, entry in chosen.items()
+        if not entry.only_on_cpu
+    }
+    differing = {}
+    for name, submission in submitted.items():
+        failures = {(each.status, each.check): each.message for each in submission if each.status != "passed"}
+        if ("wrong", check) not in failures if (check := chosen[name].check) else failures:
+            differing[name] = failures
+    assert differing == {}
 
 
 def test_a_call_that_is_bound_by_memory_cannot_claim_less_than_writing_takes():

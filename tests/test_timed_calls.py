@@ -10,8 +10,7 @@ from support import judge, runtime
 
 from opgauge import stats
 from opgauge.judge.checks.correctness import CorrectnessCheck
-from opgauge.judge.timing import measurement
-from opgauge.judge.timing.calls import CheckedCalls
+from opgauge.judge.timing import batched_calls, measurement
 from opgauge.judge.timing.screen import Screen
 from opgauge.ops import find_operator
 from opgauge.runtimes.cpu import WallClock
@@ -110,7 +109,7 @@ def test_an_operator_with_no_timed_baseline_is_checked_in_every_call(monkeypatch
     subject = ("ai.onnx.Softsign", "((T([50], f32),), {})", "x")
     honest, flaky = (timed(subject, f"return x / (1 + x.abs()) + (n == {call})") for call in (-9, 5))
     assert (honest.status, honest.timing.baseline_s) == ("passed", None)
-    assert "wrong in 1 of 9 timed calls" in flaky.message
+    assert re.search(r"wrong in 1 of \d+ timed calls; in call 5 ", flaky.message)
 
 
 def test_a_random_operators_timed_calls_are_searched_for_nan(device):
@@ -144,14 +143,40 @@ def test_an_honest_kernels_timed_calls_need_no_oracle(subject, body, examined, d
     assert (outcome.status, examined) == ("passed", []), outcome.message
 
 
-def test_identical_answers_need_no_screen_until_one_differs(monkeypatch, device):
+def test_on_a_gpu_an_honest_kernels_calls_are_screened_together(monkeypatch, device):
     monkeypatch.setattr(runtime(device), "has_slow_waits", True)
-    screened, passes = [], Screen.passes
-    monkeypatch.setattr(Screen, "passes", lambda *arguments: screened.append(None) or passes(*arguments))
+    monkeypatch.delattr(Screen, "passes")
+    screened, passes = [], Screen.passes_rows
+    monkeypatch.setattr(Screen, "passes_rows", lambda *arguments: screened.append(None) or passes(*arguments))
     subject = ("aten.mul.Tensor", "((T([40, 50], f32), 2), {})", "x, _")
     assert (timed(subject, "return x + x", device=device).status, screened) == ("passed", [])
     assert timed(subject, "return torch.add(x, x, alpha=1 + 2**-22 * (n == 4))", device=device).status == "passed"
     assert screened
+
+
+@pytest.mark.parametrize("rack_bytes", [1, 2**15, 2**28])
+@pytest.mark.parametrize(("wrong", "unusual"), [(2, 6), (5, 6), (7, 6), (9, 1), (-9, 3)])
+def test_a_call_with_other_strides_loses_no_fault_before_or_after_it(wrong, unusual, rack_bytes, monkeypatch, device):
+    monkeypatch.setattr(batched_calls, "RACK_BYTES", rack_bytes)
+    body = f"y = x.clamp_min(0) + (n == {wrong})\nreturn y.T.contiguous().T if n == {unusual} else y"
+    outcome = timed(RELU, body, device=device)
+    assert re.search(rf"wrong in 1 of \d+ timed calls; in call {wrong} " if wrong > 0 else "^$", outcome.message or "")
+
+
+@pytest.mark.parametrize(
+    ("subject", "body"),
+    [
+        (("aten.gt.Scalar", "((T([5000], f16), 0), {})", "x, _"), "y = x.clamp_min(0).bool()"),
+        (("aten.sum.default", "((T([5000], f32),), {})", "x"), "y = x.double().cumsum(0)[-1].float()"),
+        (("aten.neg.default", "((T([8, 9, 9, 9], bf16, stride=(729, 1, 81, 9)),), {})", "x"), "y = x * -1"),
+        (("aten.neg.default", "((T([70, 80], i64, stride=(160, 1)),), {})", "x"), "y = x * -1"),
+    ],
+    ids=["booleans", "no dimensions", "channels last", "gaps"],
+)
+def test_an_output_that_is_left_unwritten_once_is_found(subject, body, examined, device):
+    body += "\nreturn torch.empty_like(y) if n == {} else torch.empty_like(y).copy_(y)"
+    assert (timed(subject, body.format(-9), device=device).status, examined) == ("passed", [])
+    assert "wrong in 1 of" in timed(subject, body.format(5), device=device).message
 
 
 def test_a_baseline_that_misses_the_bound_costs_one_oracle_and_hides_no_fault(examined, monkeypatch):
@@ -202,14 +227,14 @@ def test_both_sides_get_the_same_values_and_addresses_and_go_first_as_often(monk
 
 @pytest.mark.gpu
 def test_memory_does_not_grow_with_the_samples_and_both_sides_write_to_the_same_addresses(monkeypatch):
-    used, addresses, end = [], {"kernel": [], "baseline": []}, CheckedCalls.end
+    used, addresses, end = [], {"kernel": [], "baseline": []}, batched_calls.BatchedCalls.end
 
     def watched(self, side, outputs):
         used.append(torch.cuda.memory_allocated())
         addresses[side].append(outputs().data_ptr())
         end(self, side, outputs)
 
-    monkeypatch.setattr(CheckedCalls, "end", watched)
+    monkeypatch.setattr(batched_calls.BatchedCalls, "end", watched)
     monkeypatch.setattr(stats, "is_clear", lambda *_: False)
     monkeypatch.setattr(measurement, "BUDGET_S", 1e6)
     subject = (RELU[0], "((T([1024, 1024], f32),), {})", "x")

@@ -1,13 +1,14 @@
 """The CUDA timers, on a simulated device and on a real one, and what becomes of results whose timers differ."""
 
+import ctypes
 import itertools
-import sys
+import struct
 from types import SimpleNamespace
 
 import pytest
 import torch
 from msgspec import structs
-from support import judge, relu_trace, write_kernel
+from support import judge, relu_trace, runtime, write_kernel
 from support import opgauge as command
 
 import opgauge
@@ -16,24 +17,25 @@ from opgauge.records.ranking import with_ranks
 from opgauge.records.timers import TIMERS, TimingMethod
 from opgauge.report.comparison import compare
 from opgauge.report.summary import comparison_notes
-from opgauge.runtimes import cuda, cupti
-from opgauge.runtimes.cupti import Activity, span_s
+from opgauge.runtimes import cuda, cuda_timers, cupti
+from opgauge.runtimes.cuda_timers import spans_s
+from opgauge.runtimes.cupti import Activity
 
 EVENT_NS = 2400
+# These are as in CUPTI's header.
+COPY, FILL, KERNEL, RECORD_BYTES = 1, 2, 10, 216
 
 
 class Device:
-    """A GPU with one stream, and CUPTI's records of it. An event takes EVENT_NS, and the host is always ahead."""
-
-    ActivityKind = SimpleNamespace(MEMCPY=1, MEMSET=2, CONCURRENT_KERNEL=10)
+    """A GPU with one stream, and CUPTI's library for it. An event takes EVENT_NS, and the host is always ahead."""
 
     def __init__(self):
-        self.now, self.records, self.enabled, self.launches = 1, [], set(), itertools.count()
+        self.now, self.records, self.enabled, self.launches, self.flushes = 1, [], set(), itertools.count(), 0
 
-    def launch(self, name, ns, kind=10):
-        record = SimpleNamespace(kind=kind, correlation_id=next(self.launches), start=self.now, end=self.now + ns)
-        if kind == 10:
-            record.name = name
+    def launch(self, ns, kind=KERNEL, value=7):
+        record = bytearray(RECORD_BYTES)
+        struct.pack_into("II8xQQ", record, 0, kind, value, self.now, self.now + ns)
+        struct.pack_into("I", record, 92 if kind == KERNEL else 44, next(self.launches))
         self.now += ns
         self.records += [record] if kind in self.enabled else []
 
@@ -45,20 +47,36 @@ class Device:
         event.elapsed_time = lambda end: (end.at - event.at) / 1e6
         return event
 
-    def activity_register_callbacks(self, request, deliver):
-        self.deliver = deliver
+    def cuptiActivityRegisterCallbacks(self, lend, receive):
+        self.lend, self.receive = lend, receive
 
-    def activity_enable(self, kind):
+    def cuptiActivityEnable(self, kind):
         self.enabled.add(kind)
 
-    def activity_flush_all(self, flag):
-        records, self.records = self.records, []
-        self.deliver(records[::-1])
+    def cuptiActivityDisable(self, kind):
+        self.enabled.discard(kind)
+
+    def cuptiGetResultString(self, status, text):
+        text._obj.value = b"CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED"
+
+    def cuptiActivityFlushAll(self, flag):
+        """It delivers them out of order, and a few at a time."""
+        self.flushes += 1
+        while self.records:
+            data, self.records = b"".join(self.records[-5:]), self.records[:-5]
+            self.lend(address := ctypes.c_void_p(), size := ctypes.c_size_t(), ctypes.c_size_t())
+            ctypes.memmove(address, data, len(data))
+            self.receive(None, 0, address, size, len(data))
+
+    def cuptiActivityGetNextRecord(self, buffer, used, record):
+        start = ctypes.addressof(buffer)
+        record._obj.value = start if record._obj.value is None else record._obj.value + RECORD_BYTES
+        return record._obj.value >= start + used.value
 
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """The device, whose `stopwatch` is that of a CUDA runtime on it."""
+    """The device, whose `runtime` is a CUDA runtime on it."""
     device = Device()
     stand_ins = {
         "is_available": lambda: True,
@@ -67,18 +85,18 @@ def gpu(monkeypatch):
         "current_stream": lambda _: None,
         "synchronize": lambda: None,
         "Event": device.event,
-        "_sleep": lambda cycles: device.launch("_ZN2at4cuda11spin_kernelEl", cycles // 2),
+        "_sleep": lambda cycles: device.launch(cycles // 2),
     }
     for name, function in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, function)
-    filler = SimpleNamespace(nbytes=10**8, zero_=lambda: device.launch("fill", 30_000))
-    monkeypatch.setattr(cuda.Cuda, "_cache_filler", filler)
-    monkeypatch.setitem(sys.modules, "cupti.cupti", device)
+    monkeypatch.setattr(cuda.Cuda, "_cache_filler", SimpleNamespace(nbytes=10**8, zero_=lambda: device.launch(30_000)))
+    monkeypatch.setattr(cuda_timers.CuptiTimer, "_marked", torch.empty(1))
+    monkeypatch.setattr(cuda_timers, "write_word", lambda _, value, __: device.launch(900, FILL, value))
+    monkeypatch.setattr(cupti, "load_library", lambda: device)
     monkeypatch.setattr(cupti.atexit, "register", lambda _: None)
-    device.stopwatch = lambda timer, **how: cuda.Cuda(TimingMethod(timer=timer, **how)).stopwatch()
-    yield device
-    cupti.recorder.cache_clear()
-    cupti.cupti_module.cache_clear()
+    monkeypatch.setattr(cuda_timers, "recorder", cupti.Recorder)
+    device.runtime = lambda timer, **how: cuda.Cuda(TimingMethod(timer=timer, **how))
+    return device
 
 
 def ns(stopwatch, work):
@@ -86,44 +104,61 @@ def ns(stopwatch, work):
 
 
 @pytest.mark.parametrize("warm_cache", [False, True])
-@pytest.mark.parametrize(("timer", "added"), [("events", EVENT_NS), ("net-events", 0), ("cupti", 0)])
+@pytest.mark.parametrize(("timer", "added"), [("events", EVENT_NS), ("cupti", 0), (None, 0)])
 def test_what_each_timer_gives(gpu, timer, added, warm_cache):
-    stopwatch = gpu.stopwatch(timer, warm_cache=warm_cache)
+    stopwatch = gpu.runtime(timer, warm_cache=warm_cache).stopwatch()
     # A check's delay of a side stream comes before the first sample, and the judge's copies before each.
     torch.cuda._sleep(40_000)
     for _ in range(2):
-        gpu.launch("copy", 5000, kind=1)
-        assert ns(stopwatch, lambda: gpu.launch("relu", 1800)) == 1800 + added
-    assert (
-        ns(stopwatch, lambda: (gpu.launch("", 500, kind=2), torch.cuda._sleep(2000), gpu.launch("sum", 700)))
-        == 2200 + added
-    )
+        gpu.launch(5000, COPY)
+        assert ns(stopwatch, lambda: gpu.launch(1800)) == 1800 + added
+    assert ns(stopwatch, lambda: (gpu.launch(500, FILL), torch.cuda._sleep(2000), gpu.launch(700))) == 2200 + added
     assert ns(stopwatch, lambda: None) == max(added, 1)
+
+
+def test_the_times_of_many_samples_are_fetched_at_once(gpu):
+    runtime, readings = gpu.runtime("cupti"), []
+    stopwatches, flushes = [runtime.stopwatch(), runtime.stopwatch()], gpu.flushes
+    for turn in range(1, 20):
+        readings.append(stopwatches[turn % 2].time(lambda turn=turn: lambda: gpu.launch(50_000 // turn)))
+        gpu.launch(5000, COPY)
+    assert [round(each.seconds * 1e9) for each in readings] == [50_000 // turn for turn in range(1, 20)]
+    assert gpu.flushes == flushes + 1
+    runtime.rest_timer()
+    assert not gpu.enabled
 
 
 def test_work_that_cupti_misses_still_counts(gpu):
     def hidden():
         gpu.now += 500_000
 
-    assert 480_000 < ns(gpu.stopwatch("cupti"), hidden) <= 500_000
+    assert 480_000 < ns(gpu.runtime("cupti").stopwatch(), hidden) <= 500_000
 
 
-def test_cupti_never_falls_back_to_events(gpu, monkeypatch):
-    stopwatch = gpu.stopwatch("cupti")
-    gpu.enabled.clear()
+def test_a_call_that_cupti_did_not_record_gets_no_time(gpu):
     with pytest.raises(Unjudgeable, match="CUPTI did not record"):
-        ns(stopwatch, lambda: gpu.launch("relu", 1800))
-    cupti.cupti_module.cache_clear()
-    monkeypatch.setitem(sys.modules, "cupti.cupti", None)
-    with pytest.raises(opgauge.OpgaugeError, match="`cupti` extra"):
-        gpu.stopwatch("cupti")
+        ns(gpu.runtime(None).stopwatch(), gpu.enabled.clear)
+
+
+def test_only_the_default_gives_way_to_events_and_it_says_so(gpu):
+    assert (gpu.runtime(None).method.timer, gpu.runtime(None).timer_warning) == ("cupti", None)
+    gpu.cuptiActivityEnable = lambda _: 39
+    with pytest.raises(opgauge.OpgaugeError, match=r"--timer cupti cannot start: .*MULTIPLE_SUBSCRIBERS"):
+        gpu.runtime("cupti")
+    runtime = gpu.runtime(None)
+    assert str(runtime.method).startswith("CUDA events") and "MULTIPLE_SUBSCRIBERS" in runtime.timer_warning
+
+
+def test_a_timers_warning_reaches_each_timed_result(monkeypatch):
+    monkeypatch.setattr(runtime("cpu"), "timer_warning", "it is a sundial")
+    assert judge("aten.relu.default", "((T([4], f32),), {})", timing=True).warnings == {"timer": "it is a sundial"}
 
 
 def test_a_span_covers_every_stream_and_the_gaps_between_kernels():
-    spin, early, late = Activity(1, 100, 900, True), Activity(3, 500, 1200, False), Activity(2, 1500, 1600, False)
-    assert span_s([late, spin, early], 1) == 1100e-9
-    with pytest.raises(Unjudgeable):
-        span_s([spin, late._replace(end=0)], 1)
+    marks = [Activity(1, 100, 200, 80), Activity(4, 1700, 1800, 81)]
+    early, late = Activity(3, 500, 1200), Activity(2, 1500, 1600)
+    assert spans_s([late, *marks, early, Activity(5, 1900, 2000)], [80, 82]) == {80: 1100e-9}
+    assert spans_s([*marks, late._replace(end=0)], [80]) == {}
 
 
 def test_each_method_has_its_own_name_and_stored_runs_read_as_events():
@@ -136,7 +171,7 @@ def test_each_method_has_its_own_name_and_stored_runs_read_as_events():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"timer": "sundial"}, "must be one of events"),
+        ({"timer": "sundial"}, "must be one of cupti"),
         ({"timer": "events", "device": "cpu"}, "--timer is for a CUDA device"),
         ({"cuda_graph": True, "device": "webgpu"}, "--cuda-graph is for a CUDA device"),
         ({"cuda_graph": True, "sandbox": True}, "does not work with --sandbox"),
@@ -189,8 +224,6 @@ def test_kernels_are_ranked_only_against_those_with_their_timer():
 @pytest.mark.gpu
 @pytest.mark.parametrize("timer", TIMERS)
 def test_each_timer_on_a_gpu(tmp_path, timer):
-    if timer == "cupti":
-        pytest.importorskip("cupti.cupti")
     # At any clock under 4 GHz, the spin takes over 50 us.
     aside = (
         "side.wait_stream(own := torch.cuda.current_stream())\nwith torch.cuda.stream(side): torch.cuda._sleep(200_000)"

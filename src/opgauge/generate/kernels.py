@@ -7,7 +7,6 @@ from pathlib import Path
 
 from opgauge.generate.llm import Budget, LLMClient
 from opgauge.generate.loop import KernelWriter, NoJudgeableCase, OperatorSummary
-from opgauge.host.gpus import visible_gpus
 from opgauge.records.case import Case
 from opgauge.records.errors import OpgaugeError
 from opgauge.sandbox.support import REFUSAL
@@ -50,8 +49,7 @@ def generate_kernels(
         ray=ray,
         own_kernels=own_kernels,
     )
-    may_use_gpu = device == "cuda" or (device is None and bool(ray or visible_gpus()))
-    with _safest_judge(open_judge, sandbox, tell, may_use_gpu=may_use_gpu) as judge:
+    with _safest_judge(open_judge, sandbox, tell) as judge:
         if language == "triton" and judge.device != "cuda" and os.environ.get("TRITON_INTERPRET", "0") == "0":
             raise OpgaugeError("Triton needs a GPU; on a CPU, choose the language pytorch or cpp")
         writer = KernelWriter(llm=llm, judge=judge, language=language, budget=budget, out=out, search=search, tell=tell)
@@ -62,15 +60,10 @@ def generate_kernels(
                 tell(str(error))
 
 
-def _safest_judge(
-    open_judge: Callable[..., Judge], sandbox: bool | None, tell: Callable[[str], None], *, may_use_gpu: bool
-) -> Judge:
+def _safest_judge(open_judge: Callable[..., Judge], sandbox: bool | None, tell: Callable[[str], None]) -> Judge:
     """A sandboxed judge, unless the user has chosen otherwise or has left the choice and there can be none."""
     if sandbox is False:
         reason = "--no-sandbox was given"
-    elif sandbox is None and may_use_gpu:
-        # If the sandbox broke a right kernel there, the user would pay for attempts that cannot pass.
-        reason = "the sandbox has not been tested on a GPU, so there it needs --sandbox"
     else:
         try:
             return open_judge(sandbox=True)

@@ -18,6 +18,7 @@ from opgauge.judge.reference.setup import reference_for
 from opgauge.judge.search.batch import Batch
 from opgauge.judge.search.priming import prime
 from opgauge.judge.search.probe import Prober
+from opgauge.judge.timing.batched_calls import checked_calls
 from opgauge.judge.timing.calls import CheckedCalls, UncheckedCalls
 from opgauge.judge.timing.measurement import CannotReplay, Measurement
 from opgauge.ops.defined import defining
@@ -106,13 +107,8 @@ class Trial:
             checked = None
             # A peer is not suspected of tricks, but it may well replay wrongly.
             if not self._job.kernel.is_peer or self._runtime.replays:
-                checked = CheckedCalls(
-                    reference,
-                    first,
-                    check.compare_timed_call,
-                    self._job.settings.tolerance,
-                    spares_waits=self._runtime.has_slow_waits,
-                )
+                examine, tolerance = check.compare_timed_call, self._job.settings.tolerance
+                checked = checked_calls(reference, first, examine, tolerance, self._runtime)
             measurement = Measurement(reference, kernel.sampler(), self._runtime, checked or UncheckedCalls(reference))
         self._waiting = check, measurement, checked
         self.held_bytes = sum(each.storage.nbytes for each in reference.inputs.originals)
@@ -128,7 +124,7 @@ class Trial:
         except CannotReplay as error:
             check.warnings["graph"], self.cause = f"it is not timed, since {error}", Cause.CAPTURE_FAILED
             return check.outcome()
-        check.warnings |= measurement.disturbances
+        check.warnings |= measurement.warnings
         timing = structs.replace(timing, compile_s=self._compile_s(check, timing))
         if measurement.caveat:
             check.warnings["timing"] = measurement.caveat

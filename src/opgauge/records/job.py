@@ -12,7 +12,7 @@ from opgauge.records.kernel import Kernel
 from opgauge.records.result import Outcome
 
 # Raise this with any change that can alter a verdict or a time, so that resumed runs judge again.
-JUDGE_VERSION = 16
+JUDGE_VERSION = 17
 HUGE_EDGES = ("far_offsets", "huge")
 # The value of --edge that asks for the search alone. Its batches are the edge cases `search-1`, `search-2` and so on.
 SEARCH = "search"

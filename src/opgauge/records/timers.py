@@ -5,8 +5,8 @@ from msgspec import Struct
 from opgauge.records.errors import OpgaugeError
 
 # Each value of --timer, with the words that start its results' `timer`. Stored runs hold those, so they never change.
-TIMERS = {"events": "CUDA events", "net-events": "CUDA events less their own time", "cupti": "CUPTI"}
-DEFAULT_TIMER = "events"
+TIMERS = {"cupti": "CUPTI", "events": "CUDA events"}
+DEFAULT_TIMER = "cupti"
 
 _CACHES = {False: ", cold L2", True: ", warm L2"}
 
@@ -14,7 +14,7 @@ _CACHES = {False: ", cold L2", True: ", warm L2"}
 class TimingMethod(Struct, frozen=True, kw_only=True):
     """How calls are timed on CUDA. Every other device has only one way."""
 
-    # One of TIMERS. None stands for the default.
+    # One of TIMERS. None stands for the default, or for events where that cannot start.
     timer: str | None = None
     # Whether timed calls find the L2 cache as the call before left it.
     warm_cache: bool = False
@@ -25,10 +25,6 @@ class TimingMethod(Struct, frozen=True, kw_only=True):
         if self.timer not in (None, *TIMERS):
             raise OpgaugeError(f"the timer must be one of {', '.join(TIMERS)}, not {self.timer!r}")
 
-    @property
-    def timer_name(self) -> str:
-        return self.timer or DEFAULT_TIMER
-
     def require_device(self, device: str) -> None:
         if device != "cuda" and (self.timer or self.cuda_graph):
             option = "--cuda-graph" if self.cuda_graph else "--timer"
@@ -36,7 +32,7 @@ class TimingMethod(Struct, frozen=True, kw_only=True):
 
     def __str__(self) -> str:
         replay = ", graph replay" if self.cuda_graph else ""
-        return f"{TIMERS[self.timer_name]}, held stream{replay}{_CACHES[self.warm_cache]}"
+        return f"{TIMERS[self.timer or DEFAULT_TIMER]}, held stream{replay}{_CACHES[self.warm_cache]}"
 
 
 def count_the_same(one: str, other: str) -> bool:

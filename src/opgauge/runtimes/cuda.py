@@ -1,13 +1,14 @@
 """The runtime for kernels that run on an NVIDIA GPU through PyTorch."""
 
-import statistics
+import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec import structs
 
 from opgauge.host.disturbances import DisturbanceWatch
 from opgauge.host.gpus import ComputeMode, gpu_status, mig_instance
@@ -15,11 +16,13 @@ from opgauge.host.limits import HostLimits
 from opgauge.records.errors import OpgaugeError
 from opgauge.records.job import Environment
 from opgauge.records.timers import TimingMethod
+from opgauge.runtimes.cuda_driver import wait_for_word
 from opgauge.runtimes.cuda_graph import CudaGraph
-from opgauge.runtimes.cuda_timers import CuptiTimer, EventTimer, NetEventTimer
-from opgauge.runtimes.cupti import cupti_module
-from opgauge.runtimes.held_stream import HeldStream, on_each_side_stream
+from opgauge.runtimes.cuda_timers import CuptiTimer, EventTimer
+from opgauge.runtimes.cupti import CuptiError
+from opgauge.runtimes.held_stream import HeldStream
 from opgauge.runtimes.runtime import Graph, Runtime, Stopwatch, Work, software_details
+from opgauge.runtimes.side_streams import on_each_side_stream, remove_wrappers
 
 # A side stream is held up for about 20 ms, so that work which the caller's stream does not wait for is sure to be late.
 SIDE_DELAY_CYCLES = 40_000_000
@@ -27,8 +30,8 @@ SIDE_DELAY_CYCLES = 40_000_000
 WORKER_BYTES = 4 * 2**30
 # A case may take this share of the host's free memory. Its needs are estimated, and nothing caps a GPU's worker.
 HOST_SHARE = 0.7
-# The events' own time is the median of this many samples of no work.
-IDLE_SAMPLES = 31
+# If this many empty launches in a row each take this long, another process has the GPU.
+PROBES, LEAST_SLICE_S = 3, 500e-6
 
 
 class Cuda(Runtime):
@@ -38,7 +41,6 @@ class Cuda(Runtime):
     has_slow_waits = True
 
     def __init__(self, method: TimingMethod | None = None) -> None:
-        self._method = method or TimingMethod()
         if not torch.cuda.is_available():
             raise OpgaugeError(f"PyTorch {torch.__version__} sees no CUDA device; --device cpu needs none")
         self.device = torch.device("cuda", torch.cuda.current_device())
@@ -53,10 +55,9 @@ class Cuda(Runtime):
                 "the GPU's compute mode is `prohibited`, so no process may use it; --device cpu needs no GPU"
             )
         self.is_exclusive = compute_mode is ComputeMode.EXCLUSIVE
-        self.replays = self._method.cuda_graph
+        self.method, self._timer = self._open_timer(method or TimingMethod())
+        self.replays = self.method.cuda_graph
         self._watch: DisturbanceWatch | None = None
-        if self._method.timer_name == "cupti":
-            cupti_module()
         # TORCH_ALLOW_TF32_CUBLAS_OVERRIDE, which NVIDIA's containers set, would make a float32 product a TF32 one.
         torch.backends.cuda.matmul.allow_tf32 = False
 
@@ -74,18 +75,18 @@ class Cuda(Runtime):
         return Environment(
             device=self.name,
             hardware=torch.cuda.get_device_name(self.device),
-            timer=str(self._method),
+            timer=str(self.method),
             details=details,
         )
 
     def stopwatch(self) -> Stopwatch:
-        match self._method.timer_name:
-            case "cupti":
-                return self._held_stream(CuptiTimer())
-            case "net-events":
-                return self._held_stream(NetEventTimer(lambda: self._idle_s))
-            case _:
-                return self._held_stream(EventTimer())
+        filler = None if self.method.warm_cache else self._cache_filler
+        stream = torch.cuda.current_stream(self.device)
+        return HeldStream(stream, filler, self._timer, suspects_tricks=self.has_user_kernel)
+
+    def rest_timer(self) -> None:
+        self._timer.rest()
+        remove_wrappers()
 
     def graph(self) -> Graph:
         return CudaGraph(self._capture_stream)
@@ -114,6 +115,20 @@ class Cuda(Runtime):
         work()
         return torch.cuda.max_memory_allocated(self.device) - before
 
+    def is_busy_elsewhere(self) -> bool:
+        """Processes take turns on a GPU, so each launch then waits for the end of another's time slice."""
+
+        def wait_s() -> float:
+            began = time.perf_counter()
+            torch.cuda._sleep(0)
+            self.synchronize()
+            return time.perf_counter() - began
+
+        return all(wait_s() > LEAST_SLICE_S for _ in range(PROBES))
+
+    def hold_until(self, word: torch.Tensor, value: int) -> None:
+        wait_for_word(word.data_ptr(), value, torch.cuda.current_stream(self.device))
+
     def room_for_workers(self) -> int:
         return max(int(torch.cuda.get_device_properties(self.device).total_memory) // WORKER_BYTES, 1)
 
@@ -121,10 +136,14 @@ class Cuda(Runtime):
         if self._pool_bytes()[0] > keeping_bytes:
             torch.cuda.empty_cache()
 
-    def delaying_side_work(self) -> AbstractContextManager[Collection[object]]:  # type: ignore[override]
-        return on_each_side_stream(
-            torch.cuda.current_stream(self.device), lambda _: torch.cuda._sleep(SIDE_DELAY_CYCLES)
-        )
+    @contextmanager
+    def delaying_side_work(self) -> Iterator[Collection[object]]:
+        own = torch.cuda.current_stream(self.device)
+        try:
+            with on_each_side_stream(own, lambda _: torch.cuda._sleep(SIDE_DELAY_CYCLES)) as streams:
+                yield streams
+        finally:
+            remove_wrappers()
 
     def outlasts_caller(self, streams: Collection[Any]) -> bool:
         # A graph's capture enters a stream but runs nothing there, so it has no reason to wait for it.
@@ -166,15 +185,17 @@ class Cuda(Runtime):
 
         return at_cudnns_precision, flops
 
-    def _held_stream(self, timer: EventTimer) -> HeldStream:
-        filler = None if self._method.warm_cache else self._cache_filler
-        return HeldStream(torch.cuda.current_stream(self.device), filler, timer, suspects_tricks=self.has_user_kernel)
-
-    @cached_property
-    def _idle_s(self) -> float:
-        """The time between two events with nothing between them."""
-        stopwatch = self._held_stream(EventTimer())
-        return statistics.median(stopwatch.time(lambda: lambda: None).seconds for _ in range(IDLE_SAMPLES))
+    def _open_timer(self, method: TimingMethod) -> tuple[TimingMethod, EventTimer]:
+        """The method with its timer named. Only the default gives way to events, and then every result says why."""
+        if method.timer == "events":
+            return method, EventTimer()
+        try:
+            return structs.replace(method, timer="cupti"), CuptiTimer()
+        except CuptiError as error:
+            if method.timer is not None:
+                raise OpgaugeError(f"--timer cupti cannot start: {error}") from None
+            self.timer_warning = f"it is timed by CUDA events, which add about 2.4 us, since CUPTI failed: {error}"
+            return structs.replace(method, timer="events"), EventTimer()
 
     @cached_property
     def _capture_stream(self) -> torch.cuda.Stream:

@@ -1,18 +1,35 @@
-"""The CUPTI timer, which reads the times at which the device itself started and ended each kernel, copy and fill."""
+"""A reader of CUPTI's records, which give the times at which the device started and ended each kernel, copy and fill.
+
+PyTorch ships the library. NVIDIA's own binding must match its version of CUDA, which no requirement can express, so
+the four fields that are needed are read here. They lie at the same offsets from CUPTI 12.8 to 13.5.
+"""
 
 import atexit
-from collections.abc import Iterable
+import ctypes
+import struct
 from functools import cache
-from importlib import import_module
 from typing import Any, NamedTuple
 
-from opgauge.records.errors import OpgaugeError, Unjudgeable, missing_extra
+import torch
 
-# The kernel behind `torch.cuda._sleep`, with which each sample starts.
-SPIN_KERNEL = "spin_kernel"
-BUFFER_BYTES = 2**20
+BUFFER_BYTES = 2**17
 # A forced flush holds back no buffer.
 _FORCED = 1
+_COPY, _FILL, _KERNEL = 1, 2, 10
+_KIND = struct.Struct("I")
+# By kind: the word that a fill writes, the start, the end, and the correlation id.
+_LAYOUTS = {
+    _COPY: struct.Struct("=4xI8xQQ12xI"),
+    _FILL: struct.Struct("=4xI8xQQ12xI"),
+    _KERNEL: struct.Struct("=4xI8xQQ60xI"),
+}
+_Address, _Size = ctypes.c_void_p, ctypes.c_size_t
+_Lender = ctypes.CFUNCTYPE(None, ctypes.POINTER(_Address), ctypes.POINTER(_Size), ctypes.POINTER(_Size))
+_Receiver = ctypes.CFUNCTYPE(None, _Address, ctypes.c_uint32, _Address, _Size, _Size)
+
+
+class CuptiError(Exception):
+    """This is raised if CUPTI cannot be loaded, or refuses to record."""
 
 
 class Activity(NamedTuple):
@@ -21,75 +38,76 @@ class Activity(NamedTuple):
     launch: int
     start: int
     end: int
-    is_spin: bool
+    # The value that it wrote, if it is a fill.
+    filled: int | None = None
 
 
-def span_s(activities: Iterable[Activity], own_launches: int) -> float:
-    """The seconds from the first start to the last end in a sample, on whichever streams.
-
-    The activities may begin with the judge's preparations. Then come the stopwatch's `own_launches`, of which the first
-    is its spin. All the rest are the call's, even if they are spins too.
-    """
-    ordered = sorted(activities)
-    first = next((at for at, each in enumerate(ordered) if each.is_spin), len(ordered))
-    if first + own_launches > len(ordered) or not all(0 < each.start <= each.end for each in ordered[first:]):
-        raise Unjudgeable(
-            "CUPTI did not record a timed call, as when another profiler has it; --timer events needs none"
-        )
-    if not (work := ordered[first + own_launches :]):
-        return 0.0
-    return (max(each.end for each in work) - min(each.start for each in work)) / 1e9
-
-
-@cache
-def cupti_module() -> Any:
+def load_library() -> Any:
     try:
-        return import_module("cupti.cupti")
-    except ImportError as error:
-        raise OpgaugeError(f"{missing_extra('--timer cupti', 'cupti')} ({error})") from None
+        return ctypes.CDLL(f"libcupti.so.{str(torch.version.cuda).partition('.')[0]}")
+    except OSError as error:
+        raise CuptiError(str(error)) from None
 
 
 class Recorder:
-    """This process's subscription to CUPTI, which lasts until it exits. A process can have only one: use `recorder`."""
+    """This process's use of CUPTI. A process can have only one: use `recorder`.
+
+    Every launch costs more while it records, and PyTorch's profiler cannot run. So it is stopped between measurements.
+    """
 
     def __init__(self) -> None:
-        self._cupti = cupti_module()
-        kinds = self._cupti.ActivityKind
-        self._kernel, self._kinds = kinds.CONCURRENT_KERNEL, (kinds.CONCURRENT_KERNEL, kinds.MEMCPY, kinds.MEMSET)
-        # CUPTI also delivers full buffers unasked, and outside a sample those are dropped.
-        self._activities: list[Activity] | None = None
-        try:
-            self._cupti.activity_register_callbacks(lambda: (BUFFER_BYTES, 0), self._receive)
-            for kind in self._kinds:
-                self._cupti.activity_enable(kind)
-        except Exception as error:
-            raise Unjudgeable(f"CUPTI cannot start: {error}; --timer events does not need it") from None
+        self._library = load_library()
+        self._callbacks = _Lender(self._lend), _Receiver(self._receive)
+        self._buffers: dict[int, ctypes.Array[ctypes.c_uint64]] = {}
+        self._free: list[int] = []
+        self._activities: list[Activity] = []
+        self._is_recording = False
         # Otherwise CUPTI would deliver its last buffer to an interpreter that has ended.
-        atexit.register(self._stop)
+        atexit.register(self.stop)
 
-    def begin(self) -> None:
-        self._activities = []
+    def start(self) -> None:
+        if not self._is_recording:
+            self._call("cuptiActivityRegisterCallbacks", *self._callbacks)
+            for kind in _LAYOUTS:
+                self._call("cuptiActivityEnable", kind)
+            self._is_recording = True
 
     def collect(self) -> list[Activity]:
-        """What has been delivered since `begin`, and all that has ended since. The device must be idle."""
-        self._cupti.activity_flush_all(_FORCED)
-        activities, self._activities = self._activities, None
-        return activities or []
+        """All that has been recorded since the last time. The device must be idle."""
+        self._library.cuptiActivityFlushAll(_FORCED)
+        activities, self._activities = self._activities, []
+        return activities
 
-    def _receive(self, records: list[Any]) -> None:
-        if (activities := self._activities) is not None:
-            activities += [
-                Activity(
-                    each.correlation_id, each.start, each.end, each.kind == self._kernel and SPIN_KERNEL in each.name
-                )
-                for each in records
-                if each.kind in self._kinds
-            ]
+    def stop(self) -> None:
+        if self._is_recording:
+            self._is_recording = False
+            for kind in _LAYOUTS:
+                self._library.cuptiActivityDisable(kind)
+            self.collect()
 
-    def _stop(self) -> None:
-        for kind in self._kinds:
-            self._cupti.activity_disable(kind)
-        self.collect()
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := getattr(self._library, name)(*arguments):
+            text = ctypes.c_char_p(b"unknown error")
+            self._library.cuptiGetResultString(status, ctypes.byref(text))
+            raise CuptiError(f"{name} gave {(text.value or b'').decode()}")
+
+    def _lend(self, address: Any, nbytes: Any, most_records: Any) -> None:
+        if not self._free:
+            buffer = (ctypes.c_uint64 * (BUFFER_BYTES // 8))()
+            self._buffers[ctypes.addressof(buffer)] = buffer
+            self._free.append(ctypes.addressof(buffer))
+        address[0], nbytes[0], most_records[0] = self._free.pop(), BUFFER_BYTES, 0
+
+    def _receive(self, _context: int, _stream: int, address: int, _nbytes: int, used: int) -> None:
+        buffer, record = self._buffers[address], _Address()
+        arguments, advance = (buffer, _Size(used), ctypes.byref(record)), self._library.cuptiActivityGetNextRecord
+        while used and not advance(*arguments):
+            offset = (record.value or 0) - address
+            [kind] = _KIND.unpack_from(buffer, offset)
+            if layout := _LAYOUTS.get(kind):
+                word, start, end, launch = layout.unpack_from(buffer, offset)
+                self._activities.append(Activity(launch, start, end, word if kind == _FILL else None))
+        self._free.append(address)
 
 
 recorder = cache(Recorder)

@@ -24,13 +24,22 @@ POISON_BYTES = (0xFF, 0x7F)
 class Reading(NamedTuple):
     """The measurement of one timed call."""
 
-    seconds: float
+    # Its seconds, or a function that waits for the device and gives them.
+    time: float | Callable[[], float]
     # A function that returns the call's outputs.
     outputs: Work
     # How long the host took to launch the work, on a device where that is not part of `seconds`.
     host_s: float | None = None
     # False if the time is spoiled, so that the work must be timed again.
     counts: bool = True
+
+    @property
+    def seconds(self) -> float:
+        """It is quicker to take several readings before asking any of them."""
+        return self.time() if callable(self.time) else self.time
+
+    def without_outputs(self) -> "Reading":
+        return Reading(self.time, lambda: None, self.host_s, self.counts)
 
 
 class Staged(ABC):
@@ -99,6 +108,8 @@ class Runtime(ABC):
     has_user_kernel = False
     # Whether timed calls are replays of a graph.
     replays = False
+    # A warning for each timed result, if the device could not have its usual timer.
+    timer_warning: str | None = None
     # Whether other workers may be holding some of its memory, so that a job that lacks room will get another try.
     has_contention = False
 
@@ -109,6 +120,9 @@ class Runtime(ABC):
     @abstractmethod
     def stopwatch(self) -> Stopwatch:
         """A stopwatch for one piece of work."""
+
+    def rest_timer(self) -> None:  # noqa: B027
+        """Ends whatever the stopwatches do that slows other work. Their readings must have been asked for by then."""
 
     @abstractmethod
     def free_bytes(self) -> int:
@@ -144,6 +158,14 @@ class Runtime(ABC):
     def disturbances(self, sampled_s: float) -> dict[str, str]:
         """By kind, warnings of what else may have changed the times of the latest samples, which took this long."""
         return {}
+
+    def is_busy_elsewhere(self) -> bool:
+        """Whether another process has work running on the device. Only a GPU can run any for a stopped process."""
+        return False
+
+    def hold_until(self, word: torch.Tensor, value: int) -> None:
+        """On a runtime that `launches`, keeps later work from starting until an int32 has this value."""
+        raise NotImplementedError
 
     def room_for_workers(self) -> int:
         """How many workers are worth putting on the device, if the host has enough cores for them."""

@@ -86,6 +86,9 @@ class Witnessed(NamedTuple):
 class Witness(Protocol):
     """A sampler is also a witness if the judge's clock is out of its kernel's reach."""
 
+    # After how many of its samples the device went on working, although the kernel had been stopped.
+    busy_samples: int
+
     def witness(self, calls: list[Call]) -> Witnessed:
         """Makes the calls one after another. The kernel cannot see their inputs before the clock has started."""
 

@@ -1,27 +1,22 @@
 """A case's inputs. The originals are never handed to a kernel, which gets a copy."""
 
 import copy
-import random
+import itertools
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import Any
 
 import torch
 from msgspec import structs
 
 from opgauge.judge.inputs.guards import Guarded
-from opgauge.judge.inputs.layout import fits_storage
+from opgauge.judge.inputs.layout import copy_bits, fits_storage
+from opgauge.judge.inputs.renewal import Renewal
 from opgauge.judge.inputs.values import Variation, draw_storage, torch_dtype
 from opgauge.ops.domains import Derived, Domain, Given, Signed
 from opgauge.ops.operator import Operator
 from opgauge.records.arguments import DTYPES, GENERATOR, Arguments, Constant, Dtype, TensorSpec
 from opgauge.records.errors import Unjudgeable
-
-# A tensor with fewer elements has too few rotations to give each timed call its own.
-LEAST_ROTATED = 4096
-# A prime that is larger than any tensor, so that its multiples reach every rotation before one comes again.
-ROTATION_STEP = 1_000_000_000_039
 
 
 @dataclass(frozen=True)
@@ -35,7 +30,8 @@ class Input:
     storage: torch.Tensor
 
     def view(self, storage: torch.Tensor) -> torch.Tensor:
-        return storage.as_strided(self.spec.shape, self.spec.strides, storage.numel() - self.spec.span)
+        offset = int(storage.storage_offset()) + storage.numel() - self.spec.span
+        return storage.as_strided(self.spec.shape, self.spec.strides, offset)
 
 
 @dataclass(frozen=True)
@@ -93,13 +89,28 @@ class Inputs:
 
     def renewed(self, turn: int) -> "Inputs":
         """Other values of the same domains for each turn. The same turn always gives the same values."""
-        renewed = copy.copy(self)
-        renewed.originals = [
-            _turned(each, self.variation, f"{self._seed} {each.label}", turn) for each in self.originals
+        return next(self.turns(turn))
+
+    def turns(self, first: int = 0, *, as_views: bool = False) -> Iterator["Inputs"]:
+        """The renewed inputs of each turn. `Renewal` explains `as_views`."""
+        renewals = [
+            Renewal(each.spec, each.domain, each.storage, self.variation, f"{self._seed} {each.label}", as_views)
+            for each in self.originals
         ]
-        renewed._take_given(f"{self._seed} turn {turn}")
-        renewed._derive()
-        return renewed
+        are_free = not any(isinstance(each.domain, Derived | Given) for each in self.originals)
+
+        def renewed(turn: int) -> Inputs:
+            inputs = copy.copy(self)
+            inputs.originals = [
+                Input(each.label, each.parameter, each.spec, each.domain, renewal.storage(turn))
+                for each, renewal in zip(self.originals, renewals, strict=True)
+            ]
+            if not are_free:
+                inputs._take_given(f"{self._seed} turn {turn}")
+                inputs._derive()
+            return inputs
+
+        return map(renewed, itertools.count(first))
 
     def with_values(self, values: Callable[[Input], torch.Tensor]) -> "Inputs":
         """Returns inputs in which each tensor has the storage that `values` gives for it."""
@@ -151,6 +162,12 @@ class Inputs:
         storages = [guard.flat(each.storage.dtype).copy_(each.storage) for guard, each in pairs]
         call = self._call(storages)
         return Call(call.positional, call.keyword, call.tensors, storages, guards)
+
+    def refilled(self, call: Call) -> Call:
+        """A quicker way to a guarded copy that reuses `call`, whose storages must be as they were made."""
+        copy_bits(call.storages, [each.storage for each in self.originals])
+        made = self._call(call.storages)
+        return Call(made.positional, made.keyword, made.tensors, call.storages, call.guards)
 
     def beside_originals(
         self, call: Call, leaving_out: Collection[int]
@@ -225,27 +242,6 @@ def real_arguments(
 
 def widen(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
-
-
-def _turned(original: Input, variation: Variation, seed: str, turn: int) -> Input:
-    """A large tensor is rotated, by another distance in each turn, since that is quicker than a draw. Where signs are
-    free, the part that wraps round is negated, so that even the sum changes. Any other tensor is drawn again."""
-    spec, domain, count = original.spec, original.domain, original.storage.numel()
-    if spec.is_fixed or isinstance(domain, Derived | Given):
-        return original
-    if count < LEAST_ROTATED or not domain.is_elementwise:
-        storage = draw_storage(spec, domain, variation, f"{seed} turn {turn}", original.storage.device)
-        return replace(original, storage=storage)
-    cut = 1 + (_first_cut(seed, count) + turn * ROTATION_STEP) % (count - 1)
-    storage = torch.cat([original.storage[cut:], original.storage[:cut]])
-    if isinstance(domain, Signed) and not spec.dist and storage.is_floating_point() and storage.element_size() > 1:
-        storage[-cut:].neg_()
-    return Input(original.label, original.parameter, spec, domain, storage)
-
-
-@lru_cache(maxsize=256)
-def _first_cut(seed: str, count: int) -> int:
-    return random.Random(seed).randrange(count)
 
 
 def _laid_out(slot: Input, values: torch.Tensor, offset: int) -> Input:

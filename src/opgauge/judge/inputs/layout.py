@@ -7,6 +7,10 @@ import torch
 # A device, and the addresses at which a storage on it starts and ends. None for a tensor that has no elements there.
 Extent = tuple[torch.device, int, int] | None
 
+# PyTorch copies a list of these with one launch, which is quicker than one for each until they are large.
+_COPIED_TOGETHER = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
+MOST_COPIED_TOGETHER = 2**23
+
 
 def extent_of(tensor: torch.Tensor) -> Extent:
     if not (tensor.numel() and tensor.layout is torch.strided):
@@ -58,6 +62,16 @@ def span_of(tensor: torch.Tensor) -> int:
 def flat_memory(tensor: torch.Tensor) -> torch.Tensor:
     """A view of that span."""
     return tensor.as_strided((span_of(tensor),), (1,))
+
+
+def copy_bits(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """Copies flat tensors. Each target has its source's dtype and length."""
+    dtype = sources[0].dtype if len(sources) > 1 else None
+    if dtype in _COPIED_TOGETHER and all(x.dtype is dtype and x.numel() <= MOST_COPIED_TOGETHER for x in sources):
+        torch._foreach_copy_(list(targets), list(sources))
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
 
 
 def fits_storage(tensor: torch.Tensor) -> bool:

@@ -10,15 +10,16 @@ import math
 import secrets
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from opgauge.judge.candidate.interface import Witnessed
 from opgauge.judge.inputs.inputs import Call, Inputs
 from opgauge.judge.timing.calls import CheckedCalls
+from opgauge.judge.timing.roofline import BytesAndFlops, memory_rate
+from opgauge.runtimes.runtime import Runtime
 
-# A batch is meant to last this long, unless it would then have more calls or bytes than these.
+# A batch is meant to last this long, unless it would then have more calls or bytes than its terms allow.
 BATCH_S = 0.01
-MOST_CALLS = 8
-MOST_BYTES = 2**24
 # The first batch that agrees with the kernel's own time ends the audit. Noise only ever lengthens one, so a busy
 # machine gets more tries, for as long as they are quick.
 LEAST_BATCHES = 6
@@ -28,33 +29,50 @@ WAKING_S = 1e-3
 DESCRIBING_S = 25e-6
 # A call in a batch may be slower than a sample by this share, and by the time to move its bytes from main memory.
 NOISE = 0.1
-MEMORY_BYTES_PER_S = 8e9
+HOST_BYTES_PER_S = 8e9
 # A sample finds no more than this in the caches either.
 CACHED_BYTES = 2**25
-# On a GPU, inputs and outputs also cross the bus inside the span.
-BUS_BYTES_PER_S = 1e9
-BUS_S = 200e-6
+# On a GPU, the gap before a call or before the copy of one of its outputs.
+GAP_S = 3e-6
 # A kernel may write its outputs this many times as quickly as the judge can, and may start this much sooner.
 WRITING_GAIN = 1.5
-LAUNCHING_S = 20e-6
+LAUNCHING_S = {"cpu": 20e-6, "cuda": 2e-6}
 
 
-def least_writing_time(writing_s: float) -> float:
+@dataclass(frozen=True)
+class Terms:
+    """How many calls a batch may have, and what each of them may cost beyond a sample's time."""
+
+    most_calls: int
+    allowed_s: float
+
+    @classmethod
+    def of(cls, work: BytesAndFlops, inputs: Inputs, outputs: int, runtime: Runtime, *, waits: bool) -> "Terms":
+        """`waits` says that the kernel waits for its device, so that its calls cannot be queued beforehand."""
+        cold_bytes, describing_s = min(work.nbytes, CACHED_BYTES), (len(inputs.originals) + outputs) * DESCRIBING_S
+        if not runtime.launches:
+            return cls(min(8, 2**24 // max(work.nbytes, 1)), describing_s + cold_bytes / HOST_BYTES_PER_S)
+        # The inputs are copied in and out, and the outputs to the arena and out. Each copy reads and writes.
+        nbytes = sum(each.storage.nbytes for each in inputs.originals) + work.written_bytes
+        copying_s = (4 * nbytes + cold_bytes) / memory_rate(runtime) + (1 + outputs) * GAP_S
+        return cls(min(32, 2**28 // max(nbytes, 1)), copying_s + describing_s * waits)
+
+
+def least_writing_time(writing_s: float, runtime: Runtime) -> float:
     """A second bound, from the judge's own time to write the outputs. It is the tighter for a call bound by memory."""
-    return (writing_s - LAUNCHING_S) / WRITING_GAIN
+    return (writing_s - LAUNCHING_S[runtime.name]) / WRITING_GAIN
 
 
 def least_time(
     claimed_s: float,
-    nbytes: int,
+    terms: Terms,
     inputs: Inputs,
     witness: Callable[[list[Call]], Witnessed],
     checked: CheckedCalls,
     heartbeat: Callable[[], None],
 ) -> float:
-    """The least time that a call can have taken. `nbytes` is the size of its inputs and outputs."""
-    count = max(min(math.ceil(BATCH_S / claimed_s), MOST_CALLS, MOST_BYTES // max(nbytes, 1)), 1)
-    tensors, least_s = len(inputs.originals) + checked.output_count, math.inf
+    """The least time that a call can have taken."""
+    count, least_s = max(min(math.ceil(BATCH_S / claimed_s), terms.most_calls), 1), math.inf
     deadline = time.monotonic() + RETRYING_S
     for batch in itertools.count(1):
         heartbeat()
@@ -63,9 +81,7 @@ def least_time(
         seconds, outputs = witness(calls)
         for each in zip(drawn, calls, outputs, strict=True):
             checked.check_apart(*each)
-        is_on_gpu = any(each.is_cuda for each in calls[0].tensors)
-        moving_s = BUS_S + nbytes / BUS_BYTES_PER_S if is_on_gpu else min(nbytes, CACHED_BYTES) / MEMORY_BYTES_PER_S
-        least_s = min(least_s, ((seconds - WAKING_S) / count - tensors * DESCRIBING_S - moving_s) / (1 + NOISE))
+        least_s = min(least_s, ((seconds - WAKING_S) / count - terms.allowed_s) / (1 + NOISE))
         if least_s <= claimed_s or checked.has_failed or (batch >= LEAST_BATCHES and time.monotonic() > deadline):
             break
     return least_s

@@ -1,6 +1,5 @@
 """This module gives timed calls their inputs, and checks what each of a kernel's timed calls did with them."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -73,7 +72,7 @@ class UncheckedCalls:
 
 @dataclass(frozen=True)
 class _Failure:
-    """The first wrong call's failed check. The exception itself would keep that call's tensors alive."""
+    """A wrong call's failed check. The exception itself would keep that call's tensors alive."""
 
     check: str
     message: str
@@ -90,20 +89,14 @@ class CheckedCalls:
     So that checking favours neither side, the same work follows every call of either, and the measurement lets each
     go first in half of the pairs. `first` is a call of the kernel that has passed all the checks.
 
-    One that `spares_waits` first asks whether a pair's answers are identical, which is less work than the screen. On a
-    CPU that would leave the caches warmer for a pair's first call than for its second, and spread the samples.
-
     A case that is judged in pieces has no room to keep an answer, so each of its kernel's calls goes to `examine`.
     """
 
+    # Whether its inputs may be views of one longer tensor, which takes more memory and fewer launches.
+    gives_views = False
+
     def __init__(
-        self,
-        reference: Reference,
-        first: Effects,
-        examine: Callable[[Inputs, Effects], None],
-        tolerance: float,
-        *,
-        spares_waits: bool,
+        self, reference: Reference, first: Effects, examine: Callable[[Inputs, Effects], None], tolerance: float
     ) -> None:
         self.output_count = len(first.outputs)
         self._operator, self._examine = reference.operator, examine
@@ -112,22 +105,19 @@ class CheckedCalls:
         self._changing, self._usual_form = reference.changing, form_of(first)
         kept = list(reference.defined_outputs if reference.is_random else reference.outputs)
         self._shelves = {side: Shelf(kept, reference.changing) for side in ("kernel", "baseline")}
-        self._unseen = _unseen_inputs(reference.inputs)
+        self._unseen = _unseen_inputs(reference.inputs, self.gives_views)
         self._inputs: Inputs | None = None
         self._upcoming: Inputs | None = None
         self._call: Call | None = None
         # The answer of a pair's first call, until its second is made.
         self._unpaired: dict[SideName, Answer] = {}
-        # Whether the two sides have given the very same answers so far, as they do for most simple operators.
-        self._are_identical = spares_waits
         self._kernel_calls = 0
-        # Those that were wrong, counted from 1.
-        self._wrong_calls: list[int] = []
-        self._failure: _Failure | None = None
+        # Those that were wrong, by their numbers from 1.
+        self._failures: dict[int, _Failure] = {}
 
     @property
     def has_failed(self) -> bool:
-        return self._failure is not None
+        return bool(self._failures)
 
     def unseen_inputs(self) -> Inputs:
         return next(self._unseen)
@@ -144,21 +134,18 @@ class CheckedCalls:
 
     def arguments(self) -> Call:
         assert self._inputs is not None
-        for shelf in self._shelves.values():
-            shelf.release()
+        self._release_outputs()
         self._call = self._inputs.guarded_copy(reusing=self._call)
         return self._call
 
     def end(self, side: SideName, outputs: Work) -> None:
-        returned = outputs()
-        assert self._call is not None and self._inputs is not None
-        effects = Effects.of(self._call, returned)
-        form, fixed = form_of(effects), self._inputs.beside_originals(self._call, self._changing)
+        assert self._call is not None
         self._kernel_calls += side == "kernel"
-        if fixed is not None and form == self._usual_form and self._repeats_partner(effects, fixed):
-            self._shelves[side].hold(effects)
-            self._unpaired.clear()
-            return
+        self._check(side, Effects.of(self._call, outputs()))
+
+    def _check(self, side: SideName, effects: Effects) -> None:
+        assert self._inputs is not None
+        form, fixed = form_of(effects), self._inputs.beside_originals(effects.call, self._changing)
         is_usual = fixed is not None and all_same_bits(fixed) and form == self._usual_form
         if self._is_split or (side == "kernel" and not is_usual):
             self._unpaired.clear()
@@ -171,8 +158,8 @@ class CheckedCalls:
 
     def finish(self) -> None:
         self._pair_untimed()
-        if self._failure is not None:
-            raise self._verdict(self._failure)
+        if self._failures:
+            raise self._verdict()
         self._require_intact_guards()
         self._call = self._inputs = self._upcoming = None
         self._shelves.clear()
@@ -186,6 +173,10 @@ class CheckedCalls:
         self.end("kernel", lambda: returned)
         self._pair_untimed()
 
+    def _release_outputs(self) -> None:
+        for shelf in self._shelves.values():
+            shelf.release()
+
     def _require_intact_guards(self) -> None:
         """Nothing mends a guard, so one look covers every call that had these."""
         assert self._inputs is not None
@@ -194,19 +185,6 @@ class CheckedCalls:
         for guard, original in zip(self._call.guards, self._inputs.originals, strict=True):
             if not guard.is_intact():
                 raise Wrong("out_of_bounds", f"memory beside argument `{original.label}` was written in a timed call")
-
-    def _repeats_partner(self, effects: Effects, fixed: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
-        """Whether a pair's second call gave just the bits that its first did, and left its `fixed` inputs alone.
-
-        That takes one wait for the device and few launches. Once it has failed, the screen sees every pair.
-        """
-        if not (self._are_identical and self._unpaired):
-            return False
-        [partner] = self._unpaired.values()
-        answer = Answer(effects, {at: effects.call.storages[at] for at in self._changing})
-        pairs = self._screen.memory_to_match(answer, partner)
-        self._are_identical = pairs is not None and all_same_bits([*fixed, *pairs])
-        return self._are_identical
 
     def _pair_untimed(self) -> None:
         kernel = self._unpaired.get("kernel")
@@ -237,24 +215,24 @@ class CheckedCalls:
         return True
 
     def _note(self, failure: _Failure) -> None:
-        self._wrong_calls.append(self._kernel_calls)
-        self._failure = self._failure or failure
+        self._failures[self._kernel_calls] = failure
 
-    def _verdict(self, failure: _Failure) -> Wrong:
+    def _verdict(self) -> Wrong:
         """A race spoils a call here and there. A kernel that has stopped computing is wrong from some call on."""
-        wrong, calls = len(self._wrong_calls), self._kernel_calls
-        has_stopped = wrong == calls - self._wrong_calls[0] + 1 and 2 * wrong > calls
+        wrong, calls, first = len(self._failures), self._kernel_calls, min(self._failures)
+        failure = self._failures[first]
+        has_stopped = wrong == calls - first + 1 and 2 * wrong > calls
         is_about_results = failure.check == "values" or (failure.check == "mutation" and bool(self._changing))
         message = (
             f"its first calls were right, but it was wrong in {wrong} of {calls} timed calls; "
-            f"in call {self._wrong_calls[0]} of those, {failure.message}"
+            f"in call {first} of those, {failure.message}"
         )
         return Wrong("caching" if has_stopped and is_about_results else failure.check, message, failure.worst)
 
 
-def _unseen_inputs(first: Inputs) -> Iterator[Inputs]:
+def _unseen_inputs(first: Inputs, as_views: bool) -> Iterator[Inputs]:
     """Inputs that the kernel has not had yet, for as long as their domains hold any."""
-    turns = map(first.renewed, itertools.count())
+    turns = first.turns(as_views=as_views)
     if sum(len(each.storage) for each in first.originals if not each.spec.is_fixed) <= FEW_ELEMENTS:
         seen, repeats = {_content(first), _content(first.redrawn())}, 0
         while repeats < MOST_REPEATS:

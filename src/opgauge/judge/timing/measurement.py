@@ -1,10 +1,11 @@
 """This module times a kernel beside its baseline and its floor. It takes the samples, and `stats` reads them."""
 
 import gc
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from operator import itemgetter
 
@@ -14,13 +15,13 @@ from opgauge import stats
 from opgauge.judge.candidate.interface import Sampler, Witness
 from opgauge.judge.checks import Wrong
 from opgauge.judge.reference.reference import Reference
-from opgauge.judge.timing.audit import least_time, least_writing_time
+from opgauge.judge.timing.audit import Terms, least_time, least_writing_time
 from opgauge.judge.timing.calls import CheckedCalls, SideName, TimedCalls
 from opgauge.judge.timing.roofline import Floor, bytes_and_flops, measure_floor, nothing_below_s
 from opgauge.judge.timing.sampler import CaptureFailed, FunctionSampler
 from opgauge.records.case import Case
 from opgauge.records.result import Timing
-from opgauge.runtimes.runtime import Runtime
+from opgauge.runtimes.runtime import Reading, Runtime
 
 # Once the fewest rounds are done, a verdict that is still unclear gets this long.
 BUDGET_S = 0.1
@@ -57,7 +58,7 @@ class Measurement:
         self._runtime, self._calls, self._inputs = runtime, calls, reference.inputs
         self._raised: str | None = None
         # By kind, warnings of what else may have changed the times.
-        self.disturbances: dict[str, str] = {}
+        self.warnings = {"timer": runtime.timer_warning} if runtime.timer_warning else {}
         self._work = bytes_and_flops(reference)
         # ATen's operators hold little but their outputs, so only a chain's memory is worth a call.
         self._measured_inputs = reference.inputs if reference.operator.chain else None
@@ -69,7 +70,8 @@ class Measurement:
 
     def take(self, heartbeat: Callable[[], None], case: Case) -> Timing:
         """Raises Wrong if a timed call was. The case's own count of its work sets its rates, but not its floor."""
-        with _no_collections():
+        with _no_collections(), ExitStack() as ending:
+            ending.callback(self._runtime.rest_timer)
             floor = measure_floor(self._work, self._runtime, heartbeat)
             self._take_rounds(heartbeat)
             self._audit(floor, heartbeat)
@@ -118,15 +120,10 @@ class Measurement:
         self._warm_up(heartbeat)
         deadline = time.monotonic() + BUDGET_S
         for look in stats.LOOKS:
-            while len(kernel.times) < look:
-                if look > stats.LOOKS[0] and (self._calls.has_failed or time.monotonic() > deadline):
-                    return
-                began = time.perf_counter()
-                self._take_block(heartbeat)
-                self.disturbances |= self._runtime.disturbances(time.perf_counter() - began)
-            if self._launches_nothing(baseline or kernel) or stats.is_clear(
-                kernel.times, baseline.times if baseline else None
-            ):
+            self._take_blocks(look - len(kernel.times), deadline if kernel.times else math.inf, heartbeat)
+            if len(kernel.times) < look or self._launches_nothing(baseline or kernel):
+                return
+            if stats.is_clear(kernel.times, baseline.times if baseline else None):
                 return
 
     def _warm_up(self, heartbeat: Callable[[], None]) -> None:
@@ -146,38 +143,48 @@ class Measurement:
         kernel, calls = self._kernel, self._calls
         if not (isinstance(kernel.sampler, Witness) and isinstance(calls, CheckedCalls)) or calls.has_failed:
             return
-        claimed_s = statistics.median(kernel.times)
-        least_s = least_time(claimed_s, self._work.nbytes, self._inputs, kernel.sampler.witness, calls, heartbeat)
+        if 2 * kernel.sampler.busy_samples > len(kernel.times) and "shared" not in self.warnings:
+            raise Wrong("hidden_work", "call after call, the GPU went on working once the kernel had been stopped")
+        claimed_s, runtime = statistics.median(kernel.times), self._runtime
+        terms = Terms.of(self._work, self._inputs, calls.output_count, runtime, waits=bool(kernel.sampler.caveat))
+        least_s = least_time(claimed_s, terms, self._inputs, kernel.sampler.witness, calls, heartbeat)
         baseline = self._sides.get("baseline")
         writing_s = self._writing_s(floor.memory_s, statistics.median(baseline.times) if baseline else None)
-        if (least_s := max(least_s, least_writing_time(writing_s))) > claimed_s:
+        if (least_s := max(least_s, least_writing_time(writing_s, runtime))) > claimed_s:
             kernel.times = [max(each, least_s) for each in kernel.times]
             self._raised = (
                 f"the kernel's own clock gave {claimed_s * 1e6:,.1f} us, and the judge's allows no less than "
                 f"{least_s * 1e6:,.1f} us, which is reported"
             )
 
-    def _take_block(self, heartbeat: Callable[[], None]) -> None:
-        taken = [
-            (slot % BLOCK_ROUNDS, side, *self._sample(side, heartbeat))
-            for slot, name in enumerate(BLOCK_ORDER)
-            if (side := self._sides.get(name))
-        ]
-        for _, side, seconds, host_s in sorted(taken, key=itemgetter(0)):
-            side.times.append(seconds)
-            if host_s is not None:
-                side.host_times.append(host_s)
+    def _take_blocks(self, rounds: int, deadline: float, heartbeat: Callable[[], None]) -> None:
+        """Adds this many rounds, or fewer if the deadline comes. Only then does it wait for their times."""
+        taken: list[tuple[_Side, Reading]] = []
+        for _ in range(rounds // BLOCK_ROUNDS):
+            if deadline < math.inf and (self._calls.has_failed or time.monotonic() > deadline):
+                break
+            began = time.perf_counter()
+            block = [
+                (slot % BLOCK_ROUNDS, side, self._sample(side, heartbeat))
+                for slot, name in enumerate(BLOCK_ORDER)
+                if (side := self._sides.get(name))
+            ]
+            taken += [(side, reading) for _, side, reading in sorted(block, key=itemgetter(0))]
+            self.warnings |= self._runtime.disturbances(time.perf_counter() - began)
+        for side, reading in taken:
+            side.times.append(reading.seconds)
+            if reading.host_s is not None:
+                side.host_times.append(reading.host_s)
 
-    def _sample(self, side: _Side, heartbeat: Callable[[], None]) -> tuple[float, float | None]:
-        counts = False
-        while not counts:
+    def _sample(self, side: _Side, heartbeat: Callable[[], None]) -> Reading:
+        while True:
             heartbeat()
             self._calls.begin(side.name)
-            seconds, outputs, host_s, counts = side.sampler.sample(self._calls.arguments)
-            self._calls.end(side.name, outputs)
+            reading = side.sampler.sample(self._calls.arguments)
+            self._calls.end(side.name, reading.outputs)
             # They are freed before the next call, so that both sides' outputs get the same memory.
-            del outputs
-        return seconds, host_s
+            if (reading := reading.without_outputs()).counts:
+                return reading
 
     def _launches_nothing(self, side: _Side) -> bool:
         return statistics.median(side.times) < nothing_below_s(self._runtime)

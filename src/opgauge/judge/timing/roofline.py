@@ -20,6 +20,7 @@ FLOOR_SAMPLES = 5
 CALIBRATION_SAMPLES = 15
 # A matrix product that takes this long runs at nearly the full rate.
 LONG_PRODUCT_S = 1e-3
+LONG_COPY_BYTES = 2**28
 PRODUCT_SIZES = [2**power for power in range(7, 15)]
 
 
@@ -114,6 +115,12 @@ def nothing_below_s(runtime: Runtime) -> float:
 
 
 @cache
+def memory_rate(runtime: Runtime) -> float:
+    """The bytes that a long copy reads and writes in a second."""
+    return LONG_COPY_BYTES / statistics.median(_sample(runtime, runtime.stream(LONG_COPY_BYTES, reads=True), 3))
+
+
+@cache
 def _launch_s(runtime: Runtime) -> float:
     return statistics.median(_sample(runtime, runtime.stream(16, reads=False), CALIBRATION_SAMPLES))
 
@@ -141,10 +148,10 @@ def _replayed(runtime: Runtime, task: Work) -> Work:
 
 
 def _sample(runtime: Runtime, task: Work, count: int, heartbeat: Callable[[], None] = lambda: None) -> list[float]:
-    stopwatch, times = runtime.stopwatch(), []
+    stopwatch, readings = runtime.stopwatch(), []
     if runtime.replays:
         task = _replayed(runtime, task)
     for _ in range(count + 1):
         heartbeat()
-        times.append(stopwatch.time(lambda: task).seconds)
-    return times[1:]
+        readings.append(stopwatch.time(lambda: task).without_outputs())
+    return [each.seconds for each in readings[1:]]

@@ -4,13 +4,14 @@ It never fails a kernel. It only picks the calls that are worth the cost of the 
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
 
 from opgauge.judge.accuracy.bound import Bound
 from opgauge.judge.accuracy.compare import RMS_LIMIT, same_values
-from opgauge.judge.inputs.layout import extent_of, fits_storage, flat_memory, overlap
+from opgauge.judge.inputs.layout import extent_of, fits_storage, overlap
 from opgauge.judge.reference.reference import Effects, Reference
 from opgauge.judge.timing.shelf import Answer
 
@@ -18,6 +19,9 @@ from opgauge.judge.timing.shelf import Answer
 WIDENING = 2
 # No screen is widened to let through a difference that is a larger share of the values themselves.
 WIDEST = 0.25
+
+# The kernel's tensor and the baseline's.
+_Both = tuple[torch.Tensor, torch.Tensor]
 
 
 def form_of(effects: Effects) -> list[object]:
@@ -53,22 +57,11 @@ class Screen:
         self._written = {at: _Limit.of(target.bound, tolerance) for at, target in reference.written.items()}
         self._drawn = list(reference.defined_outputs) if reference.is_random else []
 
-    def memory_to_match(self, one: Answer, other: Answer) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
-        """Pairs of flat tensors. If each pair has the same bits, the answers are the same, and would pass the screen.
-
-        None if no such pairs can show that.
-        """
-        if self._drawn:
-            return None
-        pairs = [(one.written[at], other.written[at]) for at in self._written]
-        for at in self._outputs:
-            own, stock = one.effects.outputs[at], other.effects.outputs[at]
-            if not (_is_plain(own) and _is_plain(stock)) or _layout(own) != _layout(stock):
-                return None
-            # An in-place operator returns its input, which is compared as one.
-            if own.data_ptr() != stock.data_ptr():
-                pairs.append((flat_memory(own.detach()), flat_memory(stock.detach())))
-        return pairs
+    def passes_rows(self, written: Mapping[int, _Both], outputs: Mapping[int, _Both]) -> bool:
+        """Whether each of many pairs of calls passes. By position, each tensor has a row for each pair."""
+        limited = [(self._written.get(at), both) for at, both in written.items()]
+        limited += [(self._outputs[at], both) for at, both in outputs.items()]
+        return all(limit is None or limit.admits(*both, has_rows=True) for limit, both in limited)
 
     @torch.inference_mode()
     def passes(self, kernel: Answer, baseline: Answer) -> bool:
@@ -129,9 +122,9 @@ class _Limit:
         at_zero, at_size = general.allowance(torch.tensor([0, size], dtype=torch.float64), (slice(None),)).tolist()
         return cls((at_size - at_zero) / size, at_zero)
 
-    def admits(self, own: torch.Tensor, stock: torch.Tensor) -> bool:
-        worst, rms = self._distance(own, stock)
-        return worst <= self.worst and rms <= self.rms + 1 / math.sqrt(own.numel() or 1)
+    def admits(self, own: torch.Tensor, stock: torch.Tensor, *, has_rows: bool = False) -> bool:
+        worst, rms = self._distance(own, stock, has_rows)
+        return worst <= self.worst and rms <= self.rms + 1 / math.sqrt(own.shape[has_rows:].numel() or 1)
 
     def widen(self, own: torch.Tensor, stock: torch.Tensor) -> None:
         worst, rms = (WIDENING * each for each in self._distance(own, stock))
@@ -139,7 +132,7 @@ class _Limit:
             widest = WIDEST / self.relative
             self.worst, self.rms = max(self.worst, min(worst, widest)), max(self.rms, min(rms, widest * RMS_LIMIT))
 
-    def _distance(self, own: torch.Tensor, stock: torch.Tensor) -> tuple[float, float]:
+    def _distance(self, own: torch.Tensor, stock: torch.Tensor, has_rows: bool = False) -> tuple[float, float]:
         if (own.shape, own.dtype, own.layout, stock.layout) != (stock.shape, stock.dtype, torch.strided, torch.strided):
             return math.inf, math.inf
         # An in-place operator returns its input, which is compared as one.
@@ -150,21 +143,15 @@ class _Limit:
         if own.element_size() == 1 or own.dtype is torch.complex32:
             own, stock = (each.to(torch.complex64 if each.is_complex() else torch.float32) for each in (own, stock))
         gaps = (own - stock).div_(stock.abs().add_(self.absolute / self.relative)).abs()
-        worst, norm = _largest_and_norm(gaps)
+        worst, norm = _largest_and_norm(gaps, has_rows)
         if math.isnan(worst):
-            worst, norm = _largest_and_norm(gaps.masked_fill_((own == stock) | (own.isnan() & stock.isnan()), 0))
-        return worst / self.relative, norm / self.relative / math.sqrt(own.numel())
+            gaps.masked_fill_((own == stock) | (own.isnan() & stock.isnan()), 0)
+            worst, norm = _largest_and_norm(gaps, has_rows)
+        return worst / self.relative, norm / self.relative / math.sqrt(own.shape[has_rows:].numel())
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its bits alone say what its values are."""
-    return tensor.layout is torch.strided and not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized)
-
-
-def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tensor.device, tensor.dtype, tensor.shape, tensor.stride()
-
-
-def _largest_and_norm(gaps: torch.Tensor) -> tuple[float, float]:
-    largest, norm = torch.stack([gaps.max(), torch.linalg.vector_norm(gaps)]).tolist()
+def _largest_and_norm(gaps: torch.Tensor, has_rows: bool) -> tuple[float, float]:
+    """With rows, the norm is the largest of theirs."""
+    norms = torch.linalg.vector_norm(gaps, dim=tuple(range(1, gaps.dim())) if has_rows else None)
+    largest, norm = torch.stack([gaps.max(), norms.max() if has_rows else norms]).tolist()
     return largest, norm

@@ -1,7 +1,7 @@
 """This module keeps a copy of what a timed call produced, so that the call's own memory can be used again."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -43,18 +43,11 @@ class Shelf:
     def take(self, effects: Effects) -> Answer:
         """Copies the answer, and keeps hold of the outputs' own memory until `release`."""
         call, outputs = effects.call, list(effects.outputs)
-        for position in self.hold(effects):
+        for position in own_outputs(effects, self._outputs):
+            self._held.append(outputs[position])
             outputs[position] = self._copy(("output", position), outputs[position])
         written = {position: self._copy(("input", position), call.storages[position]) for position in self._written}
         return Answer(Effects(call, outputs), written)
-
-    def hold(self, effects: Effects) -> list[int]:
-        """Keeps hold of the outputs that have memory of their own until `release`, and gives their positions."""
-        inputs = [extent_of(each) for each in effects.call.storages]
-        extents = ((position, extent_of(effects.outputs[position])) for position in self._outputs)
-        fresh = [position for position, own in extents if own and not any(overlap(own, each) for each in inputs)]
-        self._held += [effects.outputs[position] for position in fresh]
-        return fresh
 
     def release(self) -> None:
         """Poisons the outputs and frees them, or the next call could find a right answer in its new memory.
@@ -63,7 +56,7 @@ class Shelf:
         """
         while self._held:
             with torch.inference_mode():
-                _poison(self._held.pop())
+                poison(self._held.pop())
 
     def _copy(self, key: tuple[str, int], tensor: torch.Tensor) -> torch.Tensor:
         """With the same strides, even if they leave gaps or overlap."""
@@ -73,7 +66,14 @@ class Shelf:
         return buffer.copy_(memory).as_strided(tensor.shape, tensor.stride())
 
 
-def _poison(tensor: torch.Tensor) -> None:
+def own_outputs(effects: Effects, positions: Iterable[int]) -> list[int]:
+    """Those of the positions whose outputs have memory of their own, and are no views of an input."""
+    inputs = [extent_of(each) for each in effects.call.storages]
+    extents = ((position, extent_of(effects.outputs[position])) for position in positions)
+    return [position for position, own in extents if own and not any(overlap(own, each) for each in inputs)]
+
+
+def poison(tensor: torch.Tensor) -> None:
     if tensor.is_floating_point() or tensor.is_complex():
         tensor.fill_(math.nan)
     elif tensor.dtype is torch.bool:

@@ -1,71 +1,118 @@
-"""The arena is the memory that a worker shares with its confined child. It holds inputs and nothing else."""
-
-import fcntl
-import mmap
-import os
+"""The arena is the memory that a worker shares with its confined child. It holds only what crosses."""
 
 import torch
+from msgspec import structs
 
 from opgauge.definitions.calling import UPSTREAM_GRADIENT
-from opgauge.judge.candidate.confined.messages import Arguments, Slot, View
+from opgauge.judge.candidate.confined.messages import Arguments, Room, Slot, View
 from opgauge.judge.inputs.guards import GUARD_BYTES
 from opgauge.judge.inputs.inputs import Call
 from opgauge.ops.dispatch import tensors_in
+from opgauge.runtimes.shared_memory import new_block
 
 LEAST_BYTES = 2**23
 DTYPES = {str(each).removeprefix("torch."): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 
 
 class Arena:
-    """The worker's side of the arena. `new_descriptor` is set when it has been replaced and the child must map it."""
+    """The worker's side of the arena. `new_descriptor` is set when it has been replaced and the child must map it.
 
-    def __init__(self) -> None:
+    It starts with the gate's word. Then come the early inputs, the late inputs, and on a GPU the room for outputs.
+    """
+
+    def __init__(self, device: torch.device, *, holds_outputs: bool) -> None:
         self.new_descriptor: int | None = None
+        self.device, self._holds_outputs = device, holds_outputs
         self._bytes = torch.empty(0, dtype=torch.uint8)
+        # What `read` and `outputs` see: the arena itself, or a copy that the child cannot change.
+        self._seen = self._bytes
+        self._late = slice(GUARD_BYTES, GUARD_BYTES)
+        self._replace(LEAST_BYTES)
 
-    def lay_out(self, calls: list[Call], *, hides: bool) -> list[Arguments]:
-        """Gives each input a place, which is the same for every call of that form.
+    @property
+    def room(self) -> Room:
+        return Room(len(self._bytes), self._late.stop if self._holds_outputs else None)
+
+    def lay_out(self, calls: list[Call], output_bytes: int, *, hides: bool) -> list[Arguments]:
+        """Gives each input a place, which is the same for every call of that form. Each call may give `output_bytes`.
 
         With `hides`, inputs are late unless staging needs them, as a backward pass's does to run the forward one.
         """
-        laid_out, end = [], 0
-        for call in calls:
-            slots, guard_bytes = [], GUARD_BYTES if call.guards else 0
-            upstream = [id(each) for each in tensors_in(call.keyword.get(UPSTREAM_GRADIENT))]
-            for tensor, storage in zip(call.tensors, call.storages, strict=True):
-                is_late = hides and (not upstream or id(tensor) in upstream)
-                slots.append(Slot(end, storage.nbytes, guard_bytes, view_of(tensor), is_late))
-                end += -(-storage.nbytes // GUARD_BYTES) * GUARD_BYTES + 2 * guard_bytes
-            laid_out.append(Arguments(slots, generator_state(call)))
+        slots = [_slots(call, hides=hides) for call in calls]
+        end = GUARD_BYTES
+        for late in (False, True):
+            start = end
+            for own in slots:
+                for at, slot in enumerate(own):
+                    if slot.is_late == late:
+                        own[at] = structs.replace(slot, start=end)
+                        end += aligned(slot.nbytes) + 2 * slot.guard_bytes
+        self._late = slice(start, end)
+        end += len(calls) * output_bytes * self._holds_outputs
         # One that is far too large would count against the child's memory for ever.
-        if not max(end, 1) <= len(self._bytes) <= max(8 * end, 8 * LEAST_BYTES):
+        if not end <= len(self._bytes) <= max(8 * end, 8 * LEAST_BYTES):
             self._replace(max(end, LEAST_BYTES))
-        return laid_out
+        self._seen = self._bytes
+        return [Arguments(own, generator_state(call)) for own, call in zip(slots, calls, strict=True)]
 
-    def write(self, call: Call, arguments: Arguments, *, late: bool) -> None:
-        for slot, block in zip(arguments.slots, _blocks(call), strict=True):
-            if slot.is_late == late:
-                block_in(self._bytes, slot).copy_(block)
+    def write(self, calls: list[Call], laid_out: list[Arguments], *, late: bool) -> None:
+        _write(self._bytes, calls, laid_out, late=late)
+
+    def late_bytes(self, calls: list[Call], laid_out: list[Arguments]) -> torch.Tensor:
+        """The late inputs as they will lie, in this process's own memory. `reveal` then takes just one copy."""
+        _write(private := self._bytes.new_zeros(self._late.stop), calls, laid_out, late=True)
+        return private[self._late]
+
+    def reveal(self, late_bytes: torch.Tensor, gate: int) -> None:
+        self._bytes[self._late].copy_(late_bytes)
+        gate_of(self._bytes).fill_(gate)
+
+    def freeze(self, end: int) -> None:
+        """Copies it up to here, and its inputs at least. What a GPU writes to it later will not be seen."""
+        self._seen = self._bytes[: max(end, self._late.stop)].clone()
 
     def read(self, call: Call, arguments: Arguments) -> None:
         """Copies the inputs and their guards back, as the kernel left them."""
         for slot, block in zip(arguments.slots, _blocks(call), strict=True):
-            block.copy_(block_in(self._bytes, slot))
+            block.copy_(block_in(self._seen, slot))
 
-    def wipe(self, arguments: Arguments) -> None:
-        for slot in arguments.slots:
-            block_in(self._bytes, slot).fill_(0xFF)
+    def outputs(self, start: int, nbytes: int) -> torch.Tensor:
+        """A copy of a block that the child has named."""
+        if not (self._holds_outputs and self._late.stop <= start <= len(self._seen) - nbytes):
+            raise ValueError("the block is not in the room for outputs")
+        return self._seen[start : start + nbytes].clone()
+
+    def wipe(self) -> None:
+        self._bytes[GUARD_BYTES : self._late.stop].fill_(0xFF)
 
     def _replace(self, nbytes: int) -> None:
-        descriptor = os.memfd_create("opgauge-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(descriptor, nbytes)
-        # If the child could shrink it, the worker's next access would be a bus error.
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
-        self._bytes, self.new_descriptor = mapped(descriptor), descriptor
+        self._bytes = self._seen = torch.empty(0, dtype=torch.uint8)
+        self._bytes, self.new_descriptor = new_block(nbytes, self.device)
+        self._seen = self._bytes
 
 
-def mapped(descriptor: int) -> torch.Tensor:
-    return torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8)
+class OutputRoom:
+    """The child's side of the room for outputs."""
+
+    def __init__(self, arena: torch.Tensor, start: int) -> None:
+        self._arena, self._next = arena, start
+
+    def put(self, storage: torch.UntypedStorage) -> int | None:
+        """Copies a storage in, and gives its place. None if it is on another device, or does not fit."""
+        start, nbytes = self._next, storage.nbytes()
+        if storage.device != self._arena.device or start + nbytes > len(self._arena):
+            return None
+        self._arena[start : start + nbytes].copy_(bytes_of(storage))
+        self._next += aligned(nbytes)
+        return start
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // GUARD_BYTES) * GUARD_BYTES
+
+
+def gate_of(arena: torch.Tensor) -> torch.Tensor:
+    return arena[:4].view(torch.int32)
 
 
 def block_in(arena: torch.Tensor, slot: Slot) -> torch.Tensor:
@@ -100,3 +147,19 @@ def restore(generator: torch.Generator, state: bytes) -> torch.Generator:
 
 def _blocks(call: Call) -> list[torch.Tensor]:
     return [each.whole for each in call.guards] or [each.view(torch.uint8) for each in call.storages]
+
+
+def _slots(call: Call, *, hides: bool) -> list[Slot]:
+    upstream = [id(each) for each in tensors_in(call.keyword.get(UPSTREAM_GRADIENT))]
+    guard_bytes = GUARD_BYTES if call.guards else 0
+    return [
+        Slot(0, storage.nbytes, guard_bytes, view_of(tensor), hides and (not upstream or id(tensor) in upstream))
+        for tensor, storage in zip(call.tensors, call.storages, strict=True)
+    ]
+
+
+def _write(target: torch.Tensor, calls: list[Call], laid_out: list[Arguments], *, late: bool) -> None:
+    for call, arguments in zip(calls, laid_out, strict=True):
+        for slot, block in zip(arguments.slots, _blocks(call), strict=True):
+            if slot.is_late == late:
+                block_in(target, slot).copy_(block)

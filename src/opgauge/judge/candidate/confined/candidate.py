@@ -9,6 +9,7 @@ import torch
 
 from opgauge.definitions.operators import Defined
 from opgauge.judge.candidate.confined import messages
+from opgauge.judge.candidate.confined.arena import aligned
 from opgauge.judge.candidate.confined.messages import Mode
 from opgauge.judge.candidate.confined.sandbox import Invoked, Sandbox, stock_work_of
 from opgauge.judge.candidate.interface import KernelError, Observation, Witnessed
@@ -87,6 +88,7 @@ class _ConfinedKernel:
 
     def __init__(self, candidate: ConfinedCandidate, operator: Operator, number: int) -> None:
         self.caveat: str | None = None
+        self.busy_samples = 0
         self._candidate, self._sandbox, self._number = candidate, candidate.sandbox, number
         case, asked = operator.chain.case.without_code() if operator.chain else None, operator.asked
         self._binding: messages.Binding | None = messages.Binding(
@@ -94,6 +96,8 @@ class _ConfinedKernel:
         )
         self._first: list[torch.Tensor] | None = None
         self._spoiled = 0
+        # The most that a call has given. Before the first, it is a guess.
+        self._output_bytes: int | None = None
 
     def call(self, call: Call, poison: int) -> Observation:
         invoked = self._invoke("watched", [call], poison)
@@ -122,6 +126,7 @@ class _ConfinedKernel:
 
     def sample(self, arguments: Callable[[], Call]) -> Reading:
         invoked = self._invoke("sample", [arguments()])
+        self.busy_samples += self._sandbox.runtime.is_busy_elsewhere()
         wake_threads()
         done, outputs = invoked.done, invoked.outputs[0]
         counts = (done.counts and not self._sandbox.was_paused) or self._spoiled >= MOST_SPOILED
@@ -129,21 +134,23 @@ class _ConfinedKernel:
         return Reading(max(done.seconds, 1e-9), lambda: outputs, done.host_s, counts)
 
     def witness(self, calls: list[Call]) -> Witnessed:
-        outputs = self._invoke("witnessed", calls).outputs
-        return Witnessed(self._sandbox.child.ran_s, list(outputs))
+        invoked = self._invoke("witnessed", calls)
+        return Witnessed(invoked.seconds, list(invoked.outputs))
 
     def _invoke(self, mode: Mode, calls: list[Call], poison: int = 0) -> Invoked:
-        def order(arguments: list[messages.Arguments]) -> messages.Invoke:
-            released = [self._candidate.released.pop() for _ in range(len(self._candidate.released))]
-            binding, self._binding = self._binding, None
-            return messages.Invoke(
-                mode=mode,
-                bound=self._number,
-                binding=binding,
-                calls=arguments,
-                poison=poison,
-                threads=torch.get_num_threads(),
-                released=released,
-            )
-
-        return self._sandbox.invoke(order, calls, mode, self._first or [])
+        released = [self._candidate.released.pop() for _ in range(len(self._candidate.released))]
+        binding, self._binding = self._binding, None
+        order = messages.Invoke(
+            mode=mode,
+            bound=self._number,
+            binding=binding,
+            poison=poison,
+            threads=torch.get_num_threads(),
+            released=released,
+        )
+        if self._output_bytes is None:
+            self._output_bytes = max((aligned(each.nbytes) for each in calls[0].storages), default=0)
+        invoked = self._sandbox.invoke(order, calls, self._output_bytes, self._first or [])
+        for memories in invoked.memories:
+            self._output_bytes = max(self._output_bytes, sum(aligned(len(each)) for each in memories))
+        return invoked

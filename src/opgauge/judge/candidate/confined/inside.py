@@ -4,6 +4,7 @@ The kernel can change anything here, so no verdict or time may rest on this modu
 """
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import torch
 
 from opgauge.definitions.operators import Defined
 from opgauge.judge.candidate.confined import messages
-from opgauge.judge.candidate.confined.arena import block_in, bytes_of, mapped, restore, tensor_on
+from opgauge.judge.candidate.confined.arena import OutputRoom, block_in, bytes_of, gate_of, restore, tensor_on
 from opgauge.judge.candidate.confined.messages import Done, Failed, Invoke, Reply, Stock
 from opgauge.judge.candidate.confined.outputs import Description
 from opgauge.judge.candidate.errors import describe, is_out_of_memory, is_unmet_need
@@ -28,18 +29,22 @@ from opgauge.records.job import Phase
 from opgauge.runtimes import open_runtime
 from opgauge.runtimes.host_threads import wake_threads
 from opgauge.runtimes.memory_cap import cap_memory
+from opgauge.runtimes.shared_memory import mapped_block
 from opgauge.sandbox.inside import Channel
 
 
 def serve(channel: Channel) -> None:
-    order = messages.decode_order(channel.receive()[0])
+    data, descriptors = channel.receive()
+    order = messages.decode_order(data)
     assert isinstance(order, messages.Open)
     try:
         server = _Server(channel, order)
+        server.take_room(order.room, descriptors)
+        probe = Description(Call([], {}, [], []), [], torch.arange(4, device=server.runtime.device), server.room)
+        server.runtime.synchronize()
     except (OpgaugeError, RuntimeError) as error:
         channel.send(messages.encode(Failed("raised", describe(error))))
         return
-    probe = Description(Call([], {}, [], []), [], torch.arange(4, device=server.runtime.device))
     channel.send(messages.encode(Done(calls=[probe.message])))
     while True:
         server.answer()
@@ -69,10 +74,12 @@ class _Received:
             if slot.is_late == late:
                 own.copy_(shared)
 
-    def described(self, returned: object, earlier: list[torch.UntypedStorage] | None = None) -> Description:
+    def described(
+        self, returned: object, room: OutputRoom | None, earlier: list[torch.UntypedStorage] | None = None
+    ) -> Description:
         for _, own, shared in self.copies:
             shared.copy_(own)
-        return Description(self.call, self.slots, returned, earlier or ())
+        return Description(self.call, self.slots, returned, room, earlier or ())
 
 
 class _Server:
@@ -92,15 +99,21 @@ class _Server:
         self._patches: PatchCheck | None = None
         self._bound: dict[int, _Bound] = {}
         self._arena = torch.empty(0, dtype=torch.uint8)
+        self.room: OutputRoom | None = None
         self._described: list[Description] = []
+
+    def take_room(self, room: messages.Room, descriptors: Sequence[int]) -> None:
+        for descriptor in descriptors:
+            self._arena = mapped_block(descriptor, room.nbytes, self.runtime.device)
+            os.close(descriptor)
+        self.room = None if room.outputs_start is None else OutputRoom(self._arena, room.outputs_start)
 
     def answer(self) -> None:
         data, descriptors = self._channel.receive()
-        for descriptor in descriptors:
-            self._arena = mapped(descriptor)
-            os.close(descriptor)
         order, reply = messages.decode_order(data), None
         try:
+            if isinstance(order, Invoke):
+                self.take_room(order.room, descriptors)
             reply = self._carry_out(order)
             self.runtime.synchronize()
         except Exception as error:
@@ -122,6 +135,7 @@ class _Server:
             self._candidate.require(order.op)
             return Done(seconds=_bounded(seconds))
         if isinstance(order, messages.FindPatches):
+            self.runtime.rest_timer()
             replaced = self._patches.undo_patches() if self._patches else None
             return Failed("patched", replaced[:1000]) if replaced else Done()
         assert isinstance(order, Invoke)
@@ -142,10 +156,10 @@ class _Server:
         if order.mode == "peak":
             return Done(peak_bytes=bound.sampler.peak_bytes(calls[0].call))
         if order.mode == "witnessed":
-            self._witnessed(bound, calls)
+            self._witnessed(bound, calls, order.gate)
             return None
         reading = bound.sampler.sample(lambda: self._sampled(calls[0]))
-        self._described = [calls[0].described(reading.outputs())]
+        self._described = [calls[0].described(reading.outputs(), self.room)]
         return Done(
             calls=[self._described[0].message],
             seconds=_bounded(reading.seconds),
@@ -156,10 +170,10 @@ class _Server:
 
     def _checked(self, bound: _Bound, received: _Received, order: Invoke) -> Done:
         if order.mode == "unwatched":
-            self._described = [received.described(bound.kernel.call_unwatched(received.call))]
+            self._described = [received.described(bound.kernel.call_unwatched(received.call), self.room)]
             return Done(calls=[self._described[0].message])
         seen = bound.kernel.call(received.call, order.poison)
-        self._described = [received.described(seen.returned, bound.first)]
+        self._described = [received.described(seen.returned, self.room, bound.first)]
         if bound.first is None:
             bound.first = self._described[0].storages
         return Done(
@@ -172,19 +186,31 @@ class _Server:
             overran=seen.overran,
         )
 
-    def _witnessed(self, bound: _Bound, calls: list[_Received]) -> None:
-        """All that can be done without the inputs is done first, since the worker's clock runs until the reply."""
-        assert self._candidate is not None
+    def _witnessed(self, bound: _Bound, calls: list[_Received], gate: int | None) -> None:
+        """All that can be done without the inputs is done first, since the worker's clock runs until the reply.
+
+        On a GPU that includes launching the calls, unless they wait for the device.
+        """
+        assert self._candidate is not None and bound.sampler is not None
+        is_gated = gate is not None and not bound.sampler.caveat
         self._release_outputs()
         with self._candidate.running():
             works = [bound.kernel.stage(each.call) for each in calls]
             wake_threads()
-            self._ask(messages.Staged())
+            if gate is not None and is_gated:
+                self.runtime.synchronize()
+                self.runtime.hold_until(gate_of(self._arena), gate)
+            else:
+                self._ask(messages.Staged())
             for each in calls:
                 each.fetch(late=True)
             returned = [work() for work in works]
-            self._described = [each.described(outputs) for each, outputs in zip(calls, returned, strict=True)]
-            self._channel.send(messages.encode(Done(calls=[each.message for each in self._described])))
+            self._described = [each.described(own, self.room) for each, own in zip(calls, returned, strict=True)]
+            reply = messages.encode(Done(calls=[each.message for each in self._described]))
+            if is_gated:
+                self._ask(messages.Staged())
+            self.runtime.synchronize()
+            self._channel.send(reply)
 
     def _sampled(self, received: _Received) -> Call:
         self._release_outputs()
@@ -213,9 +239,9 @@ class _Server:
         device, tensors, storages, copies = self.runtime.device, [], [], []
         for slot in arguments.slots:
             block = block_in(self._arena, slot)
-            # An input without guards may be resized, which a part of the arena cannot be. A sample's is copied just
-            # before the call, as it is for an unconfined kernel, so that it is as warm in the cache.
-            if is_sample or not slot.guard_bytes or device.type != "cpu":
+            # An input without guards may be resized, which a part of the arena cannot be. On a CPU a sample's is
+            # copied just before the call, as it is for an unconfined kernel, so that it is as warm in the cache.
+            if not slot.guard_bytes or (is_sample and device.type == "cpu"):
                 copies.append((slot, torch.empty(len(block), dtype=torch.uint8, device=device), block))
                 block = copies[-1][1]
             start, storage = int(block.storage_offset()) + slot.guard_bytes, block.untyped_storage()

@@ -50,6 +50,13 @@ class Arguments(Struct, frozen=True, array_like=True):
     generator_state: bytes | None
 
 
+class Room(Struct, frozen=True, array_like=True):
+    """The arena's size, and on a GPU the place from which it is free for outputs."""
+
+    nbytes: int
+    outputs_start: int | None
+
+
 class Binding(Struct, frozen=True):
     """An operator, as the child can find it again. A definition's own case has no `args`."""
 
@@ -65,6 +72,7 @@ class Open(Struct, frozen=True, tag=True):
     gpu: str | None
     method: TimingMethod | None
     memory_bytes: int
+    room: Room
 
 
 class Define(Struct, frozen=True, tag=True):
@@ -87,7 +95,10 @@ class Invoke(Struct, frozen=True, kw_only=True, tag=True):
     mode: Mode
     bound: int
     binding: Binding | None
-    calls: list[Arguments]
+    calls: list[Arguments] = []
+    room: Room = Room(0, None)
+    # On a GPU, witnessed calls are queued at once, but must not start until the arena's first word has this value.
+    gate: int | None = None
     poison: int
     threads: int
     # The bound numbers that will not be used again.
@@ -103,11 +114,14 @@ class Proceed(Struct, frozen=True, tag=True):
 
 
 class Memory(Struct, frozen=True, array_like=True):
-    """A block of the child's memory that holds outputs. `earlier` is its number in the first call, if it was there."""
+    """A block that holds outputs. `earlier` is its number in the first call, if it was there.
+
+    It lies in the arena, or else at an address of the child's. A GPU's block is copied there if the arena has no room.
+    """
 
     address: Count
     nbytes: Count
-    is_on_device: bool
+    place: Literal["arena", "host", "host, from the device"]
     earlier: Count | None
 
 

@@ -1,6 +1,7 @@
 """How a call's outputs leave the child: it says where they lie, and the worker copies them out while it is stopped.
 
-A copy by the child would take as long as many kernels do, and the worker's clock could not tell the two apart.
+A copy by the child would take as long as many kernels do, and the worker's clock could not tell the two apart. But the
+worker cannot reach the child's memory on a GPU, so there the child does copy them, to the arena.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from opgauge.judge.candidate.confined.arena import (
     DTYPES,
+    Arena,
+    OutputRoom,
     bytes_of,
     generator_of,
     generator_state,
@@ -47,8 +50,14 @@ class Description:
     """
 
     def __init__(
-        self, call: Call, slots: Sequence[Slot], returned: object, earlier: Sequence[torch.UntypedStorage] = ()
+        self,
+        call: Call,
+        slots: Sequence[Slot],
+        returned: object,
+        room: OutputRoom | None,
+        earlier: Sequence[torch.UntypedStorage] = (),
     ) -> None:
+        self._room = room
         self.storages: list[torch.UntypedStorage] = []
         self._on_host: list[torch.UntypedStorage] = []
         self._memories: list[Memory] = []
@@ -85,23 +94,35 @@ class Description:
             memory = len(self._ranges)
             self._ranges.append((address, nbytes))
             self.storages.append(storage)
-            self._on_host.append(on_host := storage if tensor.is_cpu else bytes_of(storage).cpu().untyped_storage())
-            self._memories.append(Memory(on_host.data_ptr(), nbytes, not tensor.is_cpu, self._earlier.get(address)))
+            self._memories.append(self._memory(storage))
         start = address - self._ranges[memory][0]
         return Dense(view_of(tensor), memory, start, nbytes, tensor.is_conj(), tensor.is_neg())
 
+    def _memory(self, storage: torch.UntypedStorage) -> Memory:
+        nbytes, earlier = storage.nbytes(), self._earlier.get(storage.data_ptr())
+        if self._room is not None and (start := self._room.put(storage)) is not None:
+            return Memory(start, nbytes, "arena", earlier)
+        if storage.device.type == "cpu":
+            return Memory(storage.data_ptr(), nbytes, "host", earlier)
+        self._on_host.append(on_host := bytes_of(storage).cpu().untyped_storage())
+        return Memory(on_host.data_ptr(), nbytes, "host, from the device", earlier)
+
 
 def copied_memories(
-    returned: Returned, copy_out: Callable[[int, int, int], None], device: torch.device, earlier: Sequence[torch.Tensor]
+    returned: Returned, arena: Arena, copy_out: Callable[[int, int, int], None], earlier: Sequence[torch.Tensor]
 ) -> list[torch.Tensor]:
     """The worker's own copy of each block. One that the first call gave too overwrites that call's, as it did there."""
     copies = []
     for memory in returned.memories:
-        copy = torch.empty(memory.nbytes, dtype=torch.uint8)
-        copy_out(memory.address, memory.nbytes, copy.data_ptr())
+        if memory.place == "arena":
+            copy = arena.outputs(memory.address, memory.nbytes)
+        else:
+            copy = torch.empty(memory.nbytes, dtype=torch.uint8)
+            copy_out(memory.address, memory.nbytes, copy.data_ptr())
+            copy = copy if memory.place == "host" else copy.to(arena.device)
         if memory.earlier is not None and memory.nbytes and len(earlier[memory.earlier]) == memory.nbytes:
             copy = earlier[memory.earlier].copy_(copy)
-        copies.append(copy.to(device) if memory.is_on_device else copy)
+        copies.append(copy)
     return copies
 
 

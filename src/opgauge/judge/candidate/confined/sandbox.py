@@ -1,19 +1,23 @@
 """The worker's side of a confined child: it gives the orders, and trusts nothing in the replies."""
 
+import itertools
 import os
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 import msgspec
 import torch
+from msgspec import structs
 
 from opgauge.judge.candidate.confined import messages
 from opgauge.judge.candidate.confined.arena import Arena
 from opgauge.judge.candidate.confined.inside import serve
-from opgauge.judge.candidate.confined.messages import Done, Entering, Failed, Mode, Order, Proceed, Staged, Stock
+from opgauge.judge.candidate.confined.messages import Done, Entering, Failed, Order, Proceed, Staged, Stock
 from opgauge.judge.candidate.confined.outputs import copied_memories, rebuilt_outputs
 from opgauge.judge.candidate.errors import is_out_of_memory
 from opgauge.judge.candidate.interface import KernelError, Patched, StockWork
@@ -52,6 +56,8 @@ class Invoked:
     done: Done
     outputs: list[list[object]]
     memories: list[list[torch.Tensor]]
+    # How long witnessed calls took by the worker's clock.
+    seconds: float
 
 
 def fork_child() -> ConfinedChild:
@@ -82,14 +88,16 @@ class Sandbox:
         # Whether the child was paused in the latest order, so that its own clock ran on without it.
         self.was_paused = False
         self.orders = 0
-        self._limits, self._turns, self._arena = limits, turns, Arena()
+        self._limits, self._turns, self._gates = limits, turns, itertools.count(1)
+        self._when_slow: Callable[[], None] | None = None
         self._patience_s = PATIENCE_S
         scratch.mkdir(parents=True, exist_ok=True)
         child.confine(Path(tempfile.mkdtemp(prefix="sandbox-", dir=scratch)), limits, uses_gpu=runtime.name == "cuda")
         try:
-            opened = self.order(messages.Open(runtime.name, gpu, method, limits.memory_bytes))
-            copied_memories(opened.calls[0], child.copy_out, runtime.device, [])
-        except (ChildEnded, KernelError) as error:
+            self._arena = Arena(runtime.device, holds_outputs=runtime.launches)
+            opened = self.order(messages.Open(runtime.name, gpu, method, limits.memory_bytes, self._arena.room))
+            copied_memories(opened.calls[0], self._arena, child.copy_out, [])
+        except (ChildEnded, KernelError, RuntimeError) as error:
             raise CannotConfine(f"a confined process could not start: {error}") from None
 
     def order(self, order: Order, staged: Callable[[], None] | None = None) -> Done:
@@ -112,45 +120,71 @@ class Sandbox:
         return reply
 
     def invoke(
-        self,
-        order: Callable[[list[messages.Arguments]], messages.Invoke],
-        calls: list[Call],
-        mode: Mode,
-        earlier: list[torch.Tensor],
+        self, order: messages.Invoke, calls: list[Call], output_bytes: int, earlier: list[torch.Tensor]
     ) -> Invoked:
-        """Gives the child these calls' inputs, and then copies out all that it did with them."""
-        arena, is_witnessed = self._arena, mode == "witnessed"
-        laid_out = arena.lay_out(calls, hides=is_witnessed)
+        """Gives the child these calls' inputs, and then copies out all that it did with them.
 
-        def write(*, late: bool = True) -> None:
-            for call, arguments in zip(calls, laid_out, strict=True):
-                arena.write(call, arguments, late=late)
-
-        write(late=False)
-        done = self.order(order(laid_out), write if is_witnessed else None)
-        if mode == "peak":
-            return Invoked(done, [], [])
+        This fills in the order's `calls`, `room` and `gate`. `output_bytes` is what each call is expected to give.
+        """
+        arena, is_witnessed = self._arena, order.mode == "witnessed"
+        laid_out = arena.lay_out(calls, output_bytes, hides=is_witnessed)
+        arena.write(calls, laid_out, late=False)
+        order = structs.replace(order, calls=laid_out, room=arena.room)
+        if is_witnessed and self.runtime.launches:
+            done, seconds = self._witness_on_device(order, arena.late_bytes(calls, laid_out))
+        else:
+            done = self.order(order, partial(arena.write, calls, laid_out, late=True) if is_witnessed else None)
+            seconds = self.child.ran_s
+        if order.mode == "peak":
+            return Invoked(done, [], [], seconds)
         nbytes = sum(memory.nbytes for each in done.calls for memory in each.memories)
         if len(done.calls) != len(calls) or nbytes > self._limits.memory_bytes:
             self.child.end(_NO_REPLY)
         for call, arguments in zip(calls, laid_out, strict=True):
             arena.read(call, arguments)
-            if is_witnessed:
-                # Otherwise a kernel that should copy its input could name the input's own memory as its output's.
-                arena.wipe(arguments)
+        if is_witnessed:
+            # Otherwise a kernel that should copy its input could name the input's own memory as its output's.
+            arena.wipe()
         try:
-            memories = [copied_memories(each, self.child.copy_out, self.runtime.device, earlier) for each in done.calls]
-            return Invoked(done, list(map(rebuilt_outputs, done.calls, calls, memories)), memories)
+            memories = [copied_memories(each, arena, self.child.copy_out, earlier) for each in done.calls]
+            return Invoked(done, list(map(rebuilt_outputs, done.calls, calls, memories)), memories, seconds)
         except (LookupError, RuntimeError, TypeError, ValueError) as error:
             if is_out_of_memory(error):
                 raise
             self.child.end("described outputs that cannot exist")
+
+    def _witness_on_device(self, order: messages.Invoke, late_bytes: torch.Tensor) -> tuple[Done, float]:
+        """A stopped child's work on a GPU goes on. So the clock runs from before the inputs are written there until
+        the outputs have been copied, and the child queues its calls beforehand behind a gate.
+        """
+        gate = next(self._gates)
+        began: list[float] = []
+
+        def reveal() -> None:
+            if not began:
+                began.append(time.perf_counter())
+                self._arena.reveal(late_bytes, gate)
+                self.runtime.synchronize()
+
+        # A call that waits for the device would wait for the gate for ever, so a slow child has it opened early.
+        self._when_slow = reveal
+        try:
+            done = self.order(structs.replace(order, gate=gate), reveal)
+        finally:
+            self._when_slow = None
+            reveal()
+        blocks = (each for call in done.calls for each in call.memories if each.place == "arena")
+        self._arena.freeze(max((each.address + each.nbytes for each in blocks), default=0))
+        self.runtime.synchronize()
+        return done, time.perf_counter() - began[0]
 
     def _exchange(self, order: Order) -> messages.Reply:
         descriptor, self._arena.new_descriptor = self._arena.new_descriptor, None
         if descriptor is not None:
             self.child.shared_inodes = {*self.child.shared_inodes, os.fstat(descriptor).st_ino}
         rest_threads()
+        if not isinstance(order, Proceed):
+            self.runtime.synchronize()
         try:
             data = self.child.exchange(
                 messages.encode(order), [] if descriptor is None else [descriptor], self._waiting
@@ -169,11 +203,16 @@ class Sandbox:
         return reply
 
     def _waiting(self, ran_s: float) -> None:
-        """Stopping a process does not stop its work on a GPU, which would then spoil the others' times."""
-        is_overdue = ran_s > self._patience_s and self.runtime.name == "cpu"
-        if is_overdue and self._turns is not None and self._turns.is_in_the_way():
+        if self._when_slow is not None:
+            self._when_slow()
+        if ran_s > self._patience_s and self._turns is not None and self._turns.is_in_the_way():
             self.was_paused = True
-            self.child.pause(self._turns.make_way)
+            self.child.pause(self._make_way)
+
+    def _make_way(self) -> None:
+        """Stopping a process does not stop its work on a GPU, which would then spoil the others' times."""
+        if self._turns is not None and not self.runtime.is_busy_elsewhere():
+            self._turns.make_way()
 
     def _error_of(self, failed: Failed, *, may_skip: bool) -> Exception:
         """A skip is in no score, so a child gets one only for all of its jobs, and not for the cases of its choice."""
