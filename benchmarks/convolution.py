@@ -29,7 +29,7 @@ import torch
 from triton.runtime.jit import JITFunction
 
 import opgauge
-from opgauge.judge.timing.roofline import BytesAndFlops, measure_floor
+from opgauge.judge.timing.roofline import BytesAndFlops, sample_floor
 from opgauge.library._convolution import plans
 from opgauge.library._convolution.problem import problem_of
 from opgauge.library._convolution.tiles import FEW_CHANNELS
@@ -227,7 +227,7 @@ def measured(runtime, layer, is_backward, tunings):
     torch.backends.cudnn.benchmark = True
     row = layer._asdict() | {"pass": "backward" if is_backward else "forward"}
     row["cudnn_s"] = timed(runtime, layer.aten(tensors, is_backward))
-    row["floor_s"] = measure_floor(layer.work(tensors, is_backward), runtime, lambda: None).seconds
+    row["floor_s"] = sample_floor(layer.work(tensors, is_backward), runtime, lambda: None)().seconds
     for tuning in tunings:
         work = layer.ours(tensors, is_backward, tuning)
         yield row | {"tuning": tuning, "error": error_of(work(), expected), "ours_s": timed(runtime, work)}

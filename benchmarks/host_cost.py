@@ -86,7 +86,7 @@ def main(scratch: Path, device: str) -> None:
 if __name__ == "__main__":
     with (
         TemporaryDirectory() as folder,
-        mock.patch.object(stats, "is_clear", lambda kernel, _: len(kernel) >= ROUNDS),
+        mock.patch.object(stats, "is_clear", lambda kernel, *_: len(kernel) >= ROUNDS),
         mock.patch.object(compare, "WAITED_FOR", ("cpu", "cuda")),
         mock.patch.object(measurement, "BUDGET_S", 1e6),
     ):

@@ -304,7 +304,7 @@ def test_a_side_stream_cannot_start_before_the_timer(switch):
 
 @pytest.mark.gpu
 def test_the_driver_resets_persisting_lines():
-    from opgauge.runtimes.held_stream import _cuda_driver
+    from opgauge.runtimes.cuda_driver import _library
 
     torch.zeros(1, device="cuda")
-    assert _cuda_driver().cuCtxResetPersistingL2Cache() == 0
+    assert _library().cuCtxResetPersistingL2Cache() == 0

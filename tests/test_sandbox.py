@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from defined import failures, judge_defined, troubles
+from defined import failures, judge_defined, troubles, write_python
 from support import COMMAND, json_rows, judge, kernel_source, make_case, opgauge, write_kernel, write_trace
 
 import opgauge as api
@@ -178,6 +178,18 @@ def test_a_definition_is_judged_forward_and_backward(tmp_path):
     assert [row.timing.kernel_peak_bytes > 0 for row in rows if row.timing] == [True, True]
     rows = judge_defined(tmp_path / "wrong", SWIGLU, kernel.replace("* up", "* up.detach()"), limits=LIMITS)
     assert [row.op.endswith("backward") for row in failures(rows)] == [True]
+
+
+@pytest.mark.gpu
+def test_a_definition_is_judged_and_timed_on_a_gpu(tmp_path):
+    cases = api.load_cases(write_python(tmp_path / "gated.py", SWIGLU))
+    kernel = "import torch\ndef gated_kernel_impl(gate, up):\n    return gate * torch.sigmoid(gate) * up"
+    with api.Judge(device="cuda", workers=2, sandbox=True) as judging:
+        right = judging.submit(kernel, cases, search=8)
+        wrong = judging.submit(kernel.replace("* up", "* up.detach()"), cases, edge=False)
+        assert right.passed(), right
+        assert [each.warnings.get("timing") for each in right if each.timing] == [None, None]
+        assert [each.op.endswith("backward") for each in wrong if each.failed] == [True]
 
 
 def test_a_module_gets_its_parameters(tmp_path):

@@ -13,6 +13,20 @@ def test_verdicts(kernel, verdict):
     assert stats.verdict(stats.speedup([1.0] * 8, kernel)) == verdict
 
 
+@pytest.mark.parametrize(
+    ("kernel", "verdict"),
+    [
+        ([0.92, 1, 1, 1.08] * 2, "same"),
+        ([0.8, 1, 1, 1.08] * 2, "unclear"),
+        ([0.99, 1.05, 1.05, 1.08] * 2, "unclear"),
+        ([1.04] * 8, "slower"),
+    ],
+)
+def test_a_timers_resolution_settles_only_a_speedup_that_is_near_1(kernel, verdict):
+    assert stats.verdict(stats.speedup([1.0] * 8, kernel), resolution=0.1) == verdict
+    assert stats.is_clear(kernel, [1.0] * 8, resolution_s=0.1) == (verdict != "unclear")
+
+
 def test_the_speedup_is_the_ratio_of_medians_and_lies_in_its_interval():
     assert stats.speedup([6, 1, 6], [2, 2, 90]) == (3, 1 / 15, 3)
     assert stats.speedup([2, 9, 8], [9, 1, 8]).value == 1

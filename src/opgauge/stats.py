@@ -37,20 +37,25 @@ def speedup(baseline: Sequence[float], kernel: Sequence[float]) -> Estimate:
     return Estimate(value, min(paired.low, value), max(paired.high, value))
 
 
-def verdict(ratio: Estimate) -> Verdict:
+def verdict(ratio: Estimate, resolution: float = 0.0) -> Verdict:
+    """`resolution` is the share of the baseline's time by which the timer's own readings differ from run to run.
+
+    It never hides a difference. It only spares an interval around an equal time from having to be narrower than that.
+    """
     if ratio.low > SAME_WITHIN:
         return "faster"
     if ratio.high < 1 / SAME_WITHIN:
         return "slower"
-    return "same" if ratio.low >= 1 / SAME_WITHIN and ratio.high <= SAME_WITHIN else "unclear"
+    widest = max(SAME_WITHIN, 1 + resolution) if 1 / SAME_WITHIN <= ratio.value <= SAME_WITHIN else SAME_WITHIN
+    return "same" if ratio.low >= 1 / widest and ratio.high <= widest else "unclear"
 
 
-def is_clear(kernel: Sequence[float], baseline: Sequence[float] | None) -> bool:
+def is_clear(kernel: Sequence[float], baseline: Sequence[float] | None, resolution_s: float = 0.0) -> bool:
     """Whether sampling may stop. With no baseline, the kernel's own median must be pinned down."""
     if baseline is None:
         own = median(kernel)
-        return verdict(Estimate(1, own.low / own.value, own.high / own.value)) == "same"
-    return verdict(speedup(baseline, kernel)) != "unclear"
+        return verdict(Estimate(1, own.low / own.value, own.high / own.value), resolution_s / own.value) == "same"
+    return verdict(speedup(baseline, kernel), resolution_s / statistics.median(baseline)) != "unclear"
 
 
 def geometric_mean(estimates: Sequence[Estimate]) -> Estimate:

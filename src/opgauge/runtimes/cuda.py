@@ -39,6 +39,7 @@ class Cuda(Runtime):
 
     name = "cuda"
     has_slow_waits = True
+    resolution_s = 0.2e-6
 
     def __init__(self, method: TimingMethod | None = None) -> None:
         if not torch.cuda.is_available():

@@ -108,6 +108,8 @@ class Runtime(ABC):
     has_user_kernel = False
     # Whether timed calls are replays of a graph.
     replays = False
+    # How far its timer's median for one short kernel moves from run to run.
+    resolution_s = 0.0
     # A warning for each timed result, if the device could not have its usual timer.
     timer_warning: str | None = None
     # Whether other workers may be holding some of its memory, so that a job that lacks room will get another try.

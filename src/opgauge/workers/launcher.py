@@ -21,7 +21,7 @@ from typing import NoReturn
 import psutil
 
 from opgauge.workers.output import DRAIN_INTERVAL_S, SpoolDrain
-from opgauge.workers.preload import preload_triton
+from opgauge.workers.preload import preload_triton, preload_tritons_driver
 from opgauge.workers.worker import prepare_sandbox, serve
 
 _PR_SET_PDEATHSIG = 1
@@ -50,6 +50,8 @@ def main(control_fd: int, log: str, mode: str, *, preloads: bool) -> NoReturn:
         prepare_sandbox()
     if preloads:
         preload_triton()
+    if preloads and mode == "sandbox":
+        preload_tritons_driver()
     gc.freeze()
     gc.enable()
     with suppress(ConnectionError):

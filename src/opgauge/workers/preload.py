@@ -18,3 +18,12 @@ def preload_triton() -> None:
         import_module("triton.runtime.cache").triton_key()
         # Every worker on a GPU asks NVML about it.
         import_module("pynvml")
+
+
+def preload_tritons_driver() -> None:
+    """Loads the C module through which Triton calls CUDA. A confined kernel's empty cache would have it built anew."""
+    with suppress(Exception):
+        utilities = import_module("triton.backends.nvidia.driver").CudaUtils
+        # The class has one instance, but looks for its module in the cache each time that it is called.
+        utilities()
+        utilities.__init__ = lambda _: None

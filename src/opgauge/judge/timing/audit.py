@@ -34,6 +34,8 @@ HOST_BYTES_PER_S = 8e9
 CACHED_BYTES = 2**25
 # On a GPU, the gap before a call or before the copy of one of its outputs.
 GAP_S = 3e-6
+# A batch on a GPU takes up to this many times its own bytes.
+COPIES_HELD = 12
 # A kernel may write its outputs this many times as quickly as the judge can, and may start this much sooner.
 WRITING_GAIN = 1.5
 LAUNCHING_S = {"cpu": 20e-6, "cuda": 2e-6}
@@ -55,7 +57,8 @@ class Terms:
         # The inputs are copied in and out, and the outputs to the arena and out. Each copy reads and writes.
         nbytes = sum(each.storage.nbytes for each in inputs.originals) + work.written_bytes
         copying_s = (4 * nbytes + cold_bytes) / memory_rate(runtime) + (1 + outputs) * GAP_S
-        return cls(min(32, 2**28 // max(nbytes, 1)), copying_s + describing_s * waits)
+        most_bytes = min(2**31, runtime.free_bytes() // COPIES_HELD)
+        return cls(min(32, most_bytes // max(nbytes, 1)), copying_s + describing_s * waits)
 
 
 def least_writing_time(writing_s: float, runtime: Runtime) -> float:

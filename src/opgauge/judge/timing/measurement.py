@@ -17,7 +17,7 @@ from opgauge.judge.checks import Wrong
 from opgauge.judge.reference.reference import Reference
 from opgauge.judge.timing.audit import Terms, least_time, least_writing_time
 from opgauge.judge.timing.calls import CheckedCalls, SideName, TimedCalls
-from opgauge.judge.timing.roofline import Floor, bytes_and_flops, measure_floor, nothing_below_s
+from opgauge.judge.timing.roofline import Floor, bytes_and_flops, nothing_below_s, sample_floor
 from opgauge.judge.timing.sampler import CaptureFailed, FunctionSampler
 from opgauge.records.case import Case
 from opgauge.records.result import Timing
@@ -72,9 +72,9 @@ class Measurement:
         """Raises Wrong if a timed call was. The case's own count of its work sets its rates, but not its floor."""
         with _no_collections(), ExitStack() as ending:
             ending.callback(self._runtime.rest_timer)
-            floor = measure_floor(self._work, self._runtime, heartbeat)
+            find_floor = sample_floor(self._work, self._runtime, heartbeat)
             self._take_rounds(heartbeat)
-            self._audit(floor, heartbeat)
+            self._audit(floor := find_floor(), heartbeat)
         try:
             self._calls.finish()
         except Wrong as wrong:
@@ -123,7 +123,7 @@ class Measurement:
             self._take_blocks(look - len(kernel.times), deadline if kernel.times else math.inf, heartbeat)
             if len(kernel.times) < look or self._launches_nothing(baseline or kernel):
                 return
-            if stats.is_clear(kernel.times, baseline.times if baseline else None):
+            if stats.is_clear(kernel.times, baseline.times if baseline else None, self._runtime.resolution_s):
                 return
 
     def _warm_up(self, heartbeat: Callable[[], None]) -> None:
@@ -196,7 +196,7 @@ class Measurement:
         medians = {name: statistics.median(times) for name, times in samples.items()}
         is_idle = self._launches_nothing(baseline or kernel)
         speedup = stats.speedup(baseline.times, kernel.times) if baseline and not is_idle else None
-        verdict = stats.verdict(speedup) if speedup else None
+        verdict = stats.verdict(speedup, self._runtime.resolution_s / medians["baseline"]) if speedup else None
         if is_idle and not self._launches_nothing(kernel):
             verdict = "slower"
         return Timing(

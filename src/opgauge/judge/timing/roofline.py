@@ -13,7 +13,7 @@ from opgauge.judge.reference.reference import Reference
 from opgauge.ops.cost import Cost
 from opgauge.ops.rule import Accuracy
 from opgauge.records.result import Bottleneck
-from opgauge.runtimes.runtime import Runtime, Work
+from opgauge.runtimes.runtime import Reading, Runtime, Work
 
 FLOOR_SAMPLES = 5
 # The device's fixed figures are measured once in each worker.
@@ -93,9 +93,13 @@ def _elementwise_flops(cost: Cost, accuracy: Accuracy, tensors: list[torch.Tenso
     return round(largest * (usual if cost.flops_each is None else cost.flops_each))
 
 
-def measure_floor(work: BytesAndFlops, runtime: Runtime, heartbeat: Callable[[], None]) -> Floor:
-    stream = runtime.stream(work.nbytes, reads=work.read_bytes > 0)
-    samples = _sample(runtime, stream, FLOOR_SAMPLES, heartbeat)
+def sample_floor(work: BytesAndFlops, runtime: Runtime, heartbeat: Callable[[], None]) -> Callable[[], Floor]:
+    """Takes the floor's samples. The function that it gives reads them, which is quicker once others have been read."""
+    readings = _readings(runtime, runtime.stream(work.nbytes, reads=work.read_bytes > 0), FLOOR_SAMPLES, heartbeat)
+    return lambda: _floor(work, runtime, [each.seconds for each in readings])
+
+
+def _floor(work: BytesAndFlops, runtime: Runtime, samples: list[float]) -> Floor:
     memory_s, compute_s = statistics.median(samples), 0.0
     if work.matrix_dtype is not None:
         compute_s = work.flops / _matrix_rate(runtime, work.matrix_dtype, work.is_convolution)
@@ -147,11 +151,18 @@ def _replayed(runtime: Runtime, task: Work) -> Work:
     return graph.stage()
 
 
-def _sample(runtime: Runtime, task: Work, count: int, heartbeat: Callable[[], None] = lambda: None) -> list[float]:
+def _sample(runtime: Runtime, task: Work, count: int) -> list[float]:
+    return [each.seconds for each in _readings(runtime, task, count, lambda: None)]
+
+
+def _readings(runtime: Runtime, task: Work, count: int, heartbeat: Callable[[], None]) -> list[Reading]:
     stopwatch, readings = runtime.stopwatch(), []
     if runtime.replays:
         task = _replayed(runtime, task)
     for _ in range(count + 1):
         heartbeat()
         readings.append(stopwatch.time(lambda: task).without_outputs())
-    return [each.seconds for each in readings[1:]]
+    if runtime.replays:
+        # The graph and its memory go when this returns.
+        runtime.synchronize()
+    return readings[1:]

@@ -127,7 +127,7 @@ class _ConfinedKernel:
     def sample(self, arguments: Callable[[], Call]) -> Reading:
         invoked = self._invoke("sample", [arguments()])
         self.busy_samples += self._sandbox.runtime.is_busy_elsewhere()
-        wake_threads()
+        wake_threads(self._sandbox.runtime)
         done, outputs = invoked.done, invoked.outputs[0]
         counts = (done.counts and not self._sandbox.was_paused) or self._spoiled >= MOST_SPOILED
         self.caveat, self._spoiled = done.caveat, 0 if counts else self._spoiled + 1

@@ -196,7 +196,7 @@ class _Server:
         self._release_outputs()
         with self._candidate.running():
             works = [bound.kernel.stage(each.call) for each in calls]
-            wake_threads()
+            wake_threads(self.runtime)
             if gate is not None and is_gated:
                 self.runtime.synchronize()
                 self.runtime.hold_until(gate_of(self._arena), gate)
@@ -215,7 +215,7 @@ class _Server:
     def _sampled(self, received: _Received) -> Call:
         self._release_outputs()
         received.fetch(late=False)
-        wake_threads()
+        wake_threads(self.runtime)
         return received.call
 
     def _release_outputs(self) -> None:

@@ -88,7 +88,9 @@ class Sandbox:
         # Whether the child was paused in the latest order, so that its own clock ran on without it.
         self.was_paused = False
         self.orders = 0
-        self._limits, self._turns, self._gates = limits, turns, itertools.count(1)
+        self._limits, self._gates = limits, itertools.count(1)
+        # A child is not paused while it opens its device.
+        self._turns: Turns | None = None
         self._when_slow: Callable[[], None] | None = None
         self._patience_s = PATIENCE_S
         scratch.mkdir(parents=True, exist_ok=True)
@@ -99,6 +101,7 @@ class Sandbox:
             copied_memories(opened.calls[0], self._arena, child.copy_out, [])
         except (ChildEnded, KernelError, RuntimeError) as error:
             raise CannotConfine(f"a confined process could not start: {error}") from None
+        self._turns = turns
 
     def order(self, order: Order, staged: Callable[[], None] | None = None) -> Done:
         """Has the order carried out. `staged` is called between the two halves of witnessed calls."""
@@ -182,7 +185,7 @@ class Sandbox:
         descriptor, self._arena.new_descriptor = self._arena.new_descriptor, None
         if descriptor is not None:
             self.child.shared_inodes = {*self.child.shared_inodes, os.fstat(descriptor).st_ino}
-        rest_threads()
+        rest_threads(self.runtime)
         if not isinstance(order, Proceed):
             self.runtime.synchronize()
         try:
