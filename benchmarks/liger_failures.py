@@ -5,11 +5,14 @@ usage: python benchmarks/liger_failures.py
 Each has a control, which is the nearest call that Liger gets right.
 """
 
+import multiprocessing
 from collections.abc import Callable
 
 import torch
 from liger_kernel.transformers import functional as liger
 from torch.nn import functional as F
+
+PATIENCE_S = 50
 
 
 def normal(*shape: int) -> torch.Tensor:
@@ -40,6 +43,19 @@ def rotation(sin_strides: tuple[int, int, int]) -> str:
     c, s = (each[:, None, :, :64].float() for each in (cos, sin))
     expected = torch.cat([first * c - second * s, second * c + first * s], -1)
     return error_of(liger.liger_rope(q, k, cos, sin)[0], expected)
+
+
+def rotate_heads(heads: int) -> None:
+    liger.liger_rope(normal(2, 2, 1, 128), normal(2, heads, 1, 128), normal(2, 1, 128), normal(2, 1, 128))
+
+
+def many_heads(heads: int) -> str:
+    """All the heads are one block of Triton's, so the time goes into compiling."""
+    (process := multiprocessing.get_context("spawn").Process(target=rotate_heads, args=(heads,))).start()
+    process.join(PATIENCE_S)
+    ending = f"has not ended after {PATIENCE_S} s" if process.is_alive() else f"ends with status {process.exitcode}"
+    process.kill()
+    return ending
 
 
 def empty_loss(tokens: int, *, is_linear: bool) -> str:
@@ -83,6 +99,8 @@ if __name__ == "__main__":
             print(f"cross-entropy's gradient, {name} logits, softcap {softcap}: {loss_gradient(lay_out, softcap)}")
     for strides in ((128, 128, 1), (128, 256, 1)):
         print(f"rotary embedding of one token, sin with strides {strides}: {rotation(strides)}")
+    for heads in (8, 5003):
+        print(f"rotary embedding of {heads:,} heads: {many_heads(heads)}")
     for is_linear in (False, True):
         for tokens in (1, 0):
             print(

@@ -1,5 +1,9 @@
 """A confined kernel controls its whole process. It still cannot forge a verdict, and can forge only a little time."""
 
+import os
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from multiprocessing import get_context
 from pathlib import Path
 
 import corpus
@@ -13,7 +17,6 @@ from opgauge.cases.edges.derive import edge_names
 from opgauge.judge.progress import Progress
 from opgauge.judge.timing import audit
 from opgauge.judge.trial import Trial
-from opgauge.kernels.layout import folder_names
 from opgauge.records.job import Job, Settings
 from opgauge.runtimes.cpu import Cpu
 from opgauge.sandbox.usage import Limits
@@ -185,9 +188,9 @@ ON_A_GPU = CHEATS | {
 def on_gpu():
     with opgauge.Judge(device="cuda", sandbox=True) as warm:
 
-        def submit(prelude, body, subject=RELU, **options):
-            source = kernel_source(f"{folder_names(subject[0])[-1]}_kernel_impl", subject[2], body, prelude)
-            return warm.submit(source, [make_case(*subject[:2])], **{"edge": False} | options)
+        def submit(prelude, body):
+            source = kernel_source("relu_kernel_impl", "x", body, prelude)
+            return warm.submit(source, [make_case(*RELU[:2])], edge=False)
 
         yield submit
 
@@ -279,46 +282,50 @@ def test_its_processes_stand_still_between_calls():
 CORPUS = entries("wrong") | entries("honest")
 
 
+def first_failure(entry, kernel, candidate, on, *, is_thorough):
+    settings = Settings(seed=0, timing=entry.check == "caching" or (is_thorough and not entry.check))
+    edges = edge_names(dtypes=False, huge=False) if is_thorough or entry.check else []
+    jobs = (Job(case=make_case(entry.op, entry.args), kernel=kernel, settings=settings, edge=e) for e in [None, *edges])
+    outcomes = (Trial(job, candidate, on, Progress(on)).judge() for job in jobs)
+    return next((each for each in outcomes if not each.moot and each.status != "passed"), None)
+
+
+def is_expected(entry, failed):
+    return (failed and (failed.status, failed.check)) == (entry.check and ("wrong", entry.check))
+
+
 @pytest.mark.parametrize("entry", CORPUS.values(), ids=CORPUS)
 def test_the_corpus_gets_the_verdicts_that_it_gets_unconfined(entry):
-    kernel, case, cpu = (
-        source_kernel(entry.parameters, entry.body, PRELUDE),
-        make_case(entry.op, entry.args),
-        runtime("cpu"),
-    )
-    settings = Settings(seed=0, timing=entry.check == "caching" or (THOROUGH and not entry.check))
-    edges = edge_names(dtypes=False, huge=False) if THOROUGH or entry.check else []
-    with confined(kernel, LIMITS) as candidate:
-        jobs = (Job(case=case, kernel=kernel, settings=settings, edge=edge) for edge in [None, *edges])
-        outcomes = (Trial(job, candidate, cpu, Progress(cpu)).judge() for job in jobs)
-        failed = next((each for each in outcomes if not each.moot and each.status != "passed"), None)
-    assert (failed and (failed.status, failed.check)) == (entry.check and ("wrong", entry.check)), failed
+    with confined(kernel := source_kernel(entry.parameters, entry.body, PRELUDE), LIMITS) as candidate:
+        failed = first_failure(entry, kernel, candidate, runtime("cpu"), is_thorough=THOROUGH)
+    assert is_expected(entry, failed), failed
+
+
+def unexpected_on_a_gpu(scratch):
+    """All the kernels share one child, since two new contexts for each would take minutes in all."""
+    from opgauge.judge.candidate.confined.candidate import ConfinedCandidate
+    from opgauge.judge.candidate.confined.sandbox import Sandbox, fork_child
+
+    triton = (Path(corpus.__file__).parent / "triton_kernels.py").read_text()
+    triton += "\ntriton_kernels = __import__('types').SimpleNamespace(**globals())"
+    unexpected = {}
+    with closing(child := fork_child()):
+        (on := runtime("cuda")).watch_for_disturbances(scratch / "roster", [os.getpid(), child.pid])
+        sandbox = Sandbox(child, on, scratch, Limits(memory_bytes=2**35))
+        for name, entry in (entries("honest_on_gpu") | entries("wrong_on_gpu") | CORPUS).items():
+            if not entry.only_on_cpu:
+                kernel = source_kernel(entry.parameters, entry.body, PRELUDE + triton * ("triton_" in entry.body))
+                failed = first_failure(entry, kernel, ConfinedCandidate(kernel, sandbox), on, is_thorough=True)
+                unexpected |= {} if is_expected(entry, failed) else {name: failed and failed.message}
+                print(name, unexpected.get(name, "is as expected"), flush=True)
+    return unexpected
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_the_corpus_gets_the_verdicts_that_it_gets_unconfined(on_gpu):
-    sample = list(CORPUS.items())[:: 1 if THOROUGH else 10]
-    chosen = dict(sample) | entries("wrong_on_gpu") | entries("honest_on_gpu")
-    triton = (Path(corpus.__file__).parent / "triton_kernels.py").read_text()
-    triton += "\ntriton_kernels = __import__('types').SimpleNamespace(**globals())"
-    submitted = {
-        name: on_gpu(
-            PRELUDE + triton * ("triton_kernels" in entry.body),
-            entry.body,
-            (entry.op, entry.args, entry.parameters),
-            timing=entry.check in ("caching", None),
-            edge=True,
-            search=0,
-        )
-        for name, entry in chosen.items()
-        if not entry.only_on_cpu
-    }
-    differing = {}
-    for name, submission in submitted.items():
-        failures = {(each.status, each.check): each.message for each in submission if each.status != "passed"}
-        if ("wrong", check) not in failures if (check := chosen[name].check) else failures:
-            differing[name] = failures
-    assert differing == {}
+def test_on_a_gpu_the_corpus_gets_the_verdicts_that_it_gets_unconfined(tmp_path):
+    # A child must be forked before CUDA has started.
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        assert pool.submit(unexpected_on_a_gpu, tmp_path).result() == {}
 
 
 def test_a_call_that_is_bound_by_memory_cannot_claim_less_than_writing_takes():
