@@ -28,7 +28,7 @@ def masked(grad, x, out, count, threshold):
 
 def threshold_backward_kernel_impl(grad, x, threshold):
     grad, x = (each.contiguous() for each in torch.broadcast_tensors(grad, x))
-    out = torch.empty_like(grad)
+    out = torch.empty_like(grad, dtype=torch.promote_types(grad.dtype, x.dtype))
     masked[(triton.cdiv(out.numel(), 1024),)](grad, x, out, out.numel(), threshold)
     return out
 """
