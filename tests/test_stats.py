@@ -32,6 +32,12 @@ def test_the_speedup_is_the_ratio_of_medians_and_lies_in_its_interval():
     assert stats.speedup([2, 9, 8], [9, 1, 8]).value == 1
 
 
+@pytest.mark.parametrize(("slow", "verdict"), [(3, "same"), (6, "unclear")])
+def test_a_few_slow_samples_on_each_side_do_not_keep_a_verdict_unclear(slow, verdict):
+    times = [1.0] * (16 - slow) + [1.2] * slow
+    assert stats.verdict(stats.speedup(times, times[::-1])) == verdict
+
+
 def test_the_median_interval_matches_the_sign_tests_table():
     assert [stats.median(range(1, n + 1))[1:] for n in (8, 16, 32)] == [(1, 8), (3, 14), (9, 24)]
 

@@ -12,6 +12,8 @@ from opgauge.records.result import Verdict
 LOOKS = (8, 16, 32, 64)
 # The chance that one look's interval misses. All the looks together then miss at most 5% of the time.
 MISS_RATE = 0.05 / len(LOOKS)
+# At those looks the sign test's steps use only 2.7% of that, which leaves this much at each for a second test.
+SECOND_MISS_RATE = 0.0055
 # Two runs of the same code differ by about this much, so a smaller gap is called "same".
 SAME_WITHIN = 1.03
 
@@ -31,10 +33,16 @@ def median(values: Sequence[float]) -> Estimate:
 
 
 def speedup(baseline: Sequence[float], kernel: Sequence[float]) -> Estimate:
-    """The ratio of the medians. Its interval compares round by round, so that drift cancels."""
+    """The ratio of the medians. Its interval is the overlap of two.
+
+    One compares round by round, so that drift cancels. The other is Mann and Whitney's, which compares every sample
+    with every other, and so is not widened by the few slow ones that each side has.
+    """
     value = statistics.median(baseline) / statistics.median(kernel)
     paired = median([base / own for base, own in zip(baseline, kernel, strict=True)])
-    return Estimate(value, min(paired.low, value), max(paired.high, value))
+    ratios, rank = sorted(base / own for base in baseline for own in kernel), _rank_of_all_pairs(len(kernel))
+    low, high = max(paired.low, ratios[rank - 1]), min(paired.high, ratios[-rank])
+    return Estimate(value, min(low, value), max(high, value))
 
 
 def verdict(ratio: Estimate, resolution: float = 0.0) -> Verdict:
@@ -67,6 +75,13 @@ def mean_of_known(values: Iterable[float | None]) -> float | None:
     """The geometric mean of the values that are not None or 0, or None if there are none."""
     known = [value for value in values if value]
     return statistics.geometric_mean(known) if known else None
+
+
+@cache
+def _rank_of_all_pairs(count: int) -> int:
+    """By the normal approximation, which errs towards a wider interval this far out."""
+    spread = count * math.sqrt((2 * count + 1) / 12)
+    return max(round(count**2 / 2 + statistics.NormalDist().inv_cdf(SECOND_MISS_RATE / 2) * spread), 1)
 
 
 @cache
