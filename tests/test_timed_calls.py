@@ -81,6 +81,13 @@ def test_a_timed_call_is_held_to_more_than_its_values(fault, check):
     assert timed(RELU, f"y = x.clamp_min(0)\nif n == 4: {fault}\nreturn y").check == check
 
 
+def test_what_a_call_does_to_its_lists_and_tensors_does_not_reach_the_next():
+    subject = ("aten.cat.default", "(([T([30], f32), T([5000], f32)],), {})", "parts")
+    body = "assert not hasattr(last := parts.pop(), 'seen')\nlast.seen, y = True, last.new_empty(5030)\n"
+    outcome = timed(subject, body + "y[:30], y[30:] = parts.pop(), last\nreturn y")
+    assert outcome.status == "passed", outcome.message
+
+
 def test_a_small_error_in_every_element_is_found():
     subject = ("aten.tanh.default", "((T([9999], bf16),), {})", "x")
     body = "return ((2 * (2 * x.float()).sigmoid() - 1) * (1.02 if n == 4 else 1)).to(x.dtype)"

@@ -12,12 +12,14 @@ from support import judge, relu_trace, runtime, write_kernel
 from support import opgauge as command
 
 import opgauge
+from opgauge.judge.timing.first_use import load_timing_kernels
 from opgauge.records.errors import Unjudgeable
 from opgauge.records.ranking import with_ranks
 from opgauge.records.timers import TIMERS, TimingMethod
 from opgauge.report.comparison import compare
 from opgauge.report.summary import comparison_notes
 from opgauge.runtimes import cuda, cuda_timers, cupti
+from opgauge.runtimes.cpu import Cpu, WallClock
 from opgauge.runtimes.cuda_timers import spans_s
 from opgauge.runtimes.cupti import Activity
 
@@ -147,6 +149,16 @@ def test_only_the_default_gives_way_to_events_and_it_says_so(gpu):
         gpu.runtime("cupti")
     runtime = gpu.runtime(None)
     assert str(runtime.method).startswith("CUDA events") and "MULTIPLE_SUBSCRIBERS" in runtime.timer_warning
+
+
+def test_loading_a_measurements_kernels_takes_one_sample(monkeypatch):
+    samples, sample = [], WallClock.time
+    monkeypatch.setattr(WallClock, "time", lambda *arguments: samples.append(sample(*arguments)))
+    on = Cpu()
+    on.launches = on.has_slow_waits = True
+    for _ in range(2):
+        load_timing_kernels(on)
+    assert len(samples) == 1
 
 
 def test_a_timers_warning_reaches_each_timed_result(monkeypatch):

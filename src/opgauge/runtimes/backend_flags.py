@@ -21,6 +21,11 @@ def _attribute(owner: object, name: str) -> _Flag:
     return _Flag(partial(getattr, owner, name, None), partial(setattr, owner, name))
 
 
+def _native(name: str) -> _Flag:
+    """The flags are read twice in each timed call, and an attribute of `torch.backends` takes far longer than this."""
+    return _Flag(getattr(torch._C, f"_get_{name}"), getattr(torch._C, f"_set_{name}"))
+
+
 def _set_function_modes(modes: list[Any]) -> None:
     for _ in range(torch._C._len_torch_function_stack()):
         torch._C._pop_torch_function_stack()
@@ -32,9 +37,8 @@ _backends: Any = torch.backends
 # Setting an older TF32 flag sets the newer ones too, and the default tensor type sets the dtype, so those come first.
 _FLAGS: list[_Flag] = [
     _Flag(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    *(_attribute(_backends.cudnn, name) for name in ("allow_tf32", "enabled", "benchmark", "deterministic")),
+    *(_native(f"cudnn_{name}") for name in ("allow_tf32", "enabled", "benchmark", "deterministic")),
     *(
-        # The flags are read twice in each timed call, and `fp32_precision` takes ten times as long as this.
         _Flag(partial(torch._C._get_fp32_precision_getter, *at), partial(torch._C._set_fp32_precision_setter, *at))
         for at in (("generic", "all"), ("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"))
     ),
@@ -42,7 +46,7 @@ _FLAGS: list[_Flag] = [
         _attribute(_backends.cuda.matmul, f"allow_{name}")
         for name in ("fp16_reduced_precision_reduction", "bf16_reduced_precision_reduction", "fp16_accumulation")
     ),
-    _attribute(_backends.mkldnn, "enabled"),
+    _native("mkldnn_enabled"),
     *(
         _Flag(getattr(_backends.cuda, f"{name}_sdp_enabled"), getattr(_backends.cuda, f"enable_{name}_sdp"))
         for name in ("flash", "mem_efficient", "math", "cudnn")

@@ -10,7 +10,7 @@ import torch
 from msgspec import structs
 
 from opgauge.judge.inputs.guards import Guarded
-from opgauge.judge.inputs.layout import copy_bits, fits_storage
+from opgauge.judge.inputs.layout import fits_storage
 from opgauge.judge.inputs.renewal import Renewal
 from opgauge.judge.inputs.values import Variation, draw_storage, torch_dtype
 from opgauge.ops.domains import Derived, Domain, Given, Signed
@@ -19,7 +19,7 @@ from opgauge.records.arguments import DTYPES, GENERATOR, Arguments, Constant, Dt
 from opgauge.records.errors import Unjudgeable
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Input:
     """One tensor argument: its description, and the flat storage that holds its values."""
 
@@ -100,7 +100,8 @@ class Inputs:
         are_free = not any(isinstance(each.domain, Derived | Given) for each in self.originals)
 
         def renewed(turn: int) -> Inputs:
-            inputs = copy.copy(self)
+            # `copy.copy` takes as long as all the rest.
+            vars(inputs := object.__new__(Inputs)).update(vars(self))
             inputs.originals = [
                 Input(each.label, each.parameter, each.spec, each.domain, renewal.storage(turn))
                 for each, renewal in zip(self.originals, renewals, strict=True)
@@ -162,12 +163,6 @@ class Inputs:
         storages = [guard.flat(each.storage.dtype).copy_(each.storage) for guard, each in pairs]
         call = self._call(storages)
         return Call(call.positional, call.keyword, call.tensors, storages, guards)
-
-    def refilled(self, call: Call) -> Call:
-        """A quicker way to a guarded copy that reuses `call`, whose storages must be as they were made."""
-        copy_bits(call.storages, [each.storage for each in self.originals])
-        made = self._call(call.storages)
-        return Call(made.positional, made.keyword, made.tensors, call.storages, call.guards)
 
     def beside_originals(
         self, call: Call, leaving_out: Collection[int]

@@ -53,6 +53,30 @@ def _rows_for(reference: Reference, first: Effects, free_bytes: Callable[[], int
     return rows if own == stock and first.call.storages and MEMORY_FACTOR * rows * nbytes < free_bytes() else 0
 
 
+class _Places:
+    """The memory of the calls' inputs. `pattern` is a guarded copy that no function has had.
+
+    Each call gets new tensors and lists, so that nothing lasts of what an earlier call did to those objects.
+    """
+
+    def __init__(self, pattern: Call) -> None:
+        self.guards, self._pattern = pattern.guards, pattern
+        self._views = [(each.shape, each.stride(), each.storage_offset()) for each in pattern.tensors]
+        self._positions = {id(each): at for at, each in enumerate(pattern.tensors)}
+
+    def filled(self, inputs: Inputs) -> Call:
+        pattern = self._pattern
+        copy_bits(pattern.storages, [each.storage for each in inputs.originals])
+        tensors = [storage.as_strided(*view) for storage, view in zip(pattern.storages, self._views, strict=True)]
+        keyword = {name: self._made(value, tensors) for name, value in pattern.keyword.items()}
+        return Call(self._made(pattern.positional, tensors), keyword, tensors, pattern.storages, self.guards)
+
+    def _made(self, value: Any, tensors: list[torch.Tensor]) -> Any:
+        if type(value) is list:
+            return [self._made(each, tensors) for each in value]
+        return value if (at := self._positions.get(id(value))) is None else tensors[at]
+
+
 class _Rack:
     """One side's copies of its latest calls. It has a tensor for each input and each output, with a row for each call.
 
@@ -113,6 +137,7 @@ class BatchedCalls(CheckedCalls):
         self._is_batching, self._rows, self._judged = True, rows, list(reference.outputs)
         self._racks: dict[SideName, _Rack] = {}
         self._pairs: list[_Pair] = []
+        self._places: _Places | None = None
         # For each side, the descriptions of calls that were found to have the usual form. Few differ.
         self._usual: dict[SideName, set[object]] = {"kernel": set(), "baseline": set()}
         # Whether the two sides have given the very same answers so far, as they do for most simple operators.
@@ -132,7 +157,9 @@ class BatchedCalls(CheckedCalls):
         if not self._is_batching or self._call is None:
             return super().arguments()
         assert self._inputs is not None
-        self._call = self._inputs.refilled(self._call)
+        if self._places is None or self._places.guards is not self._call.guards:
+            self._places = _Places(self._inputs.guarded_copy(reusing=self._call))
+        self._call = self._places.filled(self._inputs)
         return self._call
 
     def end(self, side: SideName, outputs: Work) -> None:
@@ -159,7 +186,7 @@ class BatchedCalls(CheckedCalls):
         self._pair_untimed()
         self._end_pair()
         self._check_pairs()
-        self._is_batching = False
+        self._is_batching, self._places = False, None
         self._racks.clear()
 
     def _keep(self, side: SideName, effects: Effects) -> bool:

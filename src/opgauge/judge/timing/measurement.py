@@ -17,6 +17,7 @@ from opgauge.judge.checks import Wrong
 from opgauge.judge.reference.reference import Reference
 from opgauge.judge.timing.audit import Terms, least_time, least_writing_time
 from opgauge.judge.timing.calls import CheckedCalls, SideName, TimedCalls
+from opgauge.judge.timing.first_use import load_timing_kernels
 from opgauge.judge.timing.roofline import Floor, bytes_and_flops, nothing_below_s, sample_floor
 from opgauge.judge.timing.sampler import CaptureFailed, FunctionSampler
 from opgauge.records.case import Case
@@ -56,6 +57,7 @@ class Measurement:
 
     def __init__(self, reference: Reference, kernel: Sampler, runtime: Runtime, calls: TimedCalls) -> None:
         self._runtime, self._calls, self._inputs = runtime, calls, reference.inputs
+        load_timing_kernels(runtime)
         self._raised: str | None = None
         # By kind, warnings of what else may have changed the times.
         self.warnings = {"timer": runtime.timer_warning} if runtime.timer_warning else {}
