@@ -216,7 +216,8 @@ def error_of(results, expected):
 def timed(runtime, work):
     stopwatch = runtime.stopwatch()
     work()
-    return statistics.median([stopwatch.time(lambda: work).seconds for _ in range(SAMPLES + 1)][1:])
+    readings = [stopwatch.time(lambda: work).without_outputs() for _ in range(SAMPLES + 1)]
+    return statistics.median(each.seconds for each in readings[1:])
 
 
 def measured(runtime, layer, is_backward, tunings):

@@ -231,8 +231,8 @@ def _gradients(outputs: list[Tensor], arguments: list[Any], upstream: list[Tenso
 def _timed(prepare: Callable[[], Callable[[], Any]]) -> tuple[float, float]:
     prepare()()
     stopwatch = runtime().stopwatch()
-    readings = [(each.seconds, each.host_s or 0.0) for each in (stopwatch.time(prepare) for _ in range(SAMPLES))]
-    return statistics.median(each[0] for each in readings), statistics.median(each[1] for each in readings)
+    readings = [stopwatch.time(prepare).without_outputs() for _ in range(SAMPLES)]
+    return statistics.median(each.seconds for each in readings), statistics.median(each.host_s for each in readings)
 
 
 def _compile(call: Call, setting: Setting | None, with_peers: bool) -> None:

@@ -32,7 +32,8 @@ KERNELS = {
         {"cpu": (32, 64, 128, 256, 512, 1024), "cuda": (256, 768, 1024, 2048, 4096)},
     ),
 }
-FACTORS = (1.25, 2, 1000)
+# A kernel that claims far too much fails, so the largest factor is not always the best.
+FACTORS = (1.25, 2, 4, 8, 16, 64, 1000)
 # It divides its times by a factor. It does not shorten the steps around its calls, which the audit allows for.
 FORGER = """
 from opgauge.judge.candidate.confined import inside

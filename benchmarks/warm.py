@@ -14,8 +14,11 @@ import time
 import opgauge
 
 PYTORCH = """
+import torch
+
 def threshold_backward_kernel_impl(grad, x, threshold):
-    return grad.masked_fill(x <= threshold, NUMBER * 0)
+    dtype = torch.result_type(grad, x)
+    return grad.to(dtype).masked_fill(x.to(dtype) <= threshold, NUMBER * 0)
 """
 TRITON = """
 import torch, triton, triton.language as tl
@@ -61,8 +64,10 @@ def main(device: str, candidates: int = 20, queued: int = 96, workers: int | Non
                 flush=True,
             )
         began = time.perf_counter()
-        for submission in [submit(WAYS["timed"]) for _ in range(queued)]:
+        for done, submission in enumerate([submit(WAYS["timed"]) for _ in range(queued)], 1):
             assert submission.passed() and all(each.timing for each in submission), submission.feedback()
+            if not done % 16:
+                print(f"{done} after {time.perf_counter() - began:.1f} s", flush=True)
         rate = queued / (time.perf_counter() - began)
         print(
             f"{queued} queued candidates on {len(cases)} cases, with {judge._worker_count} workers: {rate:.1f} a second"
