@@ -119,6 +119,63 @@ def test_state_is_put_back_before_each_call(tmp_path, device):
     assert not troubles(judge_defined(tmp_path, stateful, solution, device=device, timing=True, edge=True, search=0))
 
 
+BATCH_NORM = """
+    reference = nn.BatchNorm1d(24)
+
+    def cases():
+        yield (torch.randn(50, 24, requires_grad=True),)
+"""
+NORMALISE = """
+    def normalise(x, weight, bias, mean, variance):
+        with torch.no_grad():
+            mean.lerp_(x.mean(0).reshape(mean.shape), 0.1)
+            variance.lerp_(x.var(0).reshape(variance.shape), 0.1)
+        return (x - x.mean(0)) * (x.var(0, correction=0) + 1e-5).rsqrt() * weight + bias
+"""
+NORM_KERNELS = {
+    "function": """
+    def kernel(x, weight, bias, mean, variance):
+        return normalise(x, weight, bias, mean, variance)
+    """,
+    "module": """
+    class kernel(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gamma, self.beta = nn.Parameter(torch.ones(24)), nn.Parameter(torch.zeros(24))
+            self.register_buffer("centre", torch.zeros(1, 24))
+            self.register_buffer("spread", torch.ones(1, 24))
+
+        def forward(self, x):
+            return normalise(x, self.gamma, self.beta, self.centre, self.spread)
+    """,
+}
+
+
+@pytest.mark.parametrize("kernel", NORM_KERNELS.values(), ids=NORM_KERNELS)
+def test_the_buffers_that_the_reference_updates_are_judged(tmp_path, kernel, device):
+    right = NORMALISE + kernel
+    rows = judge_defined(tmp_path / "right", BATCH_NORM, right, device=device, timing=True, edge="parameters")
+    assert not troubles(rows + judge_defined(tmp_path / "timed", BATCH_NORM, right, device=device, timing=True))
+    biased = right.replace("x.var(0).reshape", "x.var(0, correction=0).reshape")
+    [failed] = failures(judge_defined(tmp_path / "wrong", BATCH_NORM, biased, device=device))
+    assert failed.message.startswith("the buffer `running_var` is wrong")
+
+
+def test_a_kernel_without_the_buffers_is_told_so_unless_it_is_for_kernelbench(tmp_path):
+    module = NORM_KERNELS["module"].replace("self.register_buffer", "print")
+    stateless = NORMALISE + module.replace("self.centre, self.spread", "torch.zeros(24), torch.ones(24)")
+    [failed] = failures(judge_defined(tmp_path / "definition", BATCH_NORM, stateless))
+    assert "updates its buffer `running_mean`, and the kernel holds nothing like it" in failed.message
+    task = """
+        class Model(nn.BatchNorm1d):
+            def __init__(self):
+                super().__init__(24)
+
+        get_inputs, get_init_inputs = lambda: [torch.rand(50, 24)], list
+    """
+    assert not troubles(judge_defined(tmp_path / "task", task, stateless.replace("class kernel", "class ModelNew")))
+
+
 def test_an_output_that_hardly_depends_on_its_input_is_named(tmp_path):
     task = TASK.replace("* self.gain", "* 1e-4 + self.gain")
     (row,) = judge_defined(tmp_path, task, "aten")

@@ -36,6 +36,8 @@ class Plan:
     varies_parameters: bool = False
     # For a backward pass, the positions of the outputs that get a gradient.
     differentiated: tuple[int, ...] | None = None
+    # For a forward pass, the positions among a module's weights of the buffers that are judged after its outputs.
+    buffers: tuple[int, ...] = ()
 
 
 class Caller(Staged):
@@ -86,11 +88,12 @@ class Caller(Staged):
             if (instance := implementation.instance) is not None:
                 instance.prepare(is_varied=self._plan.varies_parameters)
                 args += instance.current()[: implementation.passed_weights]
+            readers = [instance.reader(at) for at in self._plan.buffers] if instance else []
         function, has_gradients = implementation.function, bool(template.gradients)
 
         def forward() -> list[Any]:
             with torch.set_grad_enabled(has_gradients):
-                return flat_outputs(function(*args, **kwargs))
+                return [*flat_outputs(function(*args, **kwargs)), *(read() for read in readers)]
 
         return forward, [edges[label] for label in template.gradients]
 

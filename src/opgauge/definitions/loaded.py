@@ -43,6 +43,8 @@ class LoadedDefinition(ABC):
     fixes_sizes = False
     # Whether a kernel's module is given the reference's parameters where its own differ.
     lends_weights = True
+    # Whether a kernel must update a module's buffers as the reference does.
+    judges_buffers = True
 
     def __init__(self, definition: Definition, folder: Path) -> None:
         self.definition, self.folder = definition, folder

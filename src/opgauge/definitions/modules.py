@@ -1,7 +1,7 @@
 """Keeps the parameters of a module reference and of a kernel equal, whether they are as built or varied.
 
 Each party has an instance of its own, and values are copied into it. So a kernel may keep pointers to its weights, and
-cuDNN keeps its packed RNN weights. Buffers are put back before each call, and what a call does to them is not judged.
+cuDNN keeps its packed RNN weights. Buffers are put back before each call.
 """
 
 import copy
@@ -166,6 +166,36 @@ class Instance:
     def current(self) -> list[Tensor]:
         """Its parameters and buffers, for a kernel that takes them as arguments."""
         return [*self.module.parameters(), *self.module.buffers()] if self.module is not None else []
+
+    def changed_buffers(self) -> tuple[int, ...]:
+        """For a copy of the original, the positions of the floating-point buffers that the latest call changed."""
+        assert self.module is not None
+        buffers, weights = dict(self.module.named_buffers()), enumerate(self._original.weights)
+        kept = ((at, each) for at, each in weights if each.name in buffers and each.tensor.is_floating_point())
+        return tuple(at for at, each in kept if not torch.equal(buffers[each.name].cpu(), each.tensor.cpu()))
+
+    def reader(self, position: int) -> Callable[[], Tensor]:
+        """Comes after `prepare`. After the call, its function gives this party's value of the original's buffer."""
+        weight = self._original.weights[position]
+        if (link := next((each for each in self._links if each.source == position), None)) is None:
+            raise RuntimeError(
+                f"the reference updates its buffer `{weight.name}`, and the kernel holds nothing like it"
+            )
+        own, module = self.weights[link.target], self.module
+        if module is None:
+            # A function's tensors are in no table, so they are put back here, and every call writes the same memory.
+            start = link.transform(self._original.value(position, is_varied=self._is_varied))
+            own.tensor.detach().copy_(start.reshape(own.tensor.shape))
+        path, _, name = own.name.rpartition(".")
+        owner = None if module is None else module.get_submodule(path)
+        is_reshaped = own.tensor.shape != weight.tensor.shape or link.transform is _transposed
+        mapped_back = _mapping_back(weight.tensor, is_transposed=link.transform is _transposed)
+
+        def read() -> Tensor:
+            value = own.tensor.clone() if owner is None else getattr(owner, name)
+            return (mapped_back(value) if is_reshaped else value).to(weight.tensor.dtype)
+
+        return read
 
     def named_from(self, weights: Sequence[Tensor]) -> dict[str, Tensor]:
         """Its tensors by name, made of these in place of the original's. Raises if some cannot be made so."""

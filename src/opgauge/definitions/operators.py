@@ -189,6 +189,15 @@ class DefinedCase:
 
         return Latitude(self._loaded, self._template, self._draws.tensors("0"), stays_finite, has_scores)
 
+    @cached_property
+    def _changed_buffers(self) -> tuple[int, ...]:
+        original = self._defined.original
+        if original is None or not self._loaded.judges_buffers or next(original.module.buffers(), None) is None:
+            return ()
+        self._forward(self._template.arguments, self._draws.tensors("0"))
+        assert self._defined.baseline.instance is not None
+        return self._defined.baseline.instance.changed_buffers()
+
     def _variants(self) -> dict[str, Fit]:
         def setting(name: str, value: str) -> Fit:
             return lambda _: {name: value}
@@ -220,6 +229,9 @@ class DefinedCase:
             keyword[UPSTREAM_GRADIENT] = _upstream(list(outputs.values()), arguments.keyword.get(UPSTREAM))
             trainable = defined.original.trainable if defined.original else []
             names = tuple(f"the gradient of `{name}`" for name in (*template.gradients, *trainable))
+        else:
+            plan = replace(plan, buffers=self._changed_buffers)
+        weights = defined.original.weights if defined.original else []
         parameters = (*template.parameters, *template.defaults, *([UPSTREAM_GRADIENT] if self._is_backward else []))
         baseline = Caller(defined.baseline, plan)
 
@@ -268,6 +280,7 @@ class DefinedCase:
             dispatcher_names=defined.identity.dispatcher_names,
             given=given,
             output_names=names,
+            last_output_names=tuple(f"the buffer `{weights[at].name}`" for at in plan.buffers),
             chain=chain,
         )
 

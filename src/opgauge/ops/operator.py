@@ -98,6 +98,8 @@ class Operator:
     given: Callable[[str], Mapping[str, Any]] = lambda _: {}
     # What messages call the outputs, where their positions would say little.
     output_names: tuple[str, ...] = ()
+    # The names of values that are judged as further outputs, as the buffers are that a module updates.
+    last_output_names: tuple[str, ...] = ()
     chain: Chain | None = None
     # Where the device's built-in functions are inexact, this gives the output by the operator's formula, and how far
     # from it they may put each element in a dtype.
@@ -106,7 +108,10 @@ class Operator:
     def output_label(self, position: int, count: int) -> str:
         if position < len(self.output_names):
             return self.output_names[position]
-        return "the output" if count == 1 else f"output {position}"
+        returned = count - len(self.last_output_names)
+        if returned <= position < count:
+            return self.last_output_names[position - returned]
+        return "the output" if returned == 1 else f"output {position}"
 
     @property
     def has_known_shapes(self) -> bool:

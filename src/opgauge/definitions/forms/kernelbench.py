@@ -15,7 +15,7 @@ class KernelBenchTask(ImportedDefinition):
     """A task has one case, whose sizes a solution may rely on. Its module stays in training mode."""
 
     fixes_layout = fixes_sizes = True
-    lends_weights = False
+    lends_weights = judges_buffers = False
 
     def __init__(self, definition: Definition, folder: Path) -> None:
         super().__init__(definition, folder)

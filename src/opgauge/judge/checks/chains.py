@@ -112,14 +112,15 @@ def weak_dependence(reference: Reference) -> str | None:
         return None
     call = reference.inputs.redrawn().copy()
     others, shares = Effects.of(call, call.run(reference.operator.baseline)).outputs, []
-    for at in reference.outputs:
+    returned = len(others) - len(reference.operator.last_output_names)
+    for at in (each for each in reference.outputs if each < returned):
         first, second = reference.baseline.outputs[at], others[at]
         if first.shape != second.shape or not first.numel():
             return None
         first, second = (each.flatten()[: 2**22].double().nan_to_num(0, 0, 0) for each in (first, second))
         size, change = (float(torch.linalg.vector_norm(each)) for each in (first, first - second))
         shares.append(change / size if size else math.inf if change else 0.0)
-    if max(shares) >= HARDLY:
+    if not shares or max(shares) >= HARDLY:
         return None
     extent = f"changes by only {max(shares):.1e} of its size" if max(shares) else "does not change at all"
     return f"the reference's output hardly depends on its input: with other inputs, it {extent}"
