@@ -128,6 +128,7 @@ def test_bench_jsons_metric_gives_the_bandwidth(tmp_path):
         ("run --kernels absent", "no such kernel directory"),
         ("run --kernels k", "has no kernel for"),
         ("run model.txt --kernels k --device cpu", "nothing was judged"),
+        ("run model.txt --kernels aten --device cpu --edge parameters", "`parameters` applies to none of these cases"),
         ("run --timeout 0", "the timeout must be over 0"),
         ("run --workers 0", "workers"),
         ("run --out bad.txt", "cannot use this run folder"),

@@ -141,6 +141,8 @@ def run_command(
     raise_if_broken(summary.results)
     if unmet or decision is Decision.FAILED:
         sys.exit(EXIT_FAILED)
+    if decision is Decision.NOT_JUDGED and summary.moot and not summary.results:
+        raise OpgaugeError(f"nothing was judged: the edge case `{edge}` applies to none of these cases")
     if decision is Decision.NOT_JUDGED:
         raise OpgaugeError("nothing was judged: every job was delegated, declined or skipped")
 
