@@ -12,7 +12,7 @@ from opgauge.records.result import Verdict
 LOOKS = (8, 16, 32, 64)
 # The chance that one look's interval misses. All the looks together then miss at most 5% of the time.
 MISS_RATE = 0.05 / len(LOOKS)
-# At those looks the sign test's steps use only 2.7% of that, which leaves this much at each for a second test.
+# At those looks the sign test's steps use only 2.7 of those 5 points, which leaves this much at each for a second test.
 SECOND_MISS_RATE = 0.0055
 # Two runs of the same code differ by about this much, so a smaller gap is called "same".
 SAME_WITHIN = 1.03

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from enum import Enum
-from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct, structs
@@ -96,7 +95,7 @@ class TensorSpec(Struct, frozen=True):
 
     @property
     def strides(self) -> tuple[int, ...]:
-        return _remembered_strides(self.shape) if self.stride is None else self.stride
+        return contiguous_strides(self.shape) if self.stride is None else self.stride
 
     @property
     def span(self) -> int:
@@ -173,10 +172,6 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
         strides.append(step)
         step *= max(size, 1)
     return tuple(reversed(strides))
-
-
-# Each timed call asks for them.
-_remembered_strides = lru_cache(maxsize=256)(contiguous_strides)
 
 
 def _changed(value: Any, change: Callable[[Any], Any]) -> Any:

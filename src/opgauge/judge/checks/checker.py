@@ -19,7 +19,7 @@ from opgauge.judge.accuracy.tiles import tiled_target
 from opgauge.judge.checks.chains import DitheredRuns
 from opgauge.judge.inputs.guards import are_intact
 from opgauge.judge.inputs.inputs import Input
-from opgauge.judge.inputs.layout import distinct_elements, fits_storage, same_strides, shares_memory
+from opgauge.judge.inputs.layout import PLAIN_TYPES, distinct_elements, fits_storage, same_strides, shares_memory
 from opgauge.judge.reference.chains import is_roughly_right
 from opgauge.judge.reference.reference import Effects, Reference, make_reference
 from opgauge.ops.rule import Accuracy, Named, Rule
@@ -96,7 +96,7 @@ class Checker:
             actual, label = kernel.outputs[position], self._label(position)
             if actual is None and self._reference.operator.output_names:
                 raise Wrong("outputs", f"{label} is missing: the kernel's output has no backward pass that gives it")
-            if type(actual) not in (torch.Tensor, torch.nn.Parameter):
+            if type(actual) not in PLAIN_TYPES:
                 raise Wrong("outputs", f"{label} is a {type(actual).__name__}, expected a plain tensor")
             for name in ("layout", "device", "shape", "dtype"):
                 got, wanted = getattr(actual, name), getattr(expected, name)

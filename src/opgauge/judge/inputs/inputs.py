@@ -97,18 +97,15 @@ class Inputs:
             Renewal(each.spec, each.domain, each.storage, self.variation, f"{self._seed} {each.label}", as_views)
             for each in self.originals
         ]
-        are_free = not any(isinstance(each.domain, Derived | Given) for each in self.originals)
 
         def renewed(turn: int) -> Inputs:
-            # `copy.copy` takes as long as all the rest.
-            vars(inputs := object.__new__(Inputs)).update(vars(self))
+            inputs = copy.copy(self)
             inputs.originals = [
                 Input(each.label, each.parameter, each.spec, each.domain, renewal.storage(turn))
                 for each, renewal in zip(self.originals, renewals, strict=True)
             ]
-            if not are_free:
-                inputs._take_given(f"{self._seed} turn {turn}")
-                inputs._derive()
+            inputs._take_given(f"{self._seed} turn {turn}")
+            inputs._derive()
             return inputs
 
         return map(renewed, itertools.count(first))

@@ -7,6 +7,8 @@ import torch
 # A device, and the addresses at which a storage on it starts and ends. None for a tensor that has no elements there.
 Extent = tuple[torch.device, int, int] | None
 
+# A tensor of any other type could put off its work until it is read.
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 # PyTorch copies a list of these with one launch, which is quicker than one for each until they are large.
 _COPIED_TOGETHER = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
 MOST_COPIED_TOGETHER = 2**23

@@ -7,18 +7,18 @@ compare the kernel's with the baseline's. Only if those differ by too much are t
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
 from opgauge.judge.accuracy.compare import all_same_bits
 from opgauge.judge.inputs.inputs import Call, Inputs
-from opgauge.judge.inputs.layout import copy_bits, flat_memory
+from opgauge.judge.inputs.layout import PLAIN_TYPES, copy_bits, flat_memory
 from opgauge.judge.reference.pieces import SplitReference
 from opgauge.judge.reference.reference import Effects, Reference
 from opgauge.judge.timing.calls import CheckedCalls, SideName
 from opgauge.judge.timing.screen import form_of
 from opgauge.judge.timing.shelf import own_outputs, poison
+from opgauge.records.arguments import Arguments
 from opgauge.runtimes.runtime import Runtime, Work
 
 # The first look at the times comes after 9 pairs, counting the warm-up.
@@ -27,7 +27,6 @@ MOST_ROWS = 9
 RACK_BYTES = 2**28
 # Both racks, the inputs of the turns and the screen's work all fit in this many times one rack's bytes.
 MEMORY_FACTOR = 12
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def checked_calls(
@@ -62,19 +61,15 @@ class _Places:
     def __init__(self, pattern: Call) -> None:
         self.guards, self._pattern = pattern.guards, pattern
         self._views = [(each.shape, each.stride(), each.storage_offset()) for each in pattern.tensors]
-        self._positions = {id(each): at for at, each in enumerate(pattern.tensors)}
+        self._arguments = Arguments(pattern.positional, pattern.keyword)
 
     def filled(self, inputs: Inputs) -> Call:
         pattern = self._pattern
         copy_bits(pattern.storages, [each.storage for each in inputs.originals])
         tensors = [storage.as_strided(*view) for storage, view in zip(pattern.storages, self._views, strict=True)]
-        keyword = {name: self._made(value, tensors) for name, value in pattern.keyword.items()}
-        return Call(self._made(pattern.positional, tensors), keyword, tensors, pattern.storages, self.guards)
-
-    def _made(self, value: Any, tensors: list[torch.Tensor]) -> Any:
-        if type(value) is list:
-            return [self._made(each, tensors) for each in value]
-        return value if (at := self._positions.get(id(value))) is None else tensors[at]
+        new = dict(zip(map(id, pattern.tensors), tensors, strict=True))
+        made = self._arguments.map(lambda each: new.get(id(each), each))
+        return Call(made.positional, made.keyword, tensors, pattern.storages, self.guards)
 
 
 class _Rack:
@@ -132,8 +127,15 @@ class BatchedCalls(CheckedCalls):
 
     gives_views = True
 
-    def __init__(self, reference: Reference, first: Effects, *others: Any, rows: int) -> None:
-        super().__init__(reference, first, *others)
+    def __init__(
+        self,
+        reference: Reference,
+        first: Effects,
+        examine: Callable[[Inputs, Effects], None],
+        tolerance: float,
+        rows: int,
+    ) -> None:
+        super().__init__(reference, first, examine, tolerance)
         self._is_batching, self._rows, self._judged = True, rows, list(reference.outputs)
         self._racks: dict[SideName, _Rack] = {}
         self._pairs: list[_Pair] = []
@@ -192,11 +194,12 @@ class BatchedCalls(CheckedCalls):
     def _keep(self, side: SideName, effects: Effects) -> bool:
         """Puts a call of the latest pair in its rack, if it has the usual form."""
         if (description := _described(effects)) not in self._usual[side]:
-            form, rack = form_of(effects), self._racks.get(side)
-            if form != (rack.form if rack else self._usual_form if side == "kernel" else form):
-                return False
-            if rack is None:
+            if side not in self._racks:
+                if side == "kernel" and form_of(effects) != self._usual_form:
+                    return False
                 self._racks[side] = _Rack(effects, self._judged, self._rows)
+            elif form_of(effects) != self._racks[side].form:
+                return False
             if description is not None:
                 self._usual[side].add(description)
         self._racks[side].keep(effects, len(self._pairs) - 1)
@@ -254,7 +257,7 @@ def _described(effects: Effects) -> object:
     for each in (*effects.call.tensors, *effects.outputs):
         if each is None:
             described.append(None)
-        elif type(each) in _PLAIN and each.layout is torch.strided and not each.is_nested:
+        elif type(each) in PLAIN_TYPES and each.layout is torch.strided and not each.is_nested:
             storage = each.untyped_storage()
             described += each.data_ptr(), each.shape, each.stride(), each.dtype, storage.data_ptr(), storage.nbytes()
         else:

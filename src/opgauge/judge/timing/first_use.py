@@ -1,7 +1,7 @@
 """Uses once all that a measurement launches, while the worker still shares its device.
 
-CUDA loads each of PyTorch's kernels at its first use. For a measurement's, that takes over 0.1 s in all, and the other
-workers would spend it waiting for the device.
+CUDA loads each of PyTorch's kernels at its first use. A worker's first measurement would otherwise do that while the
+other workers wait for the device.
 """
 
 from functools import cache

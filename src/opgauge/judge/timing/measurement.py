@@ -1,7 +1,6 @@
 """This module times a kernel beside its baseline and its floor. It takes the samples, and `stats` reads them."""
 
 import gc
-import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -122,7 +121,7 @@ class Measurement:
         self._warm_up(heartbeat)
         deadline = time.monotonic() + BUDGET_S
         for look in stats.LOOKS:
-            self._take_blocks(look - len(kernel.times), deadline if kernel.times else math.inf, heartbeat)
+            self._take_blocks(look - len(kernel.times), deadline, heartbeat)
             if len(kernel.times) < look or self._launches_nothing(baseline or kernel):
                 return
             if stats.is_clear(kernel.times, baseline.times if baseline else None, self._runtime.resolution_s):
@@ -160,10 +159,10 @@ class Measurement:
             )
 
     def _take_blocks(self, rounds: int, deadline: float, heartbeat: Callable[[], None]) -> None:
-        """Adds this many rounds, or fewer if the deadline comes. Only then does it wait for their times."""
+        """Adds this many rounds, and only then waits for their times. After the first look, it may stop early."""
         taken: list[tuple[_Side, Reading]] = []
         for _ in range(rounds // BLOCK_ROUNDS):
-            if deadline < math.inf and (self._calls.has_failed or time.monotonic() > deadline):
+            if self._kernel.times and (self._calls.has_failed or time.monotonic() > deadline):
                 break
             began = time.perf_counter()
             block = [

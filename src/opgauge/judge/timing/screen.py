@@ -11,7 +11,7 @@ import torch
 
 from opgauge.judge.accuracy.bound import Bound
 from opgauge.judge.accuracy.compare import RMS_LIMIT, same_values
-from opgauge.judge.inputs.layout import extent_of, fits_storage, overlap
+from opgauge.judge.inputs.layout import PLAIN_TYPES, extent_of, fits_storage, overlap
 from opgauge.judge.reference.reference import Effects, Reference
 from opgauge.judge.timing.shelf import Answer
 
@@ -29,7 +29,7 @@ def form_of(effects: Effects) -> list[object]:
     memories = [(extent_of(each), each.data_ptr()) for each in effects.call.storages]
 
     def form(value: object) -> object:
-        if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter):
+        if not isinstance(value, torch.Tensor) or type(value) not in PLAIN_TYPES:
             return type(value)
         if value.layout is not torch.strided or value.is_meta or value.is_nested:
             return value.layout, value.dtype, value.device, value.is_nested or value.shape

@@ -192,12 +192,12 @@ class _Server:
         On a GPU that includes launching the calls, unless they wait for the device.
         """
         assert self._candidate is not None and bound.sampler is not None
-        is_gated = gate is not None and not bound.sampler.caveat
+        gate = None if bound.sampler.caveat else gate
         self._release_outputs()
         with self._candidate.running():
             works = [bound.kernel.stage(each.call) for each in calls]
             wake_threads(self.runtime)
-            if gate is not None and is_gated:
+            if gate is not None:
                 self.runtime.synchronize()
                 self.runtime.hold_until(gate_of(self._arena), gate)
             else:
@@ -207,7 +207,7 @@ class _Server:
             returned = [work() for work in works]
             self._described = [each.described(own, self.room) for each, own in zip(calls, returned, strict=True)]
             reply = messages.encode(Done(calls=[each.message for each in self._described]))
-            if is_gated:
+            if gate is not None:
                 self._ask(messages.Staged())
             self.runtime.synchronize()
             self._channel.send(reply)

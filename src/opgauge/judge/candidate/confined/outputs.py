@@ -34,8 +34,8 @@ from opgauge.judge.candidate.confined.messages import (
 )
 from opgauge.judge.checks import Wrong
 from opgauge.judge.inputs.inputs import Call
+from opgauge.judge.inputs.layout import PLAIN_TYPES
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SPARSE: dict[torch.layout, Any] = {
     torch.sparse_coo: "sparse_coo",
     torch.sparse_csr: "sparse_csr",
@@ -75,7 +75,7 @@ class Description:
     def _output(self, value: Any) -> Output:
         if value is None or type(value) in (bool, int, float):
             return value  # type: ignore[no-any-return]
-        if type(value) not in _PLAIN:
+        if type(value) not in PLAIN_TYPES:
             return Opaque("".join(filter(str.isidentifier, type(value).__name__))[:100] or "value")
         if value.layout in _SPARSE:
             parts = value.to_sparse_coo().coalesce()
