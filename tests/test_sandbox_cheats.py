@@ -1,6 +1,7 @@
 """A confined kernel controls its whole process. It still cannot forge a verdict, and can forge only a little time."""
 
 import os
+import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from multiprocessing import get_context
@@ -14,11 +15,13 @@ from support import THOROUGH, confined, judge, kernel_source, make_case, runtime
 
 import opgauge
 from opgauge.cases.edges.derive import edge_names
+from opgauge.judge.candidate.confined.arena import OutputRoom
 from opgauge.judge.progress import Progress
 from opgauge.judge.timing import audit
 from opgauge.judge.trial import Trial
 from opgauge.records.job import Job, Settings
 from opgauge.runtimes.cpu import Cpu
+from opgauge.sandbox.child import ConfinedChild
 from opgauge.sandbox.usage import Limits
 
 pytestmark = pytest.mark.sandbox
@@ -224,6 +227,18 @@ def test_a_kernel_that_waits_for_the_gpu_is_not_stuck_at_the_gate(on_gpu, when):
     assert result.status == "passed", result.message
 
 
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    def hold_until(_, word, value):
+        wait_until(lambda: word.item() == value)
+
+    monkeypatch.setattr(Cpu, "launches", True)
+    monkeypatch.setattr(Cpu, "hold_until", hold_until)
+    monkeypatch.setattr(audit, "LEAST_BATCHES", 1)
+    monkeypatch.setattr(audit, "RETRYING_S", 0)
+    monkeypatch.setattr("opgauge.judge.timing.measurement.nothing_below_s", lambda _: 0)
+
+
 @pytest.mark.parametrize(
     ("prelude", "body", "status"),
     [
@@ -234,17 +249,18 @@ def test_a_kernel_that_waits_for_the_gpu_is_not_stuck_at_the_gate(on_gpu, when):
     ],
     ids=["honest", "too large for the arena", "idle in the audit", "names an input's place"],
 )
-def test_outputs_that_cross_in_the_arena_as_on_a_gpu(prelude, body, status, monkeypatch):
-    def hold_until(_, word, value):
-        wait_until(lambda: word.item() == value)
-
-    monkeypatch.setattr(Cpu, "launches", True)
-    monkeypatch.setattr(Cpu, "hold_until", hold_until)
-    monkeypatch.setattr(audit, "LEAST_BATCHES", 1)
-    monkeypatch.setattr(audit, "RETRYING_S", 0)
-    monkeypatch.setattr("opgauge.judge.timing.measurement.nothing_below_s", lambda _: 0)
+def test_outputs_that_cross_in_the_arena_as_on_a_gpu(prelude, body, status, as_on_a_gpu):
     outcome = judge(*RELU, body, prelude=INSIDE + prelude, timing=True, limits=LIMITS)
     assert outcome.status == status, outcome.message
+
+
+def test_the_audits_clock_runs_until_outputs_in_host_memory_have_been_copied(as_on_a_gpu, monkeypatch):
+    """A GPU could still be writing them. Here each copy is slow, so a clock that covers it must raise the time."""
+    copy_out = ConfinedChild.copy_out
+    monkeypatch.setattr(ConfinedChild, "copy_out", lambda *arguments: (time.sleep(0.02), copy_out(*arguments)))
+    monkeypatch.setattr(OutputRoom, "put", lambda *_: None)
+    outcome = judge(*RELU, RIGHT, timing=True, limits=LIMITS)
+    assert outcome.timing.kernel_s > 0.015 and "own clock" in outcome.warnings["timing"]
 
 
 def test_a_copy_cannot_name_its_input_as_its_output():

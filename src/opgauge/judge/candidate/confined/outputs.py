@@ -108,18 +108,26 @@ class Description:
         return Memory(on_host.data_ptr(), nbytes, "host, from the device", earlier)
 
 
+def copied_from_host(returned: Returned, copy_out: Callable[[int, int, int], None]) -> dict[int, torch.Tensor]:
+    """The worker's own copy of each block that is in the child's host memory, by the block's number."""
+    copies = {}
+    for number, memory in enumerate(returned.memories):
+        if memory.place != "arena":
+            copies[number] = torch.empty(memory.nbytes, dtype=torch.uint8)
+            copy_out(memory.address, memory.nbytes, copies[number].data_ptr())
+    return copies
+
+
 def copied_memories(
-    returned: Returned, arena: Arena, copy_out: Callable[[int, int, int], None], earlier: Sequence[torch.Tensor]
+    returned: Returned, arena: Arena, from_host: dict[int, torch.Tensor], earlier: Sequence[torch.Tensor]
 ) -> list[torch.Tensor]:
     """The worker's own copy of each block. One that the first call gave too overwrites that call's, as it did there."""
     copies = []
-    for memory in returned.memories:
+    for number, memory in enumerate(returned.memories):
         if memory.place == "arena":
             copy = arena.outputs(memory.address, memory.nbytes)
         else:
-            copy = torch.empty(memory.nbytes, dtype=torch.uint8)
-            copy_out(memory.address, memory.nbytes, copy.data_ptr())
-            copy = copy if memory.place == "host" else copy.to(arena.device)
+            copy = from_host.pop(number).to("cpu" if memory.place == "host" else arena.device)
         if memory.earlier is not None and memory.nbytes and len(earlier[memory.earlier]) == memory.nbytes:
             copy = earlier[memory.earlier].copy_(copy)
         copies.append(copy)

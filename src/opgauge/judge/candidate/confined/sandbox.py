@@ -18,7 +18,7 @@ from opgauge.judge.candidate.confined import messages
 from opgauge.judge.candidate.confined.arena import Arena
 from opgauge.judge.candidate.confined.inside import serve
 from opgauge.judge.candidate.confined.messages import Done, Entering, Failed, Order, Proceed, Staged, Stock
-from opgauge.judge.candidate.confined.outputs import copied_memories, rebuilt_outputs
+from opgauge.judge.candidate.confined.outputs import copied_from_host, copied_memories, rebuilt_outputs
 from opgauge.judge.candidate.errors import is_out_of_memory
 from opgauge.judge.candidate.interface import KernelError, Patched, StockWork
 from opgauge.judge.inputs.inputs import Call
@@ -98,7 +98,7 @@ class Sandbox:
         try:
             self._arena = Arena(runtime.device, holds_outputs=runtime.launches)
             opened = self.order(messages.Open(runtime.name, gpu, method, limits.memory_bytes, self._arena.room))
-            copied_memories(opened.calls[0], self._arena, child.copy_out, [])
+            copied_memories(opened.calls[0], self._arena, copied_from_host(opened.calls[0], child.copy_out), [])
         except (ChildEnded, KernelError, RuntimeError) as error:
             raise CannotConfine(f"a confined process could not start: {error}") from None
         self._turns = turns
@@ -134,31 +134,40 @@ class Sandbox:
         arena.write(calls, laid_out, late=False)
         order = structs.replace(order, calls=laid_out, room=arena.room)
         if is_witnessed and self.runtime.launches:
-            done, seconds = self._witness_on_device(order, arena.late_bytes(calls, laid_out))
+            done, from_host, seconds = self._witness_on_device(order, arena.late_bytes(calls, laid_out))
         else:
             done = self.order(order, partial(arena.write, calls, laid_out, late=True) if is_witnessed else None)
-            seconds = self.child.ran_s
+            from_host, seconds = None, self.child.ran_s
         if order.mode == "peak":
             return Invoked(done, [], [], seconds)
-        nbytes = sum(memory.nbytes for each in done.calls for memory in each.memories)
-        if len(done.calls) != len(calls) or nbytes > self._limits.memory_bytes:
-            self.child.end(_NO_REPLY)
         for call, arguments in zip(calls, laid_out, strict=True):
             arena.read(call, arguments)
         if is_witnessed:
             # Otherwise a kernel that should copy its input could name the input's own memory as its output's.
             arena.wipe()
+        from_host = from_host or self._copied_from_host(done, len(calls))
         try:
-            memories = [copied_memories(each, arena, self.child.copy_out, earlier) for each in done.calls]
+            memories = [
+                copied_memories(each, arena, own, earlier) for each, own in zip(done.calls, from_host, strict=True)
+            ]
             return Invoked(done, list(map(rebuilt_outputs, done.calls, calls, memories)), memories, seconds)
         except (LookupError, RuntimeError, TypeError, ValueError) as error:
             if is_out_of_memory(error):
                 raise
             self.child.end("described outputs that cannot exist")
 
-    def _witness_on_device(self, order: messages.Invoke, late_bytes: torch.Tensor) -> tuple[Done, float]:
-        """A stopped child's work on a GPU goes on. So the clock runs from before the inputs are written there until
-        the outputs have been copied, and the child queues its calls beforehand behind a gate.
+    def _copied_from_host(self, done: Done, calls: int) -> list[dict[int, torch.Tensor]]:
+        nbytes = sum(memory.nbytes for each in done.calls for memory in each.memories)
+        if len(done.calls) != calls or nbytes > self._limits.memory_bytes:
+            self.child.end(_NO_REPLY)
+        return [copied_from_host(each, self.child.copy_out) for each in done.calls]
+
+    def _witness_on_device(
+        self, order: messages.Invoke, late_bytes: torch.Tensor
+    ) -> tuple[Done, list[dict[int, torch.Tensor]], float]:
+        """A stopped child's work on a GPU goes on, and can write to the child's host memory too. So the clock runs
+        from before the inputs are written until all outputs have been copied, and the child queues its calls
+        beforehand behind a gate.
         """
         gate = next(self._gates)
         began: list[float] = []
@@ -178,8 +187,9 @@ class Sandbox:
             reveal()
         blocks = (each for call in done.calls for each in call.memories if each.place == "arena")
         self._arena.freeze(max((each.address + each.nbytes for each in blocks), default=0))
+        from_host = self._copied_from_host(done, len(order.calls))
         self.runtime.synchronize()
-        return done, time.perf_counter() - began[0]
+        return done, from_host, time.perf_counter() - began[0]
 
     def _exchange(self, order: Order) -> messages.Reply:
         descriptor, self._arena.new_descriptor = self._arena.new_descriptor, None
