@@ -4,6 +4,9 @@ import pytest
 from defined import judge_defined
 from support import judge, make_case, runtime
 
+import opgauge
+from opgauge.workers import retry
+
 RELU = ("aten.relu.default", "((T([100, 50], f16),), {})", "x")
 RELU_ = ("aten.relu_.default", *RELU[1:])
 CUMSUM = ("aten.cumsum.default", "((T([500], f32), 0), {})", "x, dim")
@@ -177,3 +180,46 @@ def test_a_definition(tmp_path, monkeypatch, formula, kernel, status):
     definition = f"def reference(x): return {formula}\ndef cases(): yield (torch.randn(16, 2, 9, 9),)"
     [row] = judge_defined(tmp_path, definition, f"def kernel(x): return {kernel}", timing=True)
     assert (row.status, "slices from" in row.message) == (status, status == "wrong"), row.message
+
+
+FAILS_WHOLE = """
+import ctypes, torch
+
+def reference(x):
+    if x.device.type != "meta" and len(x) == 64 and FAILS:
+        FAILURE
+    return FORMULA
+
+def cases():
+    yield (torch.randn(64, 5, 3),)
+"""
+OUT_OF_MEMORY, CRASH = ("x.dtype is torch.float64", "torch.empty(2**50)"), ("True", "ctypes.string_at(0)")
+
+
+@pytest.mark.parametrize(
+    ("failure", "formula", "kernel", "status", "words"),
+    [
+        (OUT_OF_MEMORY, "x.tanh()", "2 * (2 * x.double()).sigmoid().float() - 1", "passed", ""),
+        (OUT_OF_MEMORY, "x.tanh()", "x.sigmoid()", "wrong", "in the slices from"),
+        (OUT_OF_MEMORY, "x - x.mean()", "x - x.mean()", "skipped", "allocate"),
+        (CRASH, "x.mT.exp()", "x.double().exp().float().mT", "passed", ""),
+        (CRASH, "x.exp()", "x.exp()[1:]", "wrong", "shape"),
+        (CRASH, "x.exp()", "torch.cat([x[:63].exp(), x[63:]])", "wrong", "slices from 63"),
+        (CRASH, "x - x.mean()", "x - x.mean()", "skipped", "SIGSEGV"),
+    ],
+)
+def test_a_case_that_fails_as_a_whole_is_tried_in_pieces(
+    tmp_path, monkeypatch, failure, formula, kernel, status, words
+):
+    monkeypatch.setattr(retry, "LARGE_BYTES", 1000)
+    source = FAILS_WHOLE.replace("FAILS", failure[0]).replace("FAILURE", failure[1]).replace("FORMULA", formula)
+    (definition := tmp_path / "op.py").write_text(source)
+    with opgauge.Judge(device="cpu", workers=1) as judging:
+        kernel = f"import torch\ndef op_kernel_impl(x): return {kernel}"
+        [result] = judging.submit(kernel, opgauge.load_cases(definition), edge=False).results()
+    assert (result.status, words in result.message) == (status, True), result.message
+    if status == "passed":
+        assert (
+            (result.timing.speedup is None) == ("no speedup" in result.warnings.get("timing", "")) == (failure is CRASH)
+        )
+        assert "strides" not in result.warnings

@@ -1,7 +1,7 @@
 """A job: a case, a kernel and settings."""
 
 import hashlib
-from enum import StrEnum
+from enum import StrEnum, auto
 from functools import cached_property
 
 import msgspec
@@ -12,7 +12,7 @@ from opgauge.records.kernel import Kernel
 from opgauge.records.result import Outcome
 
 # Raise this with any change that can alter a verdict or a time, so that resumed runs judge again.
-JUDGE_VERSION = 17
+JUDGE_VERSION = 18
 HUGE_EDGES = ("far_offsets", "huge")
 # The value of --edge that asks for the search alone. Its batches are the edge cases `search-1`, `search-2` and so on.
 SEARCH = "search"
@@ -59,6 +59,15 @@ class Search(Struct, frozen=True, kw_only=True):
     crashes: tuple[tuple[str, Outcome], ...] = ()
 
 
+class Cutting(StrEnum):
+    """When a recorded case is judged in pieces. The last two are for another attempt, after the whole has failed."""
+
+    IF_TOO_LARGE = auto()
+    ALWAYS = auto()
+    # The baseline does not get the whole case either, so it is not timed.
+    BASELINE_TOO = auto()
+
+
 class Job(Struct, frozen=True, kw_only=True):
     """One kernel to judge on one case. It is plain data, so it can be sent to any worker."""
 
@@ -68,6 +77,7 @@ class Job(Struct, frozen=True, kw_only=True):
     # What to judge in the case's place: an edge case's name, a batch's name, or a generated call's argument text.
     edge: str | None = None
     search: Search | None = None
+    cutting: Cutting = Cutting.IF_TOO_LARGE
 
     @property
     def is_generated_call(self) -> bool:

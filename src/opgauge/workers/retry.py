@@ -7,7 +7,7 @@ out. In each table the first row that matches decides.
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from opgauge.records.job import LOADING, Cause, Phase
+from opgauge.records.job import LOADING, Cause, Cutting, Job, Phase
 from opgauge.records.kernel import Kernel
 from opgauge.records.result import Outcome
 
@@ -17,6 +17,8 @@ MAX_FAILED_LOADS = 2
 MAX_SHARED_LOSSES = 2
 # After this many of a kernel's jobs have been blamed for a lost device, its other jobs are not attempted.
 MAX_BLAMED_JOBS = 2
+# From this size on, a case's offsets may not fit in 32 bits, and the judge's copies of it fill much of a device.
+LARGE_BYTES = 2**31
 
 
 class WorkerState(Enum):
@@ -84,6 +86,20 @@ def after_attempt(attempt: Attempt) -> Step:
             return Step.NOT_APPLICABLE
         case _:
             return Step.FINAL
+
+
+def cutting_after(job: Job, outcome: Outcome, phase: Phase, cause: Cause | None) -> Cutting | None:
+    """How to try a job once more in pieces, if its last attempt may have failed only for its size."""
+    is_large = job.case.nbytes >= LARGE_BYTES
+    if job.edge is not None:
+        return None
+    # No estimate knows what a definition or a kernel allocates on its way.
+    if cause is Cause.OUT_OF_MEMORY and (outcome.status == "skipped" or is_large):
+        return Cutting.ALWAYS
+    # Some of ATen's kernels have 32-bit offsets, and do not check them.
+    if cause in (Cause.DEVICE_FAULT, Cause.WORKER_DIED) and phase is Phase.REFERENCE and is_large:
+        return Cutting.BASELINE_TOO
+    return None
 
 
 def is_doubtful_skip(outcome: Outcome, phase: Phase, kernel: Kernel, cause: Cause | None) -> bool:

@@ -180,6 +180,7 @@ class Supervisor:
             reply, step = self._attempt(job, JudgeJob(job, may_defer=False), is_alone=is_alone)
         if job.search is not None:
             reply, step = self._search_past_crashes(job, reply, step, is_alone=is_alone)
+        reply, step = self._again_in_pieces(job, reply, step, is_alone=is_alone)
         if reply.phase not in LOADING:
             failed_loads.clear()
         if reply.outcome is None:
@@ -244,6 +245,16 @@ class Supervisor:
             again = structs.replace(job, search=structs.replace(job.search, crashes=tuple(crashes.items())))
             reply, step = self._attempt(job, JudgeJob(again, may_defer=False), is_alone=is_alone)
         return reply, step
+
+    def _again_in_pieces(self, job: Job, reply: _Reply, step: Step, *, is_alone: bool) -> tuple[_Reply, Step]:
+        """The first attempt stands if this one is skipped, since that says what went wrong."""
+        cutting = reply.outcome and retry.cutting_after(job, reply.outcome, reply.phase, reply.cause)
+        if step is not Step.FINAL or not cutting:
+            return reply, step
+        order = JudgeJob(structs.replace(job, cutting=cutting), may_defer=False)
+        again, next_step = self._attempt(job, order, is_alone=is_alone)
+        is_skipped = again.outcome is not None and again.outcome.status == "skipped" and next_step is Step.FINAL
+        return (reply, step) if is_skipped else (again, next_step)
 
     def _time_next(self) -> list[JobOutcome]:
         job, self._reference_s = self._deferred.popleft()

@@ -24,6 +24,8 @@ PIECES = 48
 FEWEST_PIECES = 16
 # Sums in float64 differ by less than this when their order changes.
 SAME_IN_FLOAT64 = 1e-9
+# A baseline that crashes on the whole case is given a part whose tensors have at most this many elements.
+PART_ELEMENTS = 2**30
 
 
 @dataclass(frozen=True)
@@ -99,14 +101,15 @@ class SplitReference(Reference):
             yield piece, make_reference(piece.inputs.operator, piece.inputs)
 
 
-def split_reference(operator: Operator, inputs: Inputs) -> SplitReference | None:
-    """None if the case cannot be cut."""
+def split_reference(operator: Operator, inputs: Inputs, *, runs_whole: bool) -> SplitReference | None:
+    """None if the case cannot be cut. `runs_whole` says whether the baseline may be given all of it."""
     for candidate in _candidates(operator, inputs):
         with suppress(Unjudgeable):
             split, changing = _confirmed(candidate, inputs)
-            baseline = _whole_baseline(operator, inputs, split, changing)
+            baseline = (_whole_baseline if runs_whole else _extended_baseline)(operator, inputs, split, changing)
             defined = {position: baseline.outputs[position] for position in split.dims}
-            return without_memory(Reference(operator, inputs, baseline, defined, changing, {}, {}), split)
+            observed = Reference(operator, inputs, baseline, defined, changing, {}, {})
+            return replace(without_memory(observed, split), runs_whole=runs_whole)
     return None
 
 
@@ -207,6 +210,23 @@ def _whole_baseline(operator: Operator, inputs: Inputs, split: Split, changing: 
         if any(part.shape != alone.shape or far_elements(part, Target("", alone, None)).any() for part, alone in pairs):
             raise Unjudgeable("its pieces do not add up to the whole")
     return whole
+
+
+def _extended_baseline(operator: Operator, inputs: Inputs, split: Split, changing: frozenset[int]) -> Effects:
+    """The form that the baseline's effects would have on the whole case, from its effects on the first part of it."""
+    if changing:
+        raise Unjudgeable("it changes its inputs")
+    one = split.piece(inputs, 0, 1).inputs
+    first = Effects.from_running("the baseline", operator.baseline, one.lent())
+    growing = [*(first.call.tensors[at] for at in split.positions), *(first.outputs[at] for at in split.dims)]
+    length = max(min(PART_ELEMENTS // max(1, *(each.numel() for each in growing)), split.size // 2), 2)
+    part = _whole_baseline(operator, split.piece(inputs, 0, length).inputs, replace(split, size=length), changing)
+    outputs = list(part.outputs)
+    for position, dim in split.dims.items():
+        shape, like = [*outputs[position].shape], outputs[position]
+        shape[dim] = split.size
+        outputs[position] = torch.empty_permuted(shape, like.dim_order(), dtype=like.dtype, device=like.device)
+    return Effects(inputs.lent(), outputs)
 
 
 def _husk(tensor: torch.Tensor) -> torch.Tensor:

@@ -88,6 +88,8 @@ class Reference:
     is_random: bool = False
     # By position, another dtype than the baseline's that an output may have.
     other_dtypes: dict[int, torch.dtype] = field(default_factory=dict)
+    # False if the baseline crashes on these inputs, and has only been given pieces of them.
+    runs_whole: bool = True
 
     def changed_elements(self, position: int) -> int:
         """How many elements of this input's storage the baseline changed."""

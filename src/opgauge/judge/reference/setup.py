@@ -23,7 +23,7 @@ from opgauge.ops.rule import FIT_ERRORS
 from opgauge.records.argument_text import parse_arguments
 from opgauge.records.arguments import Arguments, TensorSpec
 from opgauge.records.errors import NotApplicable, Unjudgeable
-from opgauge.records.job import Job
+from opgauge.records.job import Cutting, Job
 from opgauge.runtimes.runtime import Runtime
 
 # The original, and copies for the baseline and the kernel, each with an output as large.
@@ -133,9 +133,9 @@ def _way_that_fits(
     job: Job, arguments: Arguments, nbytes: int, runtime: Runtime
 ) -> Callable[[Operator, Inputs], Reference]:
     """A function that makes the reference, in pieces or on the host if it must. TooLarge says that there is no room."""
-    # A definition's outputs may be tiny. If memory runs out there, it does so first in the oracle, which is a skip too.
+    # A definition's outputs may be tiny. If they are not and memory runs out, the job is tried again in pieces.
     needed = _bytes_needed(arguments, nbytes) * (1 if job.is_called_once or job.case.definition else 2)
-    if needed <= (free := runtime.free_bytes()):
+    if needed <= (free := runtime.free_bytes()) and job.cutting is Cutting.IF_TOO_LARGE:
         return make_reference
     refusal = f"judging it needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free"
     stored = sum(spec.span * spec.dtype.itemsize for spec in arguments.tensors())
@@ -143,10 +143,11 @@ def _way_that_fits(
         raise TooLarge(refusal)
 
     def in_pieces(operator: Operator, inputs: Inputs) -> Reference:
-        if (reference := split_reference(operator, inputs)) is not None:
+        runs_whole = job.cutting is not Cutting.BASELINE_TOO
+        if (reference := split_reference(operator, inputs, runs_whole=runs_whole)) is not None:
             return reference
         uncut = f"{refusal}; it cannot be cut into independent pieces"
-        if not (spare := runtime.spare_host_bytes()):
+        if not (spare := runtime.spare_host_bytes() * runs_whole):
             raise TooLarge(uncut)
         if (on_host := _bytes_needed(arguments, nbytes)) > spare:
             raise TooLarge(f"{uncut}, and it would need {on_host / 1e9:,.1f} GB of the host's {spare / 1e9:,.1f} GB")

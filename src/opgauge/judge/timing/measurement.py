@@ -57,16 +57,18 @@ class Measurement:
     def __init__(self, reference: Reference, kernel: Sampler, runtime: Runtime, calls: TimedCalls) -> None:
         self._runtime, self._calls, self._inputs = runtime, calls, reference.inputs
         load_timing_kernels(runtime)
-        self._raised: str | None = None
+        self._caveats: list[str] = []
         # By kind, warnings of what else may have changed the times.
         self.warnings = {"timer": runtime.timer_warning} if runtime.timer_warning else {}
         self._work = bytes_and_flops(reference)
         # ATen's operators hold little but their outputs, so only a chain's memory is worth a call.
-        self._measured_inputs = reference.inputs if reference.operator.chain else None
+        self._measured_inputs = reference.inputs if reference.operator.chain and reference.runs_whole else None
         self._is_backward_of_chain = bool(reference.operator.chain) and reference.operator.is_backward
         self._kernel = _Side("kernel", kernel)
         self._sides = {"kernel": self._kernel}
-        if reference.operator.is_stock:
+        if not reference.runs_whole:
+            self._caveats.append("the baseline crashes on a case of this size, so there is no speedup")
+        elif reference.operator.is_stock:
             self._sides["baseline"] = _Side("baseline", FunctionSampler(reference.operator.baseline, runtime))
 
     def take(self, heartbeat: Callable[[], None], case: Case) -> Timing:
@@ -93,7 +95,7 @@ class Measurement:
     @property
     def caveat(self) -> str:
         caveats = [f"the {name} {side.sampler.caveat}" for name, side in self._sides.items() if side.sampler.caveat]
-        return "; ".join(filter(None, [self._raised, *caveats]))
+        return "; ".join([*self._caveats, *caveats])
 
     def check_believable(self, timing: Timing) -> None:
         assert timing.memory_s is not None
@@ -153,7 +155,7 @@ class Measurement:
         writing_s = self._writing_s(floor.memory_s, statistics.median(baseline.times) if baseline else None)
         if (least_s := max(least_s, least_writing_time(writing_s, runtime))) > claimed_s:
             kernel.times = [max(each, least_s) for each in kernel.times]
-            self._raised = (
+            self._caveats.append(
                 f"the kernel's own clock gave {claimed_s * 1e6:,.1f} us, and the judge's allows no less than "
                 f"{least_s * 1e6:,.1f} us, which is reported"
             )

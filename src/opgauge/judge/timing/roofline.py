@@ -10,7 +10,7 @@ import torch
 from opgauge.judge.inputs.layout import distinct_elements, shares_memory
 from opgauge.judge.reference.pieces import SplitReference
 from opgauge.judge.reference.reference import Reference
-from opgauge.ops.cost import Cost
+from opgauge.ops.cost import Cost, plain_cost
 from opgauge.ops.rule import Accuracy
 from opgauge.records.result import Bottleneck
 from opgauge.runtimes.runtime import Reading, Runtime, Work
@@ -68,7 +68,9 @@ def bytes_and_flops(reference: Reference) -> BytesAndFlops:
     counts = {at: reference.changed_elements(at) for at in changed} if operator.chain else {}
     if not any(each.numel() for each in (*fresh, *(call.tensors[position] for position in changed))):
         return BytesAndFlops()
-    cost = operator.cost(operator.bind(call.positional, call.keyword), reference.baseline.outputs)
+    # A chain's cost is counted by running it.
+    model = operator.cost if reference.runs_whole or not operator.chain else plain_cost
+    cost = model(operator.bind(call.positional, call.keyword), reference.baseline.outputs)
 
     def size(position: int, partly: Mapping[str, int]) -> int:
         tensor, parameter = call.tensors[position], reference.inputs.originals[position].parameter
