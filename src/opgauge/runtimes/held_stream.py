@@ -18,7 +18,8 @@ FASTEST_WRITE = 4.5e12
 # A hold lasts this many times as long as the host took to queue the last sample, and this much more. Any longer, and
 # the device and the host would both wait for the spin in every sample.
 HOLD_FACTOR, HOLD_MARGIN_S = 1.3, 12e-6
-FIRST_HOLD_S = 100e-6
+# A case's first sample finds the host's caches cold. If it outlasts its hold, it has to be taken again.
+FIRST_HOLD_S = 300e-6
 LONGEST_HOLD_S = 0.05
 # A call that outlasts this many holds in a row, each twice as long as it took before, is waiting for the device.
 HOLDS_TRIED = 4
