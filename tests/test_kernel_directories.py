@@ -2,6 +2,7 @@ import pytest
 from support import write_kernel
 
 from opgauge import OpgaugeError
+from opgauge.kernels.layout import kernel_files
 from opgauge.kernels.selection import KernelSet
 
 OPS = [
@@ -28,6 +29,15 @@ def test_a_folder_stands_for_one_overload(tmp_path):
         "aten._softmax.default": ["_softmax__default"],
         "ai.onnx.Scan": ["ai__onnx__Scan"],
     }
+
+
+@pytest.mark.parametrize("left", ["__pycache__/relu_implementation_a.cpython-312.pyc", "build/relu_implementation_a.o"])
+def test_an_operators_folder_is_still_found_once_its_kernel_has_been_imported_or_built(tmp_path, left):
+    kernel, other = tmp_path / "relu" / "relu_implementation_a.py", tmp_path / "relu" / left
+    other.parent.mkdir(parents=True)
+    kernel.touch()
+    other.touch()
+    assert kernel_files(kernel.parent) == [kernel]
 
 
 def test_in_the_older_layout_it_stands_for_all(tmp_path):

@@ -1,6 +1,7 @@
 """The layout of a kernel directory, which is BackendBench's: `relu/relu_implementation_v1.py`."""
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 
 from opgauge.records.definition import BACKWARD
@@ -32,15 +33,19 @@ def folder_names(op: str) -> list[str]:
 def kernel_files(path: Path) -> list[Path]:
     """The file of each kernel in a kernel directory, in one operator's folder, or in one file."""
     if path.is_file():
-        files = [path]
+        files = _sources([path])
     else:
-        files = sorted(path.glob(f"*/*{IMPLEMENTATION}*")) or sorted(path.glob(f"*{IMPLEMENTATION}*"))
+        files = _sources(path.glob(f"*/*{IMPLEMENTATION}*")) or _sources(path.glob(f"*{IMPLEMENTATION}*"))
     suffixes, found = list(KINDS), []
     for file in files:
-        if file.suffix in suffixes and not file.name.startswith("."):
-            outranking = map(file.with_suffix, suffixes[: suffixes.index(file.suffix)])
-            if (owner := next((each for each in outranking if each in files), None)) is None:
-                found.append(file)
-            elif owner.suffix == ".py":
-                log.warning("%s: not judged by itself, since %s has its name", file, owner.name)
+        outranking = map(file.with_suffix, suffixes[: suffixes.index(file.suffix)])
+        if (owner := next((each for each in outranking if each in files), None)) is None:
+            found.append(file)
+        elif owner.suffix == ".py":
+            log.warning("%s: not judged by itself, since %s has its name", file, owner.name)
     return found
+
+
+def _sources(files: Iterable[Path]) -> list[Path]:
+    """Leaves out what tools put beside a kernel under its name, such as Python's bytecode and an editor's copies."""
+    return sorted(file for file in files if file.suffix in KINDS and not file.name.startswith("."))
