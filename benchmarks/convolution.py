@@ -63,9 +63,10 @@ WEIGHT_TILES = [
     {f"weight_{name}": value for name, value in zip(TILES[0], tile, strict=True)}
     for tile in ((128, 64, 128, 8, 5, 1), (128, 32, 128, 4, 4, 2), (64, 64, 64, 4, 4, 3), (128, 32, 256, 8, 4, 1))
 ]
-PRODUCTS = [{"packs": 0}, {"packs": 1}, *TILES, *WEIGHT_TILES]
+PRODUCTS = [*TILES, *WEIGHT_TILES]
+POINTWISE = [*({name: value} for name in ("joins", "streams") for value in (0, 1)), *PRODUCTS]
 FEW = [{"pixels": 256, "warps": 8, "resident": 2}, {"terms": 64}, {"weight_terms": 32}, {"weight_resident": 5}]
-SWEEPS = {"depthwise": STRIPS, "1x1": PRODUCTS[1:], "grouped": [PRODUCTS[0], *PRODUCTS[2:]], "few-channel": FEW}
+SWEEPS = {"depthwise": STRIPS, "1x1": POINTWISE, "grouped": [{"packs": 0}, *PRODUCTS], "few-channel": FEW}
 
 
 class Layer(NamedTuple):

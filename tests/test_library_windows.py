@@ -51,7 +51,7 @@ def in_main_loop(launch):
 @pytest.mark.parametrize(
     ("weight", "options"),
     [
-        ((8, 8, 3, 3), {}),
+        ((6, 8, 3, 3), {}),
         ((8, 8, 1, 1), {"transposed": True}),
         ((8, 1, 3, 3), {"groups": 8, "stride": 2, "dilation": 2}),
     ],
@@ -115,6 +115,19 @@ def test_a_1x1_convolution_compiles_to_wide_copies_and_tensor_cores(size, vector
     for launch in launches[:3]:
         assert (launch.spilled_bytes, min(launch.loads)) == (0, vector), launch
         assert {"HGMMA", "LDGSTS"} <= {name.split(".")[0] for name in launch.instructions}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("channels", "filters"), [(16, 96), (128, 128), (104, 256)])
+def test_a_small_1x1_convolution_streams_each_pass_in_one_resident_wave(channels, filters):
+    grad, source, weight = meta(64, filters, 56, 56), meta(64, channels, 56, 56), meta(filters, channels, 1, 1)
+    with compiled_for_h100() as launches:
+        convolve(source, weight)
+        gradients(grad, source, weight, wanted=(True, True, False))
+    assert [each.name for each in launches] == ["_stream", "_stream", "_add_partial_sums"]
+    for launch in launches[:2]:
+        assert (launch.spilled_bytes, min(launch.loads)) == (0, 16), launch
+        assert launch.grid[0] <= 132 * launch.resident_blocks, launch
 
 
 @pytest.mark.thorough

@@ -11,13 +11,14 @@ same tiles.
 The windows are read in one of three ways:
 
 - Those of a 1x1 filter are the image itself. It is read in its own layout, in vectors as wide as its alignment allows.
+  If it allows none and the product is large, each channel of the whole batch is first copied end to end.
 - With up to 4 channels in a group, they are gathered element by element. A step takes whole rows of the filter, so that
   each term's place is a constant.
 - Larger groups are read in vectors of channels. A channels-first image and its filters are first copied to
   channels-last.
 
 Results are written straight in their own layout. Each product reads its image and writes its result once, and repeats
-for further taps and tiles come from the caches. A copy to channels-last reads and writes the image once more.
+for further taps and tiles come from the caches. A copy reads and writes the image once more.
 """
 
 import math
@@ -29,25 +30,20 @@ import triton.language as tl
 from torch import Tensor
 
 from .._common.addressing import VECTOR_BYTES
-from .._common.hints import Hinted, all_hinted, extent, hinted
-from .._common.launch import Launch
+from .._common.dependent_launch import launch_dependents, wait_for_primary
+from .._common.hints import all_hinted, extent, hinted
+from .._common.launch import Launch, supports_pdl
 from .._common.sizes import ceil_div
-from .matrices import Matrix, Packing, fixed, inside, load_tile, store_tile, tile_at
+from .matrices import Matrix, dot, fixed, inside, load_channels, load_tile, pixels_hint, store_tile, tile_at
+from .packing import Packing, packed_layout
 from .partial_sums import PartialSums
-from .problem import Layout, Problem
-from .tiles import FEW_CHANNELS, Product, image_tile, packs, weight_tile
+from .problem import Layout, Problem, Window
+from .tiles import FEW_CHANNELS, Product, image_tile, weight_tile
 
 # What a tile of terms holds: channels of the only tap, channels of one tap, whole rows of the filter, or any terms.
+# With this many channels on both sides, a dense convolution hides cuDNN's own copies to channels-last and back.
+MANY_CHANNELS = 256
 POINTWISE, ONE_TAP, WHOLE_ROWS, ANY_TERMS = map(tl.constexpr, range(4))
-IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-
-
-@triton.jit
-def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if IS_INTERPRETED:
-        # Triton's interpreter would multiply the bits of bfloat16 values as integers.
-        left, right = left.to(tl.float32), right.to(tl.float32)
-    return tl.dot(left, right, total, input_precision=PRECISION)
 
 
 @triton.jit
@@ -96,15 +92,6 @@ def _windows(
 
 
 @triton.jit
-def _channels(
-    source: tl.tensor, matrix: tl.tuple, first: tl.tensor, count: tl.tensor, pixel: tl.tensor, is_pixel: tl.tensor,
-    ROWS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Loads a tile of channels by pixels, which has `count` channels from the `first` and then zeros."""
-    return load_tile(tile_at(source, matrix, first, pixel, ROWS), inside(count, is_pixel, ROWS, matrix[3]), matrix[3])
-
-
-@triton.jit
 def _taps_of_phase(phase: tl.tensor, WINDOW: tl.constexpr, BACKWARD: tl.constexpr) -> tl.tuple:
     """Returns how many taps a phase meets along one axis, the first of them, and the distance to its source."""
     if BACKWARD:
@@ -121,13 +108,14 @@ def _image_product(
     channels_hint: tl.tuple, pixels_hint: tl.tuple, out_matrix: tl.tuple, source_matrix: tl.tuple, bounds: tl.tuple,
     phases: tl.tuple, weight_strides: tl.tuple, DOWN: tl.constexpr, ACROSS: tl.constexpr, BACKWARD: tl.constexpr,
     KIND: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr, PIXELS: tl.constexpr, TERMS: tl.constexpr,
-    STAGES: tl.constexpr, PRECISION: tl.constexpr,
+    STAGES: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Computes a tile of the output, or of the input's gradient. Its rows are the result's channels in one group.
 
     `DOWN` and `ACROSS` are windows. `weight_strides` are by group, row, channel, and the tap's row and column. If there
     are several phases, `phases` has the result's height and width and their strides. A step takes `SPAN` terms.
     """
+    launch_dependents(PDL)
     DOWN_PHASES: tl.constexpr = DOWN[1] if BACKWARD else 1
     ACROSS_PHASES: tl.constexpr = ACROSS[1] if BACKWARD else 1
     SIGN: tl.constexpr = -1 if BACKWARD else 1
@@ -154,14 +142,14 @@ def _image_product(
         place = channel * extent(weight_strides[2]) + tap
         filters = tl.load(weight + place[None, :], mask=is_row[:, None] & is_term[None, :], other=0.0)
         if KIND == POINTWISE:
-            windows = _channels(source, source_matrix, first, terms - first, pixel, is_pixel, TERMS)
+            windows = load_channels(source, source_matrix, first, terms - first, pixel, is_pixel, TERMS)
         else:
             windows = _windows(
                 source, source_matrix, bounds, channel, down * (SIGN * DOWN[3]), across * (SIGN * ACROSS[3]), is_term,
                 pixel, is_pixel, top + shared * (SIGN * DOWN[3]), left, DOWN[1] // DOWN_PHASES,
                 ACROSS[1] // ACROSS_PHASES,
             )  # fmt: skip
-        total = _dot(filters, windows, total, PRECISION)
+        total = dot(filters, windows, total, PRECISION)
 
     if bias is not None:
         total += tl.load(bias + group * rows + row, mask=is_row).to(tl.float32)[:, None]
@@ -180,9 +168,12 @@ def _weight_product(
     channels_hint: tl.tuple, pixels_hint: tl.tuple, term_tiles: tl.tensor, steps: tl.tensor,
     results_hint: tl.tuple, grad_matrix: tl.tuple, source_matrix: tl.tuple, bounds: tl.tuple, DOWN: tl.constexpr,
     ACROSS: tl.constexpr, SUMS_BIAS: tl.constexpr, KIND: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr,
-    PIXELS: tl.constexpr, TERMS: tl.constexpr, STAGES: tl.constexpr, PRECISION: tl.constexpr,
+    PIXELS: tl.constexpr, TERMS: tl.constexpr, STAGES: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Sums one split of the pixels, for a tile of the weight's gradient if `source` is given, and for the bias's."""
+    """Sums one split of the pixels, for a tile of the weight's gradient if `source` is given, and for the bias's.
+
+    With `PDL`, it fills the multiprocessors that the last wave of the input's gradient leaves idle.
+    """
     groups, rows, channels = extent(groups_hint), extent(rows_hint), extent(channels_hint)
     term_tile, block = tl.program_id(0) % term_tiles, tl.program_id(0) // term_tiles
     row_tile, block = block % tl.cdiv(rows, ROWS), block // tl.cdiv(rows, ROWS)
@@ -200,23 +191,23 @@ def _weight_product(
     for step in tl.range(split * steps, last, num_stages=STAGES):
         pixel = step * PIXELS + tl.arange(0, PIXELS)
         is_pixel = pixel < extent(pixels_hint)
-        grads = _channels(grad, grad_matrix, group * rows + top, rows - top, pixel, is_pixel, ROWS)
+        grads = load_channels(grad, grad_matrix, group * rows + top, rows - top, pixel, is_pixel, ROWS)
         if source is not None:
             own = source + group * channels * extent(source_matrix[0])
             if KIND == POINTWISE:
-                windows = _channels(own, source_matrix, first, terms - first, pixel, is_pixel, TERMS)
+                windows = load_channels(own, source_matrix, first, terms - first, pixel, is_pixel, TERMS)
             else:
                 windows = _windows(
                     own, source_matrix, bounds, channel, down * DOWN[3], across * ACROSS[3], is_term, pixel, is_pixel,
                     shared * DOWN[3] - DOWN[2], -ACROSS[2], DOWN[1], ACROSS[1],
                 )  # fmt: skip
-            total = _dot(grads, tl.trans(windows), total, PRECISION)
+            total = dot(grads, tl.trans(windows), total, PRECISION)
         if SUMS_BIAS:
             if grads.dtype == tl.float32:
                 # ATen never sums a bias in TF32.
                 bias_total += tl.sum(grads, 1)[:, None]
             else:
-                bias_total = _dot(grads, tl.full((PIXELS, 16), 1, tl.float32).to(grads.dtype), bias_total, PRECISION)
+                bias_total = dot(grads, tl.full((PIXELS, 16), 1, tl.float32).to(grads.dtype), bias_total, PRECISION)
 
     partial += split * extent(results_hint)
     if source is not None:
@@ -224,10 +215,15 @@ def _weight_product(
         partial += groups * rows * terms
     if SUMS_BIAS:
         tl.store(partial + row, tl.max(bias_total, 1), mask=is_row & (tl.zeros_like(row) == term_tile))
+    # It needs nothing from that launch, but the next one in the stream must find both ended.
+    wait_for_primary(PDL)
 
 
 def handles(problem: Problem) -> bool:
-    is_family = problem.taps == 1 or problem.groups > 1 or problem.input.shape[1] <= FEW_CHANNELS
+    sides = problem.weight.shape[:2]
+    is_narrow = min(sides) < MANY_CHANNELS and not any(each % 4 for each in sides)
+    saves_copies = is_narrow and problem.itemsize == 2 and not problem.channels_last
+    is_family = problem.taps == 1 or problem.groups > 1 or problem.input.shape[1] <= FEW_CHANNELS or saves_copies
     return is_family and all(1 in (each.stride, each.dilation) for each in (problem.down, problem.across))
 
 
@@ -243,11 +239,7 @@ class _Windows:
         strides = [each.stride for each in self.windows]
         is_padded = any(each.padding for each in self.windows)
         self.is_pointwise = problem.taps == 1 and not is_padded
-        # A 1x1 filter with a stride reads a view of the image.
-        skips = strides if self.is_pointwise and not is_backward else (1, 1)
-        self.matrix = Matrix.of(
-            image, self.channels, problem.itemsize, sizes=sizes, skips=skips, merges=self.is_pointwise
-        )
+        self.matrix = Matrix.of(image, self.channels, problem.itemsize, sizes=sizes, merges=self.is_pointwise)
         self.bounds = all_hinted(image.shape[2:]) if (is_padded or is_backward) and not self.is_pointwise else None
         are_few = self.channels <= FEW_CHANNELS and problem.taps > 1
         self.channels_hint = (
@@ -266,10 +258,6 @@ class _Windows:
         if 0 < self.row_terms <= terms:
             return WHOLE_ROWS.value, min(terms // self.row_terms, self.windows[0].taps) * self.row_terms
         return (ANY_TERMS if self.channels % terms else ONE_TAP).value, terms
-
-
-def _pixels_hint(*matrices: Matrix) -> Hinted:
-    return hinted(math.prod(matrices[0].sizes), max(each.pixel_vector for each in matrices))
 
 
 def _weight_strides(problem: Problem, weight: Layout, is_backward: bool) -> tuple[Any, ...]:
@@ -295,17 +283,20 @@ def _image_launch(
     return Launch(
         _image_product, ceil_div(rows, tile.rows) * phases * problem.groups * ceil_div(pixels, tile.pixels),
         hinted(problem.groups), hinted(rows, VECTOR_BYTES // problem.itemsize), windows.channels_hint,
-        _pixels_hint(matrix, windows.matrix), matrix.hints(1), windows.hints(False), windows.bounds,
+        pixels_hint(matrix, windows.matrix), matrix.hints(1), windows.hints(False), windows.bounds,
         (*all_hinted(out.shape[2:]), *all_hinted(out.steps[2:], matrix.vector)) if phases > 1 else None,
         _weight_strides(problem, weight, is_backward), *map(tuple, windows.windows), is_backward,
         *windows.tiled(tile.terms), tile.rows, tile.pixels, tile.terms, tile.stages, _precision(problem),
-        warps=tile.warps, registers=tile.registers,
+        is_backward and supports_pdl(problem.device), warps=tile.warps, registers=tile.registers,
     )  # fmt: skip
 
 
 def _weight_launch(
-    problem: Problem, grad: Layout, source: Layout, for_weight: bool, for_bias: bool, tuning: Mapping[str, int]
-) -> tuple[Launch, PartialSums]:
+    problem: Problem, grad: Layout, source: Layout, wanted: tuple[bool, ...], tuning: Mapping[str, int]
+) -> tuple[Launch, PartialSums | None]:
+    """There are no partial sums if the launch can write the weight's gradient itself."""
+    for_input, for_weight, for_bias = wanted
+    pdl = for_input and supports_pdl(problem.device)
     filters, rows = grad.shape[1], grad.shape[1] // problem.groups
     matrix, windows = Matrix.of(grad, rows, problem.itemsize), _Windows(problem, source, grad.shape[2:], False)
     pixels, terms = math.prod(matrix.sizes), windows.channels * problem.taps if for_weight else 1
@@ -321,22 +312,33 @@ def _weight_launch(
     sums = PartialSums(splits, 1, *loops, for_weight, filters * for_bias, problem.device)
     launch = Launch(
         _weight_product, term_tiles * ceil_div(rows, tile.rows) * problem.groups * splits, hinted(problem.groups),
-        hinted(rows, VECTOR_BYTES // problem.itemsize), windows.channels_hint, _pixels_hint(matrix, windows.matrix),
+        hinted(rows, VECTOR_BYTES // problem.itemsize), windows.channels_hint, pixels_hint(matrix, windows.matrix),
         term_tiles, steps, hinted(sums.results, 4), matrix.hints(1), windows.hints(True), windows.bounds,
         *map(tuple, windows.windows), for_bias, kind, span, tile.rows, tile.pixels,
-        tile.terms, tile.stages, _precision(problem), warps=tile.warps, registers=tile.registers,
+        tile.terms, tile.stages, _precision(problem), pdl, warps=tile.warps, registers=tile.registers, pdl=pdl,
     )  # fmt: skip
-    return launch, sums
+    return launch, None if splits == problem.taps == 1 and not for_bias else sums
 
 
-def _packing(problem: Problem, layout: Layout, channels: int, tuning: Mapping[str, int]) -> Packing:
-    return Packing(layout, bool(tuning.get("packs", packs(problem, channels))), problem.itemsize)
+def _without_skips(problem: Problem) -> Problem:
+    """A 1x1 filter with a stride and no padding is one with neither, on a view of the input."""
+    if problem.taps > 1 or problem.down.padding or problem.across.padding:
+        return problem
+    (images, channels, _, _), (*outer, row, column) = problem.input
+    strides = (*outer, row * problem.down.stride, column * problem.across.stride)
+    view, window = Layout((images, channels, *problem.output.shape[2:]), strides), Window(1, 1, 0, 1)
+    return problem._replace(input=view, down=window, across=window)
+
+
+def _packing(problem: Problem, layout: Layout, channels: int, is_backward: bool, tuning: Mapping[str, int]) -> Packing:
+    return Packing(layout, packed_layout(problem, layout, channels, is_backward, tuning), problem.itemsize)
 
 
 class Forward:
     def __init__(self, problem: Problem, tuning: Mapping[str, int]) -> None:
-        self._input = _packing(problem, problem.input, problem.weight.shape[1], tuning)
-        self._weight = _packing(problem, problem.weight, problem.weight.shape[1], tuning)
+        problem, channels = _without_skips(problem), problem.weight.shape[1]
+        self._input = _packing(problem, problem.input, channels, False, tuning)
+        self._weight = _packing(problem, problem.weight, channels, False, {**tuning, "joins": 0})
         self._launch = _image_launch(problem, problem.output, self._input.layout, self._weight.layout, False, tuning)
 
     def __call__(self, out: Tensor, source: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -346,27 +348,30 @@ class Forward:
 class Backward:
     def __init__(self, problem: Problem, wanted: tuple[bool, ...], tuning: Mapping[str, int]) -> None:
         for_input, for_weight, for_bias = wanted
-        filters, channels = problem.weight.shape[:2]
+        viewed, (filters, channels) = _without_skips(problem), problem.weight.shape[:2]
         # The weight's gradient can read the output's gradient in any layout, and shares the copy if there is one.
-        self._grad = _packing(problem, problem.output, filters // problem.groups, tuning if for_input else {"packs": 0})
-        self._weight = _packing(problem, problem.weight, channels, tuning)
-        self._input = _packing(problem, problem.input, channels, tuning)
+        for_grad = tuning if for_input else {**tuning, "packs": 0}
+        self._grad = _packing(problem, problem.output, filters // problem.groups, True, for_grad)
+        self._weight = _packing(problem, problem.weight, channels, True, {**tuning, "joins": 0})
+        self._input = _packing(viewed, viewed.input, channels, True, tuning)
         if for_input:
             out = problem.result(problem.input)
             self._for_input = _image_launch(problem, out, self._grad.layout, self._weight.layout, True, tuning)
         if for_weight or for_bias:
-            self._for_weight, self._sums = _weight_launch(
-                problem, self._grad.layout, self._input.layout, for_weight, for_bias, tuning
-            )
+            self._for_weight, self._sums = _weight_launch(viewed, self._grad.layout, self._input.layout, wanted, tuning)
 
     def __call__(
         self, input_grad: Tensor | None, weight_grad: Tensor | None, bias_grad: Tensor | None, grad: Tensor,
         source: Tensor, weight: Tensor,
     ) -> None:  # fmt: skip
-        grad = self._grad(grad)
+        grad, image = self._grad(grad), None if weight_grad is None else self._input(source)
         if input_grad is not None:
-            self._for_input(input_grad, grad, self._weight(weight), None)
-        if weight_grad is not None or bias_grad is not None:
-            partial = self._sums.empty(grad)
-            self._for_weight(partial, grad, None if weight_grad is None else self._input(source))
+            # A copy of the filters is kept to the end, or the overlapping launch could be given its memory.
+            self._for_input(input_grad, grad, weight := self._weight(weight), None)
+        if weight_grad is None and bias_grad is None:
+            return
+        if self._sums is None:
+            self._for_weight(weight_grad, grad, image)
+        else:
+            self._for_weight(partial := self._sums.empty(grad), grad, image)
             self._sums.add_up(partial, weight_grad, bias_grad)

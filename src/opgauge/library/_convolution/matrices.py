@@ -1,7 +1,4 @@
-"""These helpers view a batch of images as a matrix of channels by pixels, in whatever layout it has.
-
-They also copy images or filters into channels-last, which reads and writes them once.
-"""
+"""These helpers view a batch of images as a matrix of channels by pixels, in whatever layout it has."""
 
 import math
 from collections.abc import Sequence
@@ -9,15 +6,13 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from .._common.addressing import VECTOR_BYTES
 from .._common.hints import Hinted, all_hinted, extent, hinted, offset_in
-from .._common.launch import Launch
-from .._common.sizes import Extents, ceil_div, merge_dims
+from .._common.sizes import Extents, merge_dims
 from .problem import Layout
 
-PACKED_CHANNELS, PACKED_PIXELS = 64, 64
+IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Matrix(NamedTuple):
@@ -68,6 +63,10 @@ class Matrix(NamedTuple):
         return channel, tuple(loops), tuple(reversed(pixels)), tl.constexpr(self.is_scattered)
 
 
+def pixels_hint(*matrices: Matrix) -> Hinted:
+    return hinted(math.prod(matrices[0].sizes), max(each.pixel_vector for each in matrices))
+
+
 def fixed(value: int) -> Hinted:
     """Makes a hint that compiles in the whole value."""
     return hinted(1)[0], tl.constexpr(value)
@@ -114,37 +113,17 @@ def store_tile(pointers: tl.tensor, tile: tl.tensor, mask: tl.tensor, SCATTERED:
 
 
 @triton.jit
-def _pack(
-    out: tl.tensor, source: tl.tensor, channels_hint: tl.tuple, pixels_hint: tl.tuple, matrix: tl.tuple,
-    CHANNELS: tl.constexpr, PIXELS: tl.constexpr,
-) -> None:  # fmt: skip
-    channels, pixels = extent(channels_hint), extent(pixels_hint)
-    tiles = tl.cdiv(channels, CHANNELS)
-    first = tl.program_id(0) % tiles * CHANNELS
-    pixel = tl.program_id(0) // tiles * PIXELS + tl.arange(0, PIXELS)
-    mask = inside(channels - first, pixel < pixels, CHANNELS, False)
-    tile = load_tile(tile_at(source, matrix, first, pixel, CHANNELS), mask, matrix[3])
-    tl.store(out + first + tl.arange(0, CHANNELS)[:, None] + pixel[None, :] * channels, tile, mask=mask)
+def load_channels(
+    source: tl.tensor, matrix: tl.tuple, first: tl.tensor, count: tl.tensor, pixel: tl.tensor, is_pixel: tl.tensor,
+    ROWS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Loads a tile of channels by pixels, which has `count` channels from the `first` and then zeros."""
+    return load_tile(tile_at(source, matrix, first, pixel, ROWS), inside(count, is_pixel, ROWS, matrix[3]), matrix[3])
 
 
-class Packing:
-    """A packing gives a tensor in `layout`, which is channels-last if that `is_wanted`, and otherwise as it was."""
-
-    def __init__(self, layout: Layout, is_wanted: bool, itemsize: int) -> None:
-        self.layout, self._launch = layout, None
-        if is_wanted and layout.steps[1] != 1:
-            self.layout, channels = Layout.dense(layout.shape, True), layout.shape[1]
-            matrix = Matrix.of(layout, channels, itemsize)
-            pixels = math.prod(matrix.sizes)
-            self._launch = Launch(
-                _pack, ceil_div(channels, PACKED_CHANNELS) * ceil_div(pixels, PACKED_PIXELS),
-                hinted(channels, VECTOR_BYTES // itemsize), hinted(pixels, matrix.vector), matrix.hints(),
-                PACKED_CHANNELS, PACKED_PIXELS,
-            )  # fmt: skip
-
-    def __call__(self, tensor: Tensor) -> Tensor:
-        if self._launch is None:
-            return tensor
-        packed = self.layout.empty(tensor)
-        self._launch(packed, tensor)
-        return packed
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if IS_INTERPRETED:
+        # Triton's interpreter would multiply the bits of bfloat16 values as integers.
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    return tl.dot(left, right, total, input_precision=PRECISION)

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._common.column_sums import column_sums
 from .._common.dependent_launch import wait_for_primary
 from .._common.hints import extent, hinted
 from .._common.launch import Launch, multiprocessors, supports_pdl
@@ -44,7 +45,7 @@ def _add_partial_sums(
             for start in range(0, run, RUN):
                 place = start + across % RUN
                 sums += load_tile(partial + (part * results + own) * run + place, is_sum & (place < run), True)
-    total = tl.sum(tl.reshape(tl.sum(sums, 0), (RESULTS, RUN)), 1)
+    total = tl.sum(tl.reshape(column_sums(sums), (RESULTS, RUN)), 1)
     result = tl.program_id(0) * RESULTS + tl.arange(0, RESULTS)
     if weight_grad is not None:
         line = result // inner

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._common.dtypes import dense
-from . import depthwise, implicit_gemm
+from . import depthwise, implicit_gemm, pointwise
 from .problem import Problem
 
 
@@ -22,12 +22,10 @@ def allows_tf32(source: Tensor) -> bool:
 
 
 def _family(problem: Problem) -> ModuleType:
-    for family in (depthwise, implicit_gemm):
+    for family in (depthwise, pointwise, implicit_gemm):
         if family.handles(problem):
             return family
-    raise NotImplementedError(
-        "a dense convolution of over 4 channels, or one with a stride and a dilation, is left to ATen"
-    )
+    raise NotImplementedError("this dense convolution, like any with a stride and a dilation, is left to ATen")
 
 
 class Forward:

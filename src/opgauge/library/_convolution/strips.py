@@ -157,8 +157,10 @@ class Strip:
         resident = min(max(each, 1), self.resident)
         # Where neighbouring threads take neighbouring strips, each access of a warp spans all 32 of them.
         spans = [32 * problem.itemsize * (self.channels if problem.channels_last else own) for own in self.columns]
-        loads = self.rows[0] * source.words * ceil_div(spans[0], 128) * LINE_CLOCKS
-        stores = self.rows[1] * target.words * spans[1] / 32 * SECTOR_CLOCKS * self.task.writes
+        # In a narrow image they lie in many channels, and each of those has its own line.
+        planes = 1 if problem.channels_last else 32 / self.count
+        loads = self.rows[0] * source.words * max(ceil_div(spans[0], 128), planes) * LINE_CLOCKS
+        stores = self.rows[1] * target.words * max(spans[1] / 32, planes) * SECTOR_CLOCKS * self.task.writes
         busy = resident * max(self.instructions, THREADS // 32 * max(loads, stores))
         step = (busy**2 + LATENCY**2) ** 0.5
         # A band also loads its filter, starts early, and stores its partial sums.

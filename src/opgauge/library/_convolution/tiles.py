@@ -12,6 +12,8 @@ FEW_CHANNELS = 4
 REGISTERS, SPARE_SHARED_BYTES = 65536, 2048
 # The bytes that one multiprocessor gets from the L2 in a clock, and that the whole GPU writes or reads there.
 L2_BYTES_EACH, L2_BYTES = 40, 2500
+# The largest filters that `pointwise` holds, and the fewest pixels for which its blocks take several steps each.
+MOST_STREAMED_TERMS, MOST_SUMS, LEAST_STREAMED_PIXELS = 256, 2**17, 2**14
 
 
 class Product(NamedTuple):
@@ -46,11 +48,6 @@ class Tile(NamedTuple):
         return min(REGISTERS // (self.resident * self.warps * 32) // 8 * 8, 255)
 
 
-def packs(problem: Problem, channels: int) -> bool:
-    """Whether an image is first copied to channels-last, where a window that is shifted by a pixel stays aligned."""
-    return problem.taps > 1 and channels > FEW_CHANNELS and channels % 4 == 0
-
-
 def _side(size: int, most: int) -> int:
     return max(16, min(power_of_two(size), most))
 
@@ -73,10 +70,10 @@ def _image_tiles(product: Product) -> list[Tile]:
     if product.gathers and product.problem.taps > 1:
         return [Tile(rows, 128, 64 if product.row_terms > 32 else 32, 4, 2, 2 if rows == 128 else 3)]
     if product.gathers:
-        large = Tile(128, 128, step, 8, 3, 2) if rows == 128 else Tile(rows, 128, 32, 4, 3, 4)
+        large = Tile(64, 128, step, 4, 3, 3) if rows == 128 else Tile(rows, 128, 32, 4, 3, 4)
         return [large, Tile(narrow, 64, step, 4, 3, 4)]
     # The largest tile reads the least from the L2, but fits only once, so nothing overlaps its start and its end.
-    tiles = [Tile(128, 256, 64, 8, 3, 1)] * (rows == 128 and product.terms >= 1024)
+    tiles = [Tile(128, 256, 64, 8, 3, 1)] * (rows == 128 and product.terms >= 768)
     return [*tiles, Tile(rows, 128, step, 8 if rows == 128 else 4, 3, 2), Tile(narrow, 64, step, 4, 4, 3)]
 
 
@@ -102,9 +99,9 @@ def _weight_tiles(product: Product) -> list[Tile]:
         is_long = product.row_terms > 0 and product.terms > 64
         return [Tile(min(rows, 64), 128, 64, 4, 2, 2) if is_long else Tile(min(rows, 64), 128, 32, 4, 3, 3)]
     if product.gathers:
-        return [Tile(rows, 32, terms, 8, 3, 2) if rows * terms > 4096 else Tile(rows, 32, terms, 4, 3, 3)]
+        return [Tile(rows, 64, terms, 4, 3, 2) if rows * terms > 4096 else Tile(rows, 128, terms, 4, 3, 2)]
     if rows == terms == 128:
-        return [Tile(128, 64, 128, 8, 3, 2), Tile(128, 64, 256, 8, 4, 1)]
+        return [Tile(128, 64, 128, 8, 3, 2), Tile(128, 64, 256, 8, 4, 1), Tile(64, 128, 64, 4, 3, 2)]
     return [Tile(rows, 64, terms, 4, 3, 3 if rows + terms > 128 else 4)]
 
 
@@ -127,3 +124,23 @@ def weight_tile(product: Product, tuning: Mapping[str, int]) -> tuple[Tile, int]
     ]
     tile, splits = min(choices, key=lambda each: clocks(*each))
     return _fitted(tile, problem, (tile.rows + tile.terms) * tile.pixels), tuning.get("splits", splits)
+
+
+def streamed_tile(
+    problem: Problem, rows: int, pixels: int, terms: int, sums_weight: bool, tuning: Mapping[str, int]
+) -> Tile | None:
+    """Returns the tile for `pointwise`, which has all of the terms. None if the tiled products would be quicker."""
+    height, depth = _side(rows, 128), _side(terms, 2**30)
+    if sums_weight:
+        tile = Tile(height, 64, depth, 8, 4, 1) if height * depth > 8192 else Tile(height, 64, depth, 4, 4, 2)
+        # Past this, the product is bound by arithmetic, and the output's gradient is read again for every tile of rows.
+        suits = depth <= MOST_STREAMED_TERMS and ceil_div(rows, height) * height * depth <= MOST_SUMS
+    else:
+        tile = Tile(height, 128, depth, 8, 4, 1) if height == 128 else Tile(height, 128, depth, 4, 4, 2)
+        # A product that reads more than it writes keeps the memory busy as it is.
+        suits = depth <= MOST_STREAMED_TERMS // 2 and rows >= terms and pixels >= LEAST_STREAMED_PIXELS
+    if not tuning.get("streams", suits):
+        return None
+    room = (shared_bytes(problem.device) - SPARE_SHARED_BYTES) // tile.resident // problem.itemsize
+    stages = (room - height * (depth + tile.pixels)) // ((depth + height * sums_weight) * tile.pixels)
+    return tile._replace(stages=min(stages, tile.stages)) if stages > 1 else None

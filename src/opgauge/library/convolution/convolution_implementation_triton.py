@@ -1,8 +1,9 @@
 """This kernel computes a two-dimensional convolution, in the memory format that it is given.
 
-A depthwise convolution slides a window through registers, as `_convolution/depthwise.py` explains. One that is 1x1, has
-groups, or has up to 4 input channels is a matrix product on tensor cores, in `_convolution/implicit_gemm.py`. Those
-files give the tiling and the bytes moved. Other convolutions are declined.
+A depthwise convolution slides a window through registers, as `_convolution/depthwise.py` explains. Any other is a
+matrix product on tensor cores, in `_convolution/pointwise.py` if its filters are small and 1x1, and otherwise in
+`_convolution/implicit_gemm.py`. Those files give the tiling and the bytes moved. It declines the dense convolutions at
+which cuDNN is as quick.
 """
 
 from collections.abc import Sequence

@@ -1,7 +1,7 @@
 """This kernel computes the gradients of a two-dimensional convolution, with no atomics, so the same on every call.
 
-It takes the convolutions that the forward kernel takes. `_convolution/depthwise.py` and `_convolution/implicit_gemm.py`
-give the algorithms, the tiling and the bytes moved.
+It takes the convolutions that the forward kernel takes. `depthwise.py`, `pointwise.py` and `implicit_gemm.py` in
+`_convolution` give the algorithms, the tiling and the bytes moved.
 """
 
 from collections.abc import Sequence
