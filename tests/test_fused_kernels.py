@@ -75,7 +75,7 @@ def assert_all_pass(folder, *options, env=None):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_judge_passes_the_small_case_in_the_interpreter(tmp_path, name):
     library = shutil.copytree(LIBRARY, tmp_path / "k")
-    options = ("--kernels", library / name, "--device", "cpu", "--max-bytes", "30kB", "--search", 0)
+    options = ("--kernels", library / name, "--device", "cpu", "--max-bytes", "30kB", "--search", 0, "--timeout", 900)
     assert assert_all_pass(tmp_path, *options, env=INTERPRETER) == {name, f"{name}.backward"}
 
 

@@ -22,7 +22,7 @@ from .functions import gelu_tanh, silu
 
 WARPS = 4
 # The elements that each thread takes of each tensor. If that leaves multiprocessors idle, it takes one vector.
-FORWARD_PER_THREAD = 16
+FORWARD_PER_THREAD = 8
 BACKWARD_PER_THREAD = 8
 
 

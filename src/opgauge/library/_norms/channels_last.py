@@ -30,6 +30,7 @@ from torch import Tensor
 
 from .._activations.functions import silu
 from .._common.addressing import VECTOR_BYTES, vector_width
+from .._common.column_sums import column_sums
 from .._common.dependent_launch import launch_dependents, wait_for_primary
 from .._common.hints import extent, hinted
 from .._common.launch import Launch, multiprocessors, per_layout, supports_pdl
@@ -41,13 +42,13 @@ IDENTITY, RELU, SILU = (tl.constexpr(activation) for activation in range(3))
 MEAN, SCALE, BIAS, LEVEL, SLOPE, TABLE_ROWS = (tl.constexpr(row) for row in range(6))
 
 # A slab has one vector for each thread of a block, and is `LANES` vectors wide. A tile is a stack of slabs.
-WARPS = 8
-LANES = 16
+WARPS = 4
+LANES = 8
 # There may be at most four, so that the signs of one thread's elements fit in 32 bits.
 SLABS = 4
 # The forward pass's sums read only one tensor, so they need taller tiles to have as many loads in flight.
 STATISTICS_SLABS = 8
-PERSISTENT_BLOCKS_PER_SM = 2
+PERSISTENT_BLOCKS_PER_SM = 4
 # The partial sums that a block of the second launch adds up at a time, and the fewest channels among them.
 TOTALS_TILE = 4096
 TOTALS_WIDTH = 4
@@ -130,9 +131,9 @@ def _through_activation(g: tl.tensor, argument: tl.tensor, ACTIVATION: tl.conste
 def _joined(counts: tl.tensor, means: tl.tensor, squares: tl.tensor) -> tuple[tl.tensor, ...]:
     """Joins the statistics of parts down the first dimension, by Chan's formula."""
     count = tl.sum(counts, 0, keep_dims=True)
-    mean = tl.sum(counts * means, 0, keep_dims=True) / tl.maximum(count, 1.0)
+    mean = column_sums(counts * means) / tl.maximum(count, 1.0)
     gaps = means - mean
-    return count, mean, tl.sum(squares + counts * gaps * gaps, 0, keep_dims=True)
+    return count, mean, column_sums(squares + counts * gaps * gaps)
 
 
 @triton.jit
@@ -284,8 +285,8 @@ def _backward_sums(
                 at, inside = _slab(tile * SLABS + i, column, shape, HEIGHT, INDEX)
                 tl.store(for_residual + at, g, mask=inside)
     own = _partial_sums(work, split, column, extent(shape[0]), shape[2])
-    tl.store(own, tl.sum(totals, 0, keep_dims=True), mask=in_row)
-    tl.store(own + splits * extent(shape[0]), tl.sum(products, 0, keep_dims=True), mask=in_row)
+    tl.store(own, column_sums(totals), mask=in_row)
+    tl.store(own + splits * extent(shape[0]), column_sums(products), mask=in_row)
 
 
 @triton.jit(do_not_specialize=["parts"])

@@ -17,25 +17,26 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .._common.column_sums import column_sums
 from .._common.dependent_launch import launch_dependents, wait_for_primary
 from .._common.dtypes import promoted, require_float32_sums
 from .._common.gradients import needs_backward
 from .._common.hints import extent
 from .._common.launch import Launch, multiprocessors, per_layout, shared_bytes, supports_pdl
 from .._common.sizes import ceil_div, power_of_two
-from .rows import as_rows, locate_tile, offsets, plan_rows, row_starts
+from .rows import as_rows, locate_tile, offsets, plan_persistent_rows, plan_rows, row_starts
 
 FORWARD_TILE = 2048
-# The bytes that each thread of the forward pass loads. With too few rows to fill the device, it loads one vector.
-FORWARD_THREAD_BYTES = 64
-BACKWARD_TILE = 8192
+# The bytes of each tensor that a thread of the forward pass loads. With few rows, it loads one vector.
+FORWARD_THREAD_BYTES = 32
+BACKWARD_TILE = 4096
 BACKWARD_PER_THREAD = 16
-WARPS_PER_SM = 16
+WARPS_PER_SM = 8
 # The bytes that one multiprocessor may have on their way to shared memory, and the most tiles of one block among them.
 PREFETCHED_BYTES = 128 * 1024
-PREFETCHED_TILES = 3
+PREFETCHED_TILES = 6
 # The columns of partial sums that one block adds up.
-STRIP_WIDTH = 16
+STRIP_WIDTH = 32
 
 
 @triton.jit
@@ -111,7 +112,7 @@ def _backward(
         if recast is not None:
             tl.store(recast + at, result, mask=inside)
     if sums is not None:
-        tl.store(sums + tl.program_id(0) * length + column, tl.sum(products, 0, keep_dims=True), mask=column < length)
+        tl.store(sums + tl.program_id(0) * length + column, column_sums(products), mask=column < length)
 
 
 @triton.jit(do_not_specialize=["blocks"])
@@ -141,7 +142,7 @@ def _bytes_each(*tensors: Tensor | None) -> int:
 @per_layout
 def _plan_forward(out: Tensor, source: Tensor, residual: Tensor | None, plus_one: bool) -> Launch:
     is_few = source.shape[:-1].numel() < multiprocessors(source.device)
-    per_thread = 8 if is_few else power_of_two(FORWARD_THREAD_BYTES // _bytes_each(source, residual))
+    per_thread = 8 if is_few else power_of_two(FORWARD_THREAD_BYTES // source.element_size())
     tensors = [source, source if residual is None else residual, out]
     rows = plan_rows(-1, tensors, tile=FORWARD_TILE, per_thread=per_thread)
     return Launch(
@@ -153,7 +154,7 @@ def _plan_forward(out: Tensor, source: Tensor, residual: Tensor | None, plus_one
 @per_layout
 def _plan_backward(out: Tensor, source: Tensor, grad: Tensor, bypass: Tensor | None, plus_one: bool) -> _BackwardPlan:
     tensors, device = [source, grad, grad if bypass is None else bypass, out], source.device
-    rows = plan_rows(-1, tensors, tile=BACKWARD_TILE, per_thread=BACKWARD_PER_THREAD)
+    rows = plan_persistent_rows(tensors, most=BACKWARD_TILE, per_thread=BACKWARD_PER_THREAD)
     each_sm = max(WARPS_PER_SM // rows.warps, 1)
     steps = ceil_div(rows.tiles, each_sm * multiprocessors(device))
     blocks, tile = ceil_div(rows.tiles, steps), rows.height * rows.width

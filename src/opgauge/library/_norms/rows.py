@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from .._common.addressing import VECTOR_BYTES, index_type
+from .._common.column_sums import LEAST_HEIGHT
 from .._common.hints import all_hinted, extent, hinted, offset_in
 from .._common.launch import multiprocessors
 from .._common.sizes import ceil_div, merge_dims, power_of_two
@@ -22,6 +23,8 @@ LONGEST_ROW = 16384
 SECTOR_BYTES = 32
 # A tile that runs down a transposed tensor takes a sector of each column, unless it would outgrow this.
 TRANSPOSED_TILE = 4096
+# A persistent block takes rows of up to this many vectors in tall tiles, of at least this many elements.
+NARROW_VECTORS, NARROW_TILE = 32, 2048
 
 
 class RowsPlan(NamedTuple):
@@ -103,6 +106,17 @@ def plan_rows(dim: int, tensors: Sequence[torch.Tensor], *, tile: int, per_threa
         warps=min(max(height * width // per_thread // 32, 1), 16),
         index=index_type(*tensors),
     )
+
+
+def plan_persistent_rows(tensors: Sequence[torch.Tensor], *, most: int, per_thread: int) -> RowsPlan:
+    """Plans tiles of up to `most` elements, for blocks that also sum their tiles down the columns.
+
+    A long row is spread over all of a block's warps, so that each of those sums stays in one thread.
+    """
+    width, vector = power_of_two(tensors[0].shape[-1]), VECTOR_BYTES // tensors[0].element_size()
+    is_narrow = width <= NARROW_VECTORS * vector
+    tile = max(LEAST_HEIGHT.value * width, NARROW_TILE) if is_narrow else min(width * per_thread // vector, most)
+    return plan_rows(-1, tensors, tile=tile, per_thread=per_thread)
 
 
 @triton.jit

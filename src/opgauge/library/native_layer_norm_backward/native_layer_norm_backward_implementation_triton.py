@@ -3,10 +3,10 @@
 For the input's gradient, each block holds a tile of whole rows in registers, of about 4,096 elements. The weight's and
 the bias's gradients are sums down the columns, and are made in one of two ways:
 
-- While the tensors fit in the L2, other blocks of the same launch sum strips of 16 or 32 columns. The blocks of one
+- While the tensors are small beside the L2, other blocks of the same launch sum strips of 16 or 32 columns. The blocks of one
   strip add up their parts through the look-back workspace.
-- Past that size, the blocks are persistent. Each keeps partial sums over the tiles that it visits, which are half as
-  large, and a small second launch adds them up.
+- Past that size, the blocks are persistent. Each keeps partial sums over the tiles that it visits, and a small second
+  launch adds them up.
 
 It reads the gradient and the input from memory once, and writes the input's gradient once.
 """
@@ -20,23 +20,28 @@ import triton.language as tl
 from torch import Tensor
 
 from .._common.addressing import VECTOR_BYTES
+from .._common.column_sums import column_sums
+from .._common.dependent_launch import launch_dependents, wait_for_primary
 from .._common.dtypes import dense, require_float32_sums
 from .._common.hints import extent
-from .._common.launch import Launch, cache_bytes, multiprocessors, per_layout
+from .._common.launch import Launch, cache_bytes, multiprocessors, per_layout, shared_bytes, supports_pdl
 from .._common.lookback import WORDS_PER_THREAD, claim_workspace, prefetch, publish_sums, wait_for_sums
 from .._common.sizes import ceil_div, power_of_two
-from .._norms.rows import RowsPlan, as_rows, locate_tile, offsets, plan_rows, row_starts
+from .._norms.rows import RowsPlan, as_rows, locate_tile, offsets, plan_persistent_rows, plan_rows, row_starts
 
-# The elements in a tile of rows when other blocks sum strips, and when the blocks are persistent.
-TILE, PERSISTENT_TILE = 4096, 2048
+# The most elements in a tile of rows.
+TILE = 4096
 WARPS_PER_SM = 16
-STAGES = 3
+# Every persistent block leaves two rows of partial sums, so they are few, and each has many tiles on their way.
+PERSISTENT_WARPS_PER_SM, PER_THREAD, STAGES = 8, 16, 5
+# The columns of partial sums that one block adds up.
+ADDED_WIDTH = 8
 # Up to this many rows, one block sums a narrow strip sooner than several can exchange the sums of a wide one.
 FEW_ROWS = 1024
 STRIP_WIDTH, NARROW_STRIP_WIDTH = 32, 16
 UNROLL = 4
-# The share of the L2 that the two tensors may fill and still be found there by the blocks that come second.
-CACHED_SHARE = 0.6
+# Once the two tensors fill this share of the L2, reading them twice takes longer than a second launch does.
+CACHED_SHARE = 0.2
 
 
 @triton.jit
@@ -155,25 +160,28 @@ def _strips_and_rows(
 def _persistent_rows(
     out: tl.tensor, sums: tl.tuple, inputs: tl.tuple, weight: tl.tensor, tiles: tl.tensor, shape: tl.tuple,
     views: tl.tuple, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STAGES: tl.constexpr, INDEX: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    launch_dependents(PDL)
     scale = _scale(weight, shape, HEIGHT, WIDTH)
     products, grads = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
         product, g = _one_tile(tile, out, inputs, scale, shape, views, HEIGHT, WIDTH, INDEX)
         products += product
         grads += g
-    column, length = tl.arange(0, WIDTH), extent(shape[2])
-    _store_both(sums, tl.program_id(0) * length + column, column < length, tl.sum(products, 0), tl.sum(grads, 0))
+    column, length = tl.arange(0, WIDTH)[None, :], extent(shape[2])
+    _store_both(sums, tl.program_id(0) * length + column, column < length, column_sums(products), column_sums(grads))
 
 
 @triton.jit(do_not_specialize=["blocks"])
 def _add_partial_sums(
     products: tl.tensor, grads: tl.tensor, sums: tl.tuple, blocks: tl.tensor, length: tl.tuple, HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
+    WIDTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column = tl.arange(0, HEIGHT)[:, None], tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     in_row = column < extent(length)
     at, inside = row * extent(length) + column[None, :], (row < blocks) & in_row[None, :]
+    wait_for_primary(PDL)
     first, second = tl.load(products + at, mask=inside, other=0.0), tl.load(grads + at, mask=inside, other=0.0)
     _store_both(sums, column, in_row, tl.sum(first, 0), tl.sum(second, 0))
 
@@ -189,16 +197,19 @@ class _Plan(NamedTuple):
 
 
 def _plan_persistent(rows: RowsPlan, source: Tensor) -> _Plan:
-    most = multiprocessors(source.device) * max(WARPS_PER_SM // rows.warps, 1)
+    most = multiprocessors(source.device) * max(PERSISTENT_WARPS_PER_SM // rows.warps, 1)
     blocks, length = ceil_div(rows.tiles, ceil_div(rows.tiles, most)), source.shape[-1]
-    height, stages = power_of_two(blocks), STAGES if rows.width <= TILE else 1
+    fitting = shared_bytes(source.device) // (2 * rows.height * rows.width * source.element_size())
+    stages = min(STAGES, fitting) if rows.width <= TILE else 1
+    height, pdl = power_of_two(blocks), supports_pdl(source.device)
     main = Launch(
         _persistent_rows, blocks, rows.tiles, rows.shape, rows.views, rows.height, rows.width, stages, rows.index,
-        warps=rows.warps,
+        pdl, warps=rows.warps,
     )  # fmt: skip
     add = Launch(
-        _add_partial_sums, ceil_div(length, 8), blocks, rows.shape[2], height, 8, warps=min(max(height // 64, 1), 16)
-    )
+        _add_partial_sums, ceil_div(length, ADDED_WIDTH), blocks, rows.shape[2], height, ADDED_WIDTH, pdl,
+        warps=min(max(height // 64, 1), 16), pdl=pdl,
+    )  # fmt: skip
     return _Plan(main, add=add, partial_sums=(blocks, length))
 
 
@@ -225,7 +236,7 @@ def _plan(out: Tensor, grad: Tensor, source: Tensor, has_sums: bool) -> _Plan:
     if rows.is_transposed:
         return _plan_strips(rows, source, has_sums)
     if has_sums and 2 * source.nbytes > CACHED_SHARE * cache_bytes(source.device):
-        return _plan_persistent(plan_rows(-1, tensors, tile=PERSISTENT_TILE, per_thread=16), source)
+        return _plan_persistent(plan_persistent_rows(tensors, most=TILE, per_thread=PER_THREAD), source)
     if length <= 4 * STRIP_WIDTH or rows.total <= FEW_ROWS:
         # There are few strip blocks, so each needs more threads.
         rows = plan_rows(-1, tensors, tile=TILE, per_thread=16)
