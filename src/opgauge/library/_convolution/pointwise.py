@@ -106,7 +106,8 @@ def _planned(
 
 class Forward:
     def __init__(self, problem: Problem, tuning: Mapping[str, int]) -> None:
-        self._launch, _ = _planned(problem, False, False, False, tuning) or (None, None)
+        planned = _planned(problem, False, False, False, tuning)
+        self._launch = planned[0] if planned else None
         self._tiled = None if self._launch else implicit_gemm.Forward(problem, tuning)
 
     def __call__(self, out: Tensor, source: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -124,7 +125,7 @@ class Backward:
         planned = _planned(problem, True, True, for_bias, tuning) if for_input and for_weight else None
         if for_input and not planned:
             planned = _planned(problem, True, False, False, tuning)
-        self._launch, self._sums = planned or (None, None)
+        self._launch, self._sums = planned if planned else (None, None)
         rest = (for_input and not planned, for_weight, for_bias)
         self._tiled = implicit_gemm.Backward(problem, rest, tuning) if any(rest) and not self._sums else None
 

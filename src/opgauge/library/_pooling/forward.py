@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
+from .._common.sizes import ceil_div
 from .columns import MOST_LOADS, require_few_columns
 from .windows import Axis
 
-ROWS = (8, 4, 2, 1)
+MOST_ROWS = 8
 
 
 class Band(NamedTuple):
@@ -17,13 +18,9 @@ class Band(NamedTuple):
 
 
 def band_of(down: Axis, across: Axis) -> Band:
-    """Returns the tallest band whose loads can all be written out. A taller one shares more rows among its windows."""
+    """Returns the fewest bands of one height whose loads can all be written out. Taller ones share more rows."""
     require_few_columns(across.taps)
-    rows = next(
-        each
-        for each in ROWS
-        if each == 1
-        or (each < 2 * down.windows and ((each - 1) * down.stride + down.reach) * across.taps <= MOST_LOADS)
-    )
+    most = max(min((MOST_LOADS // across.taps - down.reach) // down.stride + 1, MOST_ROWS), 1)
+    rows = ceil_div(down.windows, ceil_div(down.windows, most))
     source_rows = (rows - 1) * down.stride + down.reach
     return Band(rows, source_rows, source_rows if source_rows * across.taps <= MOST_LOADS else 1)

@@ -20,7 +20,7 @@ from .._common.hints import extent
 from .._common.launch import Launch, per_layout
 from .._common.memory_format import memory_format
 from .._common.sizes import Extents
-from .._pooling.columns import THREADS, cover, locate, pixel_at, share, strides_of
+from .._pooling.columns import THREADS, cover, is_below, locate, pixel_at, share, strides_of
 from .._pooling.forward import band_of
 from .._pooling.windows import axes_of, pair
 
@@ -41,11 +41,11 @@ def _avg_pool(
         sums += (tl.zeros((THREADS,), tl.float32),)
 
     for i in tl.range(SOURCE_ROWS, loop_unroll_factor=UNROLL):
-        is_row = has_work & (top + i >= 0) & (top + i < height)
+        is_row = has_work & is_below(top + i, height)
         line = source + tl.cast(i, INDEX) * extent(strides[2])
         total = tl.zeros((THREADS,), tl.float32)
         for j in tl.static_range(tl.constexpr(ACROSS[0])):
-            is_pixel = is_row & (left + j >= 0) & (left + j < width)
+            is_pixel = is_row & is_below(left + j, width)
             total += tl.load(line + tl.cast(j, INDEX) * extent(strides[3]), mask=is_pixel, other=0.0).to(tl.float32)
         new_sums = ()
         for h in tl.static_range(ROWS):

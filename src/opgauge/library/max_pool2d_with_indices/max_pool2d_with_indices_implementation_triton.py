@@ -20,7 +20,7 @@ from .._common.hints import extent
 from .._common.launch import Launch, per_layout
 from .._common.memory_format import memory_format
 from .._common.sizes import Extents
-from .._pooling.columns import THREADS, cover, locate, pixel_at, strides_of
+from .._pooling.columns import THREADS, cover, is_below, locate, pixel_at, strides_of
 from .._pooling.forward import band_of
 from .._pooling.windows import axes_of, pair
 
@@ -48,11 +48,11 @@ def _max_pool(
         places += (_first_inside(top + h * DOWN[1], DOWN[3]) * width + _first_inside(left, ACROSS[3]),)
 
     for i in tl.range(SOURCE_ROWS, loop_unroll_factor=UNROLL):
-        is_row = has_work & (top + i >= 0) & (top + i < height)
+        is_row = has_work & is_below(top + i, height)
         line = source + tl.cast(i, INDEX) * extent(strides[2])
         best, place = lowest, tl.zeros_like(left)
         for j in tl.static_range(tl.constexpr(ACROSS[0])):
-            is_pixel = is_row & (left + j * ACROSS[3] >= 0) & (left + j * ACROSS[3] < width)
+            is_pixel = is_row & is_below(left + j * ACROSS[3], width)
             value = tl.load(line + tl.cast(j * ACROSS[3], INDEX) * extent(strides[3]), mask=is_pixel).to(tl.float32)
             wins = is_pixel & ((value > best) | (value != value))
             best, place = tl.where(wins, value, best), tl.where(wins, j * ACROSS[3], place)

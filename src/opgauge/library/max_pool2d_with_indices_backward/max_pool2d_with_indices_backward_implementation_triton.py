@@ -21,7 +21,7 @@ from .._common.hints import extent
 from .._common.launch import Launch, per_layout
 from .._common.memory_format import empty_image
 from .._common.sizes import Extents, ceil_div
-from .._pooling.columns import MOST_LOADS, THREADS, cover, locate, pixel_at, require_few_columns, strides_of
+from .._pooling.columns import MOST_LOADS, THREADS, cover, is_below, locate, pixel_at, require_few_columns, strides_of
 from .._pooling.windows import axes_of, pair
 
 LEAST_ROWS, MOST_ROWS = 8, 32
@@ -48,11 +48,11 @@ def _max_pool_backward(
         sums += (tl.zeros((THREADS,), tl.float32),)
 
     for i in tl.range(DOWN[3], DOWN[4] + 1, loop_unroll_factor=UNROLL):
-        is_row = has_work & (top + i >= 0) & (top + i < windows_down)
+        is_row = has_work & is_below(top + i, windows_down)
         grad_line = grad + tl.cast(i, INDEX) * extent(grad_strides[2])
         index_line = indices + tl.cast(i, INDEX) * extent(index_strides[2])
         for j in tl.static_range(tl.constexpr(ACROSS[3]), tl.constexpr(ACROSS[4] + 1)):
-            is_window = is_row & (left + j >= 0) & (left + j < windows_across)
+            is_window = is_row & is_below(left + j, windows_across)
             value = tl.load(grad_line + tl.cast(j, INDEX) * extent(grad_strides[3]), mask=is_window, other=0.0)
             index = tl.load(index_line + tl.cast(j, INDEX) * extent(index_strides[3]), mask=is_window).to(INDEX)
             new_sums = ()

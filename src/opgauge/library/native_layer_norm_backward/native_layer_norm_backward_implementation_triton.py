@@ -3,7 +3,7 @@
 For the input's gradient, each block holds a tile of whole rows in registers, of about 4,096 elements. The weight's and
 the bias's gradients are sums down the columns, and are made in one of two ways:
 
-- While the tensors are small beside the L2, other blocks of the same launch sum strips of 16 or 32 columns. The blocks of one
+- While the tensors are small, other blocks of the same launch sum strips of 16 or 32 columns. The blocks of one
   strip add up their parts through the look-back workspace.
 - Past that size, the blocks are persistent. Each keeps partial sums over the tiles that it visits, and a small second
   launch adds them up.
