@@ -2,8 +2,8 @@
 
 usage: python benchmarks/library.py TRACES OUT [COMPILED]
 
-The library was tuned on cases whose id is even, so the traces' cases here are those whose id is odd. torch.compile
-takes seconds for each case, so it gets COMPILED of each operator, drawn at random.
+The library was tuned on cases whose id is even, so the traces' cases here are a random sample of those whose id is odd.
+torch.compile takes seconds for each case, so it gets only COMPILED of each operator.
 """
 
 import os
@@ -19,11 +19,16 @@ import opgauge
 from opgauge.records.argument_text import parse_arguments
 from opgauge.records.arguments import Arguments, Dtype, TensorSpec
 
-TRACED = [
+COMPILED = [
     *("native_batch_norm", "native_batch_norm_backward", "native_layer_norm", "native_layer_norm_backward"),
     *("sum", "_softmax_backward_data", "avg_pool2d_backward"),
 ]
-CUDNN_CASES = 200
+TRACED = [
+    *COMPILED,
+    *("max_pool2d_with_indices", "max_pool2d_with_indices_backward", "avg_pool2d", "_embedding_bag"),
+    *("upsample_bilinear2d_backward", "slice_backward", "constant_pad_nd"),
+]
+CASES_EACH = 50
 
 
 def name_of(op: str) -> str:
@@ -74,23 +79,27 @@ def print_table(groups: dict[str, list[opgauge.Result]]) -> None:
         print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def main(traces: str, out: Path, compiled_each: int) -> None:
+def drawn(cases: list[opgauge.Case], names: list[str], count: int) -> list[opgauge.Case]:
+    groups = ([case for case in cases if name_of(case.op) == name] for name in names)
+    return [case for group in groups for case in random.Random(0).sample(group, min(count, len(group)))]
+
+
+def library_cases(traces: str, out: Path) -> list[opgauge.Case]:
     held_out = [case for case in opgauge.load_cases(traces) if int(case.id, 16) % 2 and name_of(case.op) in TRACED]
     held_out = [case for case in held_out if case.op != "aten.sum.default"]
     out.mkdir(parents=True, exist_ok=True)
-    cudnn = random.Random(0).sample(list(filter(None, map(as_cudnn, held_out))), CUDNN_CASES)
+    cudnn = random.Random(0).sample(list(filter(None, map(as_cudnn, held_out))), 2 * CASES_EACH)
     (out / "cudnn.txt").write_text("".join(f"Operator: {op}\ncnt: 1, {args}\n" for op, args in cudnn))
-    cases = [*opgauge.load_cases("starter", out / "cudnn.txt"), *held_out]
-    own = by_operator(opgauge.run(cases, device="cuda", other_dtypes=True, out=out / "library"))
+    return [*opgauge.load_cases("starter", out / "cudnn.txt"), *drawn(held_out, TRACED, CASES_EACH)]
+
+
+def main(traces: str, out: Path, compiled_each: int) -> None:
+    cases = library_cases(traces, out)
+    own = by_operator(opgauge.run(cases, device="cuda", edge=False, out=out / "library"))
     print_table(own)
 
-    drawn = [
-        case
-        for name in TRACED
-        for case in random.Random(0).sample([each for each in held_out if name_of(each.op) == name], compiled_each)
-    ]
     options = {"kernels": "compile", "device": "cuda", "edge": False, "workers": os.cpu_count(), "timeout": 600}
-    peers = by_operator(opgauge.run(drawn, out=out / "compile", **options))
+    peers = by_operator(opgauge.run(drawn(cases, COMPILED, compiled_each), out=out / "compile", **options))
     print("| Operator | Cases | Library over the floor | torch.compile over the floor | Its host time, us |")
     for name, results in peers.items():
         ids = {result.case_id for result in results}
@@ -101,4 +110,4 @@ def main(traces: str, out: Path, compiled_each: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]) if len(sys.argv) > 3 else 12)
+    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]) if len(sys.argv) > 3 else 8)

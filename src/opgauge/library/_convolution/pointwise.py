@@ -125,7 +125,8 @@ class Backward:
         planned = _planned(problem, True, True, for_bias, tuning) if for_input and for_weight else None
         if for_input and not planned:
             planned = _planned(problem, True, False, False, tuning)
-        self._launch, self._sums = planned if planned else (None, None)
+        self._launch = planned[0] if planned else None
+        self._sums = planned[1] if planned else None
         rest = (for_input and not planned, for_weight, for_bias)
         self._tiled = implicit_gemm.Backward(problem, rest, tuning) if any(rest) and not self._sums else None
 
