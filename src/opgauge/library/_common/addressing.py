@@ -64,3 +64,10 @@ def offset_of(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor
 def vectors_at(pointer: tl.tensor, offsets: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     """Returns a row of pointers for each vector, in a form that the compiler sees as one aligned access."""
     return pointer + offsets[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :]
+
+
+@triton.jit
+def is_below(position: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Whether `0 <= position < size`, in one comparison."""
+    UNSIGNED: tl.constexpr = tl.uint64 if position.dtype == tl.int64 else tl.uint32
+    return position.to(UNSIGNED) < tl.cast(size, UNSIGNED)

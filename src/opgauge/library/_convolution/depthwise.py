@@ -26,6 +26,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._common.addressing import is_below
 from .._common.launch import Launch
 from .partial_sums import PartialSums
 from .problem import Layout, Problem
@@ -42,7 +43,7 @@ def _load_source(
     start: tl.tensor, image: tl.tensor, top: tl.tensor, images: tl.tensor, height: tl.tensor, image_stride: tl.tensor,
     row_stride: tl.tensor, before: tl.tensor, room: tl.tensor, ROWS: tl.constexpr, PIECE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    rows = tl.where(image.to(tl.uint32) < images.to(tl.uint32), height, 0)
+    rows = tl.where(is_below(image, images), height, 0)
     words = ()
     for i in tl.static_range(ROWS):
         words += load_row(start + (image * image_stride + (top + i) * row_stride), top + i < rows, before, room, PIECE)
@@ -61,8 +62,8 @@ def _load_window(
         wraps = top + i >= period * ROWS
         row = tl.where(wraps, top + i - period * ROWS, top + i)
         # A row belongs to the band that stores the target's row in the same place.
-        is_own = (step + i // ROWS - first).to(tl.uint32) < (last - first).to(tl.uint32)
-        is_row = row.to(tl.uint32) < tl.where(is_own, height, 0).to(tl.uint32)
+        is_own = is_below(step + i // ROWS - first, last - first)
+        is_row = is_below(row, tl.where(is_own, height, 0))
         offset = tl.where(wraps, image + 1, image) * image_stride + row * row_stride
         words += load_row(start + offset, is_row, room, room, PIECE)
     return words
@@ -183,7 +184,7 @@ def _depthwise(
             totals = _add_products(sums + fresh, values, taps, BY_TARGET)
             for i in tl.static_range(ROWS):
                 row = phase * ROWS + (TOP + i)
-                is_row = row.to(tl.uint32) < tl.where(step >= first, height, 0).to(tl.uint32)
+                is_row = is_below(row, tl.where(step >= first, height, 0))
                 store_row(out + (image * out_image + row * out_row), totals[i * ROW : (i + 1) * ROW], is_row, room, OUT)
             sums = totals[ROWS * ROW :]
         if SUMS_BIAS:

@@ -29,7 +29,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._common.addressing import VECTOR_BYTES
+from .._common.addressing import VECTOR_BYTES, is_below
 from .._common.dependent_launch import launch_dependents, wait_for_primary
 from .._common.hints import all_hinted, extent, hinted
 from .._common.launch import Launch, supports_pdl
@@ -40,9 +40,9 @@ from .partial_sums import PartialSums
 from .problem import Layout, Problem, Window
 from .tiles import FEW_CHANNELS, Product, image_tile, weight_tile
 
-# What a tile of terms holds: channels of the only tap, channels of one tap, whole rows of the filter, or any terms.
 # With this many channels on both sides, a dense convolution hides cuDNN's own copies to channels-last and back.
 MANY_CHANNELS = 256
+# What a tile of terms holds: channels of the only tap, channels of one tap, whole rows of the filter, or any terms.
 POINTWISE, ONE_TAP, WHOLE_ROWS, ANY_TERMS = map(tl.constexpr, range(4))
 
 
@@ -86,8 +86,8 @@ def _windows(
     by_term = channel * extent(matrix[0]) + down * extent(strides[1]) + across * extent(strides[2])
     mask = is_term[:, None] & is_pixel[None, :]
     if bounds is not None:
-        mask &= (down[:, None] + row[None, :]).to(tl.uint32) < tl.cast(extent(bounds[0]), tl.uint32)
-        mask &= (across[:, None] + column[None, :]).to(tl.uint32) < tl.cast(extent(bounds[1]), tl.uint32)
+        mask &= is_below(down[:, None] + row[None, :], extent(bounds[0]))
+        mask &= is_below(across[:, None] + column[None, :], extent(bounds[1]))
     return load_tile(by_pixel[None, :] + by_term[:, None], mask, matrix[3])
 
 

@@ -63,13 +63,6 @@ def locate(sizes: tl.tuple, THREADS: tl.constexpr, INDEX: tl.constexpr) -> tl.tu
 
 
 @triton.jit
-def is_below(position: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """Whether `0 <= position < size`, in one comparison. Pooling is often bound by its instructions."""
-    UNSIGNED: tl.constexpr = tl.uint64 if position.dtype == tl.int64 else tl.uint32
-    return position.to(UNSIGNED) < tl.cast(size, UNSIGNED)
-
-
-@triton.jit
 def pixel_at(
     start: tl.tensor, strides: tl.tuple, image: tl.tensor, channel: tl.tensor, row: tl.tensor, column: tl.tensor
 ) -> tl.tensor:

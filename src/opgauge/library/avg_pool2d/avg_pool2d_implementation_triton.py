@@ -14,13 +14,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._common.addressing import index_type
+from .._common.addressing import index_type, is_below
 from .._common.dtypes import require_float32_sums
 from .._common.hints import extent
 from .._common.launch import Launch, per_layout
 from .._common.memory_format import memory_format
 from .._common.sizes import Extents
-from .._pooling.columns import THREADS, cover, is_below, locate, pixel_at, share, strides_of
+from .._pooling.columns import THREADS, cover, locate, pixel_at, share, strides_of
 from .._pooling.forward import band_of
 from .._pooling.windows import axes_of, pair
 

@@ -15,13 +15,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._common.addressing import index_type
+from .._common.addressing import index_type, is_below
 from .._common.dtypes import require_float32_sums
 from .._common.hints import extent
 from .._common.launch import Launch, per_layout
 from .._common.memory_format import empty_image
 from .._common.sizes import Extents, ceil_div
-from .._pooling.columns import MOST_LOADS, THREADS, cover, is_below, locate, pixel_at, require_few_columns, strides_of
+from .._pooling.columns import MOST_LOADS, THREADS, cover, locate, pixel_at, require_few_columns, strides_of
 from .._pooling.windows import axes_of, pair
 
 LEAST_ROWS, MOST_ROWS = 8, 32
