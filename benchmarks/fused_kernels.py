@@ -48,14 +48,14 @@ RULES = {
         ("rms_norm", "add_rms_norm"),
         {
             "FORWARD_TILE": (4096,),
-            "FORWARD_THREAD_BYTES": (32, 128),
-            "BACKWARD_TILE": (2048, 4096),
-            "WARPS_PER_SM": (32,),
+            "FORWARD_THREAD_BYTES": (64, 128),
+            "BACKWARD_TILE": (2048, 8192),
+            "WARPS_PER_SM": (16,),
             "PREFETCHED_TILES": (0, 2, 4),
-            "STRIP_WIDTH": (8, 32),
+            "STRIP_WIDTH": (8, 16),
         },
     ),
-    "_activations.gated": (("swiglu",), {"WARPS": (8,), "FORWARD_PER_THREAD": (8, 32), "BACKWARD_PER_THREAD": (16,)}),
+    "_activations.gated": (("swiglu",), {"WARPS": (8,), "FORWARD_PER_THREAD": (16, 32), "BACKWARD_PER_THREAD": (16,)}),
     "rotary_embedding.rotary_embedding_implementation_triton": (
         ("rotary_embedding",),
         {"WARPS": (2, 8), "HEADS": (1, 2)},
@@ -71,11 +71,11 @@ RULES = {
     "_norms.channels_last": (
         ("batch_norm_relu", "batch_norm_silu"),
         {
-            "WARPS": (4, 16),
-            "LANES": (8, 32),
+            "WARPS": (8, 16),
+            "LANES": (4, 16),
             "SLABS": (2,),
             "STATISTICS_SLABS": (4,),
-            "PERSISTENT_BLOCKS_PER_SM": (1, 3, 4),
+            "PERSISTENT_BLOCKS_PER_SM": (2, 3),
         },
     ),
 }
