@@ -2,9 +2,12 @@
 
 usage: python benchmarks/convolution.py TRACES [--cases N] [--families NAME,...] [--sweep] [--out FILE]
 
-It draws N of each family's backward cases whose id is odd, and times each with its forward pass. Totals are weighted by
-calls. cuDNN runs with `cudnn.benchmark`, and every result is compared with ATen's in float32. Depthwise and few-channel
-convolutions are also timed in channels-last, as are the depthwise layers of ConvNeXt-T and EfficientNet-B0.
+It draws N of each family's backward cases whose id is odd, and times each with its forward pass. cuDNN runs with
+`cudnn.benchmark`, and every result is compared with ATen's in float32. Depthwise and few-channel convolutions are also
+timed in channels-last, as are the depthwise layers of ConvNeXt-T and EfficientNet-B0.
+
+cuDNN's search takes over a second for each pass, so N is small. A case is therefore drawn in proportion to its calls
+times its elements, and stands for the calls that make the totals estimate the whole family's.
 
 With --sweep it draws cases whose id is even, and times other tiles and designs beside those that the rules choose.
 --out writes every time as JSON lines. Kernels are first compiled on every core.
@@ -16,10 +19,12 @@ import math
 import os
 import random
 import statistics
-from collections import defaultdict
+from bisect import bisect
+from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from functools import partial
+from itertools import accumulate
 from multiprocessing import get_context
 from pathlib import Path
 from typing import NamedTuple
@@ -73,7 +78,7 @@ class Layer(NamedTuple):
     """A layer is one convolution in float16. `strides` are the input's and the gradient's, where a trace gives them."""
 
     family: str
-    calls: int
+    calls: float
     input: tuple
     weight: tuple
     stride: tuple
@@ -163,16 +168,28 @@ def model_layers(name):
         yield Layer(name, calls, *shapes, *windows, channels, (True, True, taps == 7), channels_last=True)
 
 
+def elements_of(layer):
+    images, channels, *sides = layer.input
+    return images * math.prod(sides) * (channels + layer.weight[0] / math.prod(layer.stride))
+
+
+def sample_of(layers, count):
+    """Draws one layer from each of `count` equal shares of all the calls' elements, in the order of their shapes."""
+    layers = sorted(layers, key=lambda each: (each.weight[2:], each.stride, each.input[2:], each.weight, each.input))
+    ends = list(accumulate(each.calls * elements_of(each) for each in layers))
+    share, draw = ends[-1] / count, random.Random(0).random
+    hits = Counter(bisect(ends, (at + draw()) * share) for at in range(count))
+    return [layers[at]._replace(calls=times * share / elements_of(layers[at])) for at, times in hits.items()]
+
+
 def drawn_layers(options):
     """Returns the layers to time. A sweep takes no layer of the models, on which results are reported."""
     traced, layers = list(traced_layers(options.traces, int(not options.sweep))), []
     for family in options.families.split(","):
-        own = [each for each in traced if each.family == family]
-        if options.sweep:
-            # So few cases must be the ones that carry the time.
-            own = sorted(own, key=lambda each: -each.calls * math.prod(each.input))[: 3 * options.cases]
-        sample = random.Random(0).sample(own, min(options.cases, len(own)))
-        layers += model_layers(family) if family in MODELS and not options.sweep else sample
+        if family in MODELS:
+            layers += [] if options.sweep else model_layers(family)
+            continue
+        layers += (sample := sample_of([each for each in traced if each.family == family], options.cases))
         if family == "depthwise" or (family == "few-channel" and not options.sweep):
             layers += [each._replace(channels_last=True) for each in sample]
     return layers
@@ -290,10 +307,10 @@ def main(options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("traces")
-    parser.add_argument("--cases", type=int, help="for each family; 24, or 3 in a sweep")
+    parser.add_argument("--cases", type=int, help="for each family; 12, or 3 in a sweep")
     parser.add_argument("--families", default=",".join([*SWEEPS, *MODELS]))
     parser.add_argument("--sweep", action="store_true")
     parser.add_argument("--out", type=Path)
     given = parser.parse_args()
-    given.cases = given.cases or (3 if given.sweep else 24)
+    given.cases = given.cases or (3 if given.sweep else 12)
     main(given)

@@ -1,6 +1,6 @@
 """Times five models' training steps, and Llama's decoding, in every stock set-up and with what `tune` chooses.
 
-usage: python benchmarks/tuned_models.py OUT [--models NAME,...] [--side-by-side N] [--small]
+usage: python benchmarks/tuned_models.py OUT [--models NAME,...] [--side-by-side N] [--search N] [--small]
 
 It needs a GPU, timm, transformers and liger-kernel. Each measurement is a process of its own, whose result is kept in
 OUT, so a second call resumes. The processes compile side by side, and each has the GPU alone while it times. `--small`
@@ -155,14 +155,14 @@ class Turns:
             fcntl.flock(self._file, fcntl.LOCK_SH)
 
 
-def measure(set_up: SetUp, out: Path, is_small: bool) -> None:
+def measure(set_up: SetUp, out: Path, is_small: bool, search: int) -> None:
     turns, work, run = Turns(out), Workload(set_up, is_small), out / f"{set_up.name}-run"
     if set_up.is_tuned:
         with (
             mock.patch.object(tune, "execute", turns.alone()(tune.execute)),
             mock.patch.object(timing.StepTimer, "compare", turns.alone()(timing.StepTimer.compare)),
         ):
-            opgauge.tune(work.step, out=run)
+            opgauge.tune(work.step, out=run, search=search)
     with opgauge.enable(run=run) if set_up.is_tuned else nullcontext():
         timer = timing.StepTimer(work.step, work.device.type)
         timer.warmed_up()
@@ -243,11 +243,12 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path)
     parser.add_argument("--models", default=",".join(MODELS))
     parser.add_argument("--side-by-side", type=int, default=4)
+    parser.add_argument("--search", type=int, default=0, help="the calls that `tune` generates for each kernel")
     parser.add_argument("--small", action="store_true")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     parsed = parser.parse_args()
     parsed.out.mkdir(parents=True, exist_ok=True)
     if parsed.only:
-        measure(SetUp(*json.loads(parsed.only)), parsed.out, parsed.small)
+        measure(SetUp(*json.loads(parsed.only)), parsed.out, parsed.small, parsed.search)
     else:
         main(parsed)

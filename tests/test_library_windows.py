@@ -139,6 +139,17 @@ def test_small_cases_in_the_interpreter(tmp_path, source):
     assert len(judged) == len(load_cases(source))
 
 
+@pytest.mark.parametrize(
+    ("device", "rounds"),
+    [("cpu", 4), pytest.param("cpu", 40, marks=pytest.mark.thorough), pytest.param("cuda", 20, marks=pytest.mark.gpu)],
+)
+def test_random_pools_and_resizings_agree_with_aten(device, rounds):
+    command = [sys.executable, DATA.parent / "window_checks.py", device, str(rounds)]
+    env = os.environ | (INTERPRETER if device == "cpu" else {})
+    done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=600)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
 @pytest.mark.thorough
 def test_an_embedding_bag_saves_what_the_backward_pass_needs():
     script = """

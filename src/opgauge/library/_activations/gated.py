@@ -17,6 +17,7 @@ from .._common.addressing import in_vectors, index_type, offset_of, vectors_at
 from .._common.dtypes import promoted, require_float32_sums
 from .._common.gradients import needs_backward
 from .._common.launch import Launch, multiprocessors, per_layout
+from .._common.replay import replayed
 from .._common.sizes import ceil_div, merge_dims
 from .functions import gelu_tanh, silu
 
@@ -75,11 +76,20 @@ def _plan(is_gelu: bool, out: Tensor, *inputs: Tensor) -> Launch:
     )  # fmt: skip
 
 
+@replayed
 def _activate(gate: Tensor, up: Tensor, is_gelu: bool) -> Tensor:
     out = torch.empty_like(gate, dtype=promoted(gate, up))
     if out.numel():
         _plan(is_gelu, out, gate, up)(out, gate, up)
     return out
+
+
+@replayed
+def _differentiate(gate: Tensor, up: Tensor, grad: Tensor, is_gelu: bool) -> tuple[Tensor, Tensor]:
+    for_gate, for_up = torch.empty_like(gate), torch.empty_like(gate, dtype=up.dtype)
+    if grad.numel():
+        _plan(is_gelu, for_gate, gate, up, grad)(for_gate, for_up, gate, up, grad)
+    return for_gate, for_up
 
 
 class _Gated(torch.autograd.Function):
@@ -95,10 +105,7 @@ class _Gated(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
-        for_gate, for_up = torch.empty_like(gate), torch.empty_like(gate, dtype=up.dtype)
-        if grad.numel():
-            _plan(ctx.is_gelu, for_gate, gate, up, grad)(for_gate, for_up, gate, up, grad)
-        return for_gate, for_up, None
+        return *_differentiate(gate, up, grad, ctx.is_gelu), None
 
 
 def gated(gate: Tensor, up: Tensor, *, is_gelu: bool) -> Tensor:

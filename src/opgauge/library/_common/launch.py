@@ -4,6 +4,7 @@ A kernel plans its tiles once for each layout of its arguments, and later launch
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -22,6 +23,8 @@ USUAL_SHARED_BYTES = 227 * 1024
 
 _Arguments = ParamSpec("_Arguments")
 _Plan = TypeVar("_Plan")
+# The `Recording` that is to be told of each launch, if any.
+observer: ContextVar[Any] = ContextVar("observer", default=None)
 
 
 def per_layout(plan: Callable[_Arguments, _Plan]) -> Callable[_Arguments, _Plan]:
@@ -76,23 +79,34 @@ class Launch:
     def __call__(self, *first: Any) -> None:
         """Launches the kernel on the current stream of the first argument's device. That argument must be a tensor."""
         key: list[Any] = []
-        values, device = _addresses(first, key), first[0].get_device()
-        found = self._compiled.get(tuple(key))
-        if found is not None and device == torch._C._cuda_getDevice() and not _has_hooks():
-            run, function, metadata, _ = found
-            stream = torch._C._cuda_getCurrentRawStream(device)
+        values, place = _addresses(first, key), current_place(first[0])
+        found, recording = self._compiled.get(tuple(key)), observer.get()
+        if found is not None and place and not has_hooks():
+            run, function, metadata, compiled = found
             # This is the call that Triton ends in. The Nones stand for its two hooks and for what it would tell them.
-            run(*self._grid, stream, function, metadata, None, None, None, *values, *self._last)
+            head = *self._grid, place[1], function, metadata, None, None, None
+            run(*head, *values, *self._last)
+            if recording:
+                recording.launched(compiled, head, first, self._last)
             return
+        if recording:
+            recording.give_up()
         words = [_as_words(each) for each in first[: self._as_integers]]
-        with torch.cuda.device(device):
+        with torch.cuda.device(first[0].get_device()):
             compiled = self._kernel[self._grid](*words, *first[len(words) :], *self._last, **self._options)
-        if device >= 0:
+        if place:
             # The compiled kernel is kept too, since its function may be unloaded with it.
             self._compiled[tuple(key)] = compiled.run, compiled.function, compiled.packed_metadata, compiled
 
 
-def _has_hooks() -> bool:
+def current_place(tensor: Tensor) -> tuple[int, int] | None:
+    """Returns the current GPU and the handle of its current stream, if the tensor is on that GPU."""
+    if tensor.is_cuda and (device := tensor.get_device()) == torch._C._cuda_getDevice():
+        return device, torch._C._cuda_getCurrentRawStream(device)
+    return None
+
+
+def has_hooks() -> bool:
     """Whether a profiler has asked Triton to tell it of each launch. A hook is a chain of functions, one, or None."""
     before, after = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
     return bool(getattr(before, "calls", before) or getattr(after, "calls", after))

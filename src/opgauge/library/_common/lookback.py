@@ -10,11 +10,13 @@ not be cleared between launches.
 """
 
 import threading
+from functools import partial
 
 import torch
 import triton
 import triton.language as tl
 
+from .launch import observer
 from .sizes import power_of_two
 
 LAST_EPOCH = 2**31 - 1
@@ -60,6 +62,8 @@ def claim_workspace(words: int, device: torch.device, use: str = "sums") -> tupl
         if workspace is None or workspace.size < words or workspace.epoch == LAST_EPOCH:
             workspace = _workspaces[key] = _Workspace(power_of_two(words), device)
         workspace.epoch += 1
+        if recording := observer.get():
+            recording.claimed(workspace.words, partial(claim_workspace, words, device, use))
         return workspace.words, workspace.epoch
 
 

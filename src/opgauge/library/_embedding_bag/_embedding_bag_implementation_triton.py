@@ -1,8 +1,10 @@
+# mypy: disable-error-code="assignment, var-annotated"
 """This kernel sums or averages the rows of a table in each bag, in one pass.
 
-A block takes 128 bytes of the columns of one bag. It loads up to 32 of the bag's rows at once, in 16-byte vectors,
-while the next indices are already on their way, and adds the rows up only at the end. So a long bag is not a long chain
-of loads that each wait for the last. An index or an offset out of range fails a device-side assertion, as in ATen.
+A block takes up to 512 bytes of the columns of one bag. A thread loads up to 4 vectors of each of its rows, which share
+the work on the index. The block loads up to 64 rows at once, while the next indices are already on their way, and adds
+the rows up only at the end. So a long bag is not a long chain of loads that each wait for the last. An index or an
+offset out of range fails a device-side assertion, as in ATen.
 
 It reads the indices, their weights and the rows that they name. It writes the output once, and the bag of each index
 and the size of each bag, which ATen's backward pass needs.
@@ -13,16 +15,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._common.addressing import VECTOR_BYTES, index_type
+from .._common.addressing import VECTOR_BYTES, index_type, is_below
+from .._common.division import as_divisor, divide
 from .._common.dtypes import dense, require_float32_sums
 from .._common.hints import extent, hinted
 from .._common.launch import Launch, per_layout
-from .._common.sizes import ceil_div
+from .._common.replay import replayed
+from .._common.sizes import ceil_div, power_of_two
 
 SUM, MEAN = 0, 1
-TILE_BYTES, WARPS = 128, 2
-# The rows that a block loads at once, if the bags hold fewer than that on average and otherwise.
-FEW_ROWS, MANY_ROWS = 8, 32
+# A row is cut into parts of this many bytes, and a block takes a few of them.
+PART_BYTES, MOST_PARTS = 128, 4
+# A slab is the rows of which each thread loads one vector in each part. A block loads a few slabs at once.
+MOST_WARPS, MOST_SLABS = 4, 4
+
+
+@triton.jit
+def _load_indices(indices: tl.tensor, place: tl.tensor, end: tl.tensor, SLABS: tl.constexpr) -> tl.tuple:
+    named = ()
+    for i in tl.static_range(SLABS):
+        named += (tl.load(indices + place + i * place.shape[0], mask=place + i * place.shape[0] < end, other=-1),)
+    return named
 
 
 @triton.jit(
@@ -32,44 +45,58 @@ FEW_ROWS, MANY_ROWS = 8, 32
 def _embedding_bag(
     out: tl.tensor, bag_of_index: tl.tensor, bag_sizes: tl.tensor, table: tl.tensor, indices: tl.tensor,
     offsets: tl.tensor, scales: tl.tensor, bags: tl.tensor, count: tl.tensor, rows: tl.tensor, padding: tl.tensor,
-    width_hint: tl.tuple, row_stride: tl.tuple, column_stride: tl.tuple, AVERAGES: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, INDEX: tl.constexpr,
+    tiles: tl.tuple, width_hint: tl.tuple, row_stride: tl.tuple, column_stride: tl.tuple, AVERAGES: tl.constexpr,
+    ROWS: tl.constexpr, SLABS: tl.constexpr, COLUMNS: tl.constexpr, PARTS: tl.constexpr, THREADS: tl.constexpr,
+    INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     width = extent(width_hint)
-    tiles = tl.cdiv(width, COLUMNS)
-    bag, tile = tl.program_id(0).to(INDEX) // tiles, tl.program_id(0).to(INDEX) % tiles
-    column = tile * COLUMNS + tl.arange(0, COLUMNS)
+    bag, tile = divide(tl.program_id(0).to(INDEX), tiles)
+    column = (tile * (PARTS * COLUMNS) + tl.arange(0, COLUMNS))[None, :]
     given_begin, given_end = tl.load(offsets + bag), tl.load(offsets + bag + 1, mask=bag + 1 < bags, other=count)
     are_offsets = (
         (given_begin >= 0) & (given_begin <= given_end) & (given_end <= count) & ((bag > 0) | (given_begin == 0))
     )
     begin, end = tl.where(are_offsets, given_begin, 0).to(INDEX), tl.where(are_offsets, given_end, 0).to(INDEX)
 
-    lane = tl.arange(0, ROWS)[:, None]
-    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    sizes, strays = tl.zeros((ROWS, 1), tl.int32), tl.zeros((ROWS, 1), tl.int32)
-    ahead = tl.load(indices + begin + lane, mask=begin + lane < end, other=0)
-    for first in range(begin, end, ROWS):
-        row, place = ahead, first + lane
-        ahead = tl.load(indices + place + ROWS, mask=place + ROWS < end, other=0)
-        is_row = (place < end) & (row >= 0) & (row < rows)
-        is_summed = is_row & (row != padding)
-        pointers = table + row.to(INDEX) * extent(row_stride) + column[None, :] * extent(column_stride)
-        values = tl.load(pointers, mask=is_summed & (column < width)[None, :], other=0.0).to(tl.float32)
-        if scales is not None:
-            values *= tl.load(scales + place, mask=is_summed, other=0.0).to(tl.float32)
-        sums += values
-        sizes += is_summed.to(tl.int32)
-        strays += ((place < end) & ~is_row).to(tl.int32)
-        tl.store(bag_of_index + place, bag, mask=place < tl.where(tile == 0, end, 0))
+    lane, sums = tl.arange(0, ROWS)[:, None], ()
+    for _ in tl.static_range(PARTS):
+        sums += (tl.zeros((ROWS, COLUMNS), tl.float32),)
+    ahead = _load_indices(indices, begin + lane, end, SLABS)
+    for first in range(begin, end, SLABS * ROWS):
+        values, factors = (), ()
+        for i in tl.static_range(SLABS):
+            row = ahead[i].to(INDEX)
+            is_summed = is_below(row, rows) & (row != padding)
+            line = table + row * extent(row_stride) + column * extent(column_stride)
+            for j in tl.static_range(PARTS):
+                is_value = is_summed & (column + j * COLUMNS < width)
+                values += (tl.load(line + tl.cast(j * COLUMNS, INDEX) * extent(column_stride), is_value, 0.0),)
+            factors += (1.0 if scales is None else tl.load(scales + first + lane + i * ROWS, is_summed, 0.0),)
+        ahead, new_sums = _load_indices(indices, first + SLABS * ROWS + lane, end, SLABS), ()
+        for j in tl.static_range(PARTS):
+            total = sums[j]
+            for i in tl.static_range(SLABS):
+                total += values[i * PARTS + j].to(tl.float32) * factors[i]
+            new_sums += (total,)
+        sums = new_sums
 
-    size, total = tl.sum(sizes), tl.sum(sums, 0)
-    if AVERAGES:
-        total /= tl.maximum(size, 1).to(tl.float32)
-    tl.store(out + bag * width + column, total, mask=column < width)
+    # Here each index has one thread, where the loop above gives it one for each vector.
+    sizes, has_strays = tl.zeros((THREADS,), tl.int32), tl.zeros((THREADS,), tl.int1)
+    for first in range(begin, end, THREADS):
+        place = first + tl.arange(0, THREADS)
+        named = tl.load(indices + place, mask=place < end)
+        has_strays |= (place < end) & ((named < 0) | (named >= rows))
+        sizes += ((place < end) & (named != padding)).to(tl.int32)
+        tl.store(bag_of_index + place, bag, mask=place < tl.where(tile == 0, end, 0))
+    size = tl.sum(sizes)
+    for j in tl.static_range(PARTS):
+        result = tl.sum(sums[j], 0, keep_dims=True)
+        if AVERAGES:
+            result /= tl.maximum(size, 1).to(tl.float32)
+        tl.store(out + bag * width + column + j * COLUMNS, result, mask=column + j * COLUMNS < width)
     tl.store(bag_sizes + bag, size, mask=tile == 0)
     tl.device_assert(are_offsets, "the offsets of the bags must start at 0, never fall, and lie within the indices")
-    tl.device_assert(tl.sum(strays) == 0, "an index of the embedding bag is out of range")
+    tl.device_assert(~has_strays, "an index of the embedding bag is out of range")
 
 
 @per_layout
@@ -86,16 +113,20 @@ def _plan(
     if mode not in ((SUM, MEAN) if scales is None else (SUM,)) or not table.shape[1]:
         raise NotImplementedError("a bag's maximum, its weighted mean, and a table with no columns are left to ATen")
     bags, (rows, width) = len(offsets) - is_closed, table.shape
-    vector, columns = VECTOR_BYTES // table.element_size(), TILE_BYTES // table.element_size()
-    out = torch.empty(bags, width, device="meta")
+    vector, columns = VECTOR_BYTES // table.element_size(), PART_BYTES // table.element_size()
+    out, tiles = torch.empty(bags, width, device="meta"), ceil_div(width, MOST_PARTS * columns)
+    # A block makes room for twice the usual bag's rows.
+    each_warp, wanted = 32 * vector // columns, power_of_two(2 * len(indices) // max(bags, 1))
+    slabs = min(ceil_div(wanted, each_warp), MOST_SLABS)
+    warps = min(ceil_div(wanted, each_warp * slabs), MOST_WARPS)
     return bags, Launch(
-        _embedding_bag, bags * ceil_div(width, columns), bags, len(indices), rows, padding, hinted(width, vector),
-        hinted(table.stride(0), vector), hinted(table.stride(1)), mode == MEAN,
-        FEW_ROWS if len(indices) < FEW_ROWS * bags else MANY_ROWS, columns, index_type(table, indices, out),
-        warps=WARPS, asserts=True,
+        _embedding_bag, bags * tiles, bags, len(indices), rows, padding, as_divisor(tiles), hinted(width, vector),
+        hinted(table.stride(0), vector), hinted(table.stride(1)), mode == MEAN, warps * each_warp, slabs, columns,
+        ceil_div(width, tiles * columns), 32 * warps, index_type(table, indices, out), warps=warps, asserts=True,
     )  # fmt: skip
 
 
+@replayed
 def _embedding_bag_kernel_impl(
     weight: Tensor,
     indices: Tensor,

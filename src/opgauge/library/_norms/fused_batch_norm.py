@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 from .._common.dtypes import dense
 from .._common.gradients import needs_backward
 from .._common.memory_format import CHANNELS_LAST
+from .._common.replay import replayed
 from .batch_norm import check_shapes, write_back
 from .channels_last import RELU, SILU, differentiate, is_dense_channels_last, normalise
 
@@ -20,6 +21,34 @@ from .channels_last import RELU, SILU, differentiate, is_dense_channels_last, no
 def _packed(image: Tensor) -> Tensor:
     """Copies an image only if it is not dense and channels-last already."""
     return image if is_dense_channels_last(image) else image.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+@replayed
+def _forward(
+    source: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, running_mean: Tensor | None,
+    running_var: Tensor | None, momentum: float, eps: float, activation: int, keeps_signs: bool,
+) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:  # fmt: skip
+    """Returns the output, its signs, the mean and the inverse standard deviation."""
+    out, mean = torch.empty_like(source), source.new_empty(source.shape[1], dtype=torch.float32)
+    invstd, running = torch.empty_like(mean), (dense(running_mean), dense(running_var))
+    vectors = (dense(weight), dense(bias), *running, mean, invstd)
+    signs = normalise(out, source, vectors, momentum, eps, activation, residual, keeps_signs=keeps_signs)
+    write_back((running_mean, running_var), running)
+    return out, signs, mean, invstd
+
+
+@replayed
+def _backward(
+    grad: Tensor, saved: tuple[Any, ...], activation: int, wanted: tuple[bool, ...]
+) -> tuple[Tensor | None, ...]:
+    """Returns the wanted gradients of the input, the weight and the bias, and the residual's unless that is `grad`."""
+    source, residual, signs, mean, invstd, weight, bias = saved
+    out = torch.empty_like(source) if wanted[0] else None
+    for_weight = weight.new_empty(weight.shape) if wanted[2] else None
+    for_bias = bias.new_empty(bias.shape) if wanted[3] else None
+    vectors = (mean, invstd, dense(weight), dense(bias))
+    for_residual = differentiate(out, for_weight, for_bias, grad, source, vectors, activation, residual, signs)
+    return out, for_weight, for_bias, None if for_residual is grad else for_residual
 
 
 class _FusedBatchNorm(torch.autograd.Function):
@@ -31,11 +60,9 @@ class _FusedBatchNorm(torch.autograd.Function):
         running_mean: Tensor | None, running_var: Tensor | None, momentum: float, eps: float, activation: int,
         keeps_signs: bool,
     ) -> Tensor:  # fmt: skip
-        out, mean = torch.empty_like(source), source.new_empty(source.shape[1], dtype=torch.float32)
-        invstd, running = torch.empty_like(mean), (dense(running_mean), dense(running_var))
-        vectors = (dense(weight), dense(bias), *running, mean, invstd)
-        signs = normalise(out, source, vectors, momentum, eps, activation, residual, keeps_signs=keeps_signs)
-        write_back((running_mean, running_var), running)
+        out, signs, mean, invstd = _forward(
+            source, residual, weight, bias, running_mean, running_var, momentum, eps, activation, keeps_signs
+        )
         ctx.save_for_backward(source, residual if activation == SILU.value else None, signs, mean, invstd, weight, bias)
         ctx.activation = activation
         return out
@@ -43,16 +70,10 @@ class _FusedBatchNorm(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        source, residual, signs, mean, invstd, weight, bias = ctx.saved_tensors
-        has_source, has_residual, has_weight, has_bias = ctx.needs_input_grad[:4]
-        out = torch.empty_like(source) if has_source else None
-        for_weight = weight.new_empty(weight.shape) if has_weight else None
-        for_bias = bias.new_empty(bias.shape) if has_bias else None
-        vectors = (mean, invstd, dense(weight), dense(bias))
-        for_residual = differentiate(
-            out, for_weight, for_bias, _packed(grad), source, vectors, ctx.activation, residual, signs
-        )
-        return out, for_residual if has_residual else None, for_weight, for_bias, *[None] * 6
+        grad, wanted = _packed(grad), ctx.needs_input_grad[:4]
+        out, for_weight, for_bias, for_residual = _backward(grad, ctx.saved_tensors, ctx.activation, wanted)
+        for_residual = grad if for_residual is None else for_residual
+        return out, for_residual if wanted[1] else None, for_weight, for_bias, *[None] * 6
 
 
 def fused_batch_norm(

@@ -23,6 +23,7 @@ from .._common.dtypes import promoted, require_float32_sums
 from .._common.gradients import needs_backward
 from .._common.hints import extent
 from .._common.launch import Launch, multiprocessors, per_layout, shared_bytes, supports_pdl
+from .._common.replay import replayed
 from .._common.sizes import ceil_div, power_of_two
 from .rows import as_rows, locate_tile, offsets, plan_persistent_rows, plan_rows, row_starts
 
@@ -174,14 +175,38 @@ def _plan_backward(out: Tensor, source: Tensor, grad: Tensor, bypass: Tensor | N
     return _BackwardPlan(main, add, blocks)
 
 
+@replayed
 def _normalise(
-    source: Tensor, residual: Tensor | None, weight: Tensor, eps: float, plus_one: bool, rstd: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
+    source: Tensor, residual: Tensor | None, weight: Tensor, eps: float, plus_one: bool, saves: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Returns the norm, the new residual, and the rows' inverse roots if it `saves` them."""
+    rstd = source.new_empty(source.shape[:-1], dtype=torch.float32) if saves else None
     out = torch.empty_like(source, dtype=source.dtype if plus_one else promoted(source, weight))
     total = None if residual is None else torch.empty_like(source, dtype=promoted(source, residual))
     if out.numel():
         _plan_forward(out, source, residual, plus_one)(out, total, rstd, source, residual, weight.contiguous(), eps)
-    return out, total
+    return out, total, rstd
+
+
+@replayed
+def _differentiate(
+    source: Tensor, weight: Tensor, rstd: Tensor, grad: Tensor, bypass: Tensor | None, plus_one: bool,
+    dtypes: tuple[torch.dtype, ...], has_residual: bool, has_weight: bool,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    out = torch.empty_like(source, dtype=dtypes[0])
+    is_recast = has_residual and dtypes[1] is not dtypes[0]
+    recast = torch.empty_like(source, dtype=dtypes[1]) if is_recast else None
+    for_weight = weight.new_empty(weight.shape) if has_weight else None
+    if out.numel():
+        plan = _plan_backward(out, source, grad, bypass, plus_one)
+        sums = rstd.new_empty((plan.blocks, len(weight))) if has_weight else None
+        plan.main(out, recast, sums, source, grad, bypass, rstd, weight.contiguous())
+        if has_weight:
+            plan.add(for_weight, sums)
+    elif for_weight is not None:
+        for_weight.zero_()
+    # As with PyTorch's own addition, the two terms share one gradient.
+    return out, recast if is_recast else out if has_residual else None, for_weight
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -191,8 +216,7 @@ class _RMSNorm(torch.autograd.Function):
     def forward(
         ctx: Any, source: Tensor, residual: Tensor | None, weight: Tensor, eps: float, plus_one: bool
     ) -> tuple[Tensor, Tensor | None]:
-        rstd = source.new_empty(source.shape[:-1], dtype=torch.float32)
-        out, total = _normalise(source, residual, weight, eps, plus_one, rstd)
+        out, total, rstd = _normalise(source, residual, weight, eps, plus_one, True)
         ctx.save_for_backward(source if total is None else total, weight, rstd)
         ctx.dtypes, ctx.plus_one = (source.dtype, source.dtype if residual is None else residual.dtype), plus_one
         # A model's last layer has no use for the new residual, and zeros for its gradient would only have to be read.
@@ -206,20 +230,8 @@ class _RMSNorm(torch.autograd.Function):
         has_residual, has_weight = ctx.needs_input_grad[1:3]
         if grad is None:
             return bypass, bypass if has_residual else None, None, None, None
-        out = torch.empty_like(source, dtype=ctx.dtypes[0])
-        is_recast = has_residual and ctx.dtypes[1] is not ctx.dtypes[0]
-        recast = torch.empty_like(source, dtype=ctx.dtypes[1]) if is_recast else None
-        for_weight = weight.new_empty(weight.shape) if has_weight else None
-        if out.numel():
-            plan = _plan_backward(out, source, grad, bypass, ctx.plus_one)
-            sums = rstd.new_empty((plan.blocks, len(weight))) if has_weight else None
-            plan.main(out, recast, sums, source, grad, bypass, rstd, weight.contiguous())
-            if has_weight:
-                plan.add(for_weight, sums)
-        elif for_weight is not None:
-            for_weight.zero_()
-        # As with PyTorch's own addition, the two terms share one gradient.
-        return out, recast if is_recast else out if has_residual else None, for_weight, None, None
+        settings = ctx.plus_one, ctx.dtypes, has_residual, has_weight
+        return *_differentiate(source, weight, rstd, grad, bypass, *settings), None, None
 
 
 def rms_norm(
@@ -236,4 +248,4 @@ def rms_norm(
         raise NotImplementedError("the residual has another shape than the input")
     if needs_backward(source, residual, weight):
         return _RMSNorm.apply(source, residual, weight, float(eps), plus_one)  # type: ignore[no-any-return, no-untyped-call]
-    return _normalise(source, residual, weight, float(eps), plus_one, None)
+    return _normalise(source, residual, weight, float(eps), plus_one, False)[:2]

@@ -1,9 +1,11 @@
 # mypy: disable-error-code="assignment"
 """This kernel computes the backward pass of bilinear resizing as a gather, in one pass and with no atomics.
 
-A thread owns 4 rows of one column of the result. It works out once which columns of the gradient were interpolated from
-its column, and with which weights. It then sums each row of the gradient that is near its rows across those columns,
-and shares the sum between the two rows that it came from. Positions are computed in float32, by ATen's formula.
+A thread owns a band of rows of one column of the result, in a few planes. It works out once which columns of the
+gradient were interpolated from its column, and with which weights. It then walks down the gradient, sums each row
+across those columns, and shares the sum between the two rows that it came from. A row is stored when the walk has
+passed it. All of a block's threads have the same band, so they never diverge. Positions are computed in float32, by
+ATen's formula.
 
 It reads the output's gradient from memory once, and writes the input's gradient once.
 """
@@ -18,14 +20,19 @@ import triton.language as tl
 from torch import Tensor
 
 from .._common.addressing import index_type
+from .._common.division import as_divisor, divide
 from .._common.dtypes import require_float32_sums
 from .._common.hints import extent
 from .._common.launch import Launch, per_layout
 from .._common.memory_format import memory_format
 from .._common.sizes import Extents, ceil_div
-from .columns import MOST_LOADS, THREADS, cover, locate, pixel_at, require_few_columns, strides_of
+from .columns import THREADS, cover, each_thread, locate, pixel_at, require_few_columns, strides_of
 
-ROWS = 4
+# The most rows of a band. Each band also reads a few rows of its neighbours'.
+MOST_ROWS = 16
+UNROLL = 2
+# Rounding moves a position by less than this. `_first_reader` is at most `EARLY` positions too early.
+ROUNDING, EARLY = 0.01, tl.constexpr(2)
 
 
 @triton.jit
@@ -43,45 +50,74 @@ def _first_reader(element: tl.tensor, inverse: tl.tensor, ALIGNS: tl.constexpr) 
     return tl.where(element > 1, tl.maximum(position, 0.0).to(element.dtype), 0)
 
 
+@triton.jit
+def _step(
+    end: tl.tensor, row: tl.tensor, upper: tl.tensor, lower: tl.tensor, out: tl.tensor, stride: tl.tensor,
+    top: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    """Leaves `row` if it is before `end`, and stores its sum, `upper`, unless it is above `top`."""
+    moves = row < end
+    tl.store(out + row * stride, upper, mask=tl.where(moves, row, -1) + tl.zeros(out.shape, row.dtype) >= top)
+    return row + moves.to(row.dtype), tl.where(moves, lower, upper), tl.where(moves, 0.0, lower)
+
+
 @triton.jit(
-    do_not_specialize=["height", "width", "grad_height", "grad_width", "grad_rows"],
+    do_not_specialize=["height", "width", "grad_height", "grad_width", "rows", "grad_rows"],
     do_not_specialize_on_alignment=["grad"],
 )
 def _bilinear_backward(
     out: tl.tensor, grad: tl.tensor, height: tl.tensor, width: tl.tensor, grad_height: tl.tensor, grad_width: tl.tensor,
-    grad_rows: tl.tensor, down: tl.tensor, down_inverse: tl.tensor, across: tl.tensor, across_inverse: tl.tensor,
-    sizes: tl.tuple, out_strides: tl.tuple, strides: tl.tuple, ALIGNS: tl.constexpr, COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr, UNROLL: tl.constexpr, THREADS: tl.constexpr, INDEX: tl.constexpr,
+    rows: tl.tensor, grad_rows: tl.tensor, down: tl.tensor, down_inverse: tl.tensor, across: tl.tensor,
+    across_inverse: tl.tensor, bands: tl.tuple, sizes: tl.tuple, out_strides: tl.tuple, strides: tl.tuple,
+    ALIGNS: tl.constexpr, SKIPS: tl.constexpr, COLUMNS: tl.constexpr, UNROLL: tl.constexpr, THREADS: tl.constexpr,
+    INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A thread reads `grad_rows` by `COLUMNS` of the gradient. `down` and `across` are the scales."""
-    has_work, image, channel, band, column = locate(sizes, THREADS, INDEX)
-    top, left = _first_reader(band * ROWS, down_inverse, ALIGNS), _first_reader(column, across_inverse, ALIGNS)
-    grad = pixel_at(grad, strides, image, channel, top, left)
-    is_read, weights, sums = (), (), ()
+    """For its `rows`, a thread reads `grad_rows` by `COLUMNS` of the gradient. `down` and `across` are the scales.
+
+    With `SKIPS`, neighbouring rows of the gradient may come from rows that are further apart.
+    """
+    block, band = divide(tl.program_id(0).to(INDEX), bands)
+    image, channel, _, column = locate(block, sizes, THREADS, INDEX)
+    left = _first_reader(column, across_inverse, ALIGNS)
+    for _ in tl.static_range(EARLY):
+        left += (_neighbours(left, across, width, ALIGNS)[1] < column).to(INDEX)
+    # Every load then lies inside the gradient, and needs no mask.
+    left = tl.minimum(left, grad_width - COLUMNS)
+    is_read, weights = (), ()
     for j in tl.static_range(COLUMNS):
         first, second, weight = _neighbours(left + j, across, width, ALIGNS)
-        is_read += (has_work & (left + j < grad_width) & ((first == column) | (second == column)),)
+        is_read += ((first == column) | (second == column),)
         weights += (tl.where(first == column, 1 - weight, 0.0) + tl.where(second == column, weight, 0.0),)
-    for _ in tl.static_range(ROWS):
-        sums += (tl.zeros((THREADS,), tl.float32),)
 
-    for start in range(0, grad_rows, UNROLL):
+    top, bottom = band * rows, tl.minimum((band + 1) * rows, height)
+    begin = _first_reader(top, down_inverse, ALIGNS)
+    grad, out = pixel_at(grad, strides, image, channel, 0, left), pixel_at(out, out_strides, image, channel, 0, column)
+    row = tl.minimum(_neighbours(begin, down, height, ALIGNS)[0], top)
+    upper, lower = tl.zeros(column.shape, tl.float32), tl.zeros(column.shape, tl.float32)
+    for start in range(begin, tl.minimum(begin + grad_rows, grad_height), UNROLL):
+        totals = ()
         for i in tl.static_range(UNROLL):
-            line, total = grad + tl.cast(start + i, INDEX) * extent(strides[2]), tl.zeros((THREADS,), tl.float32)
+            line = grad + tl.minimum(start + i, grad_height - 1).to(INDEX) * extent(strides[2])
+            total = tl.zeros(column.shape, tl.float32)
             for j in tl.static_range(COLUMNS):
-                is_pixel = is_read[j] & (top + (start + i) < grad_height)
-                value = tl.load(line + tl.cast(j, INDEX) * extent(strides[3]), mask=is_pixel, other=0.0)
-                total += value.to(tl.float32) * weights[j]
-            first, second, weight = _neighbours(top + (start + i), down, height, ALIGNS)
-            new_sums = ()
-            for h in tl.static_range(ROWS):
-                own = tl.where(first == band * ROWS + h, sums[h] + total * (1 - weight), sums[h])
-                new_sums += (tl.where(second == band * ROWS + h, own + total * weight, own),)
-            sums = new_sums
-
-    for h in tl.static_range(ROWS):
-        row = band * ROWS + h
-        tl.store(pixel_at(out, out_strides, image, channel, row, column), sums[h], mask=has_work & (row < height))
+                value = tl.load(line + tl.cast(j, INDEX) * extent(strides[3])).to(tl.float32)
+                total = tl.where(is_read[j], total + value * weights[j], total)
+            totals += (total,)
+        for i in tl.static_range(UNROLL):
+            position = tl.minimum(start + i, grad_height - 1).to(INDEX)
+            above, below, share = _neighbours(position, down, height, ALIGNS)
+            # What is added at `bottom` is never stored.
+            end = tl.minimum(above, bottom)
+            total = totals[i] if i == 0 else tl.where(position == start + i, totals[i], 0.0)
+            row, upper, lower = _step(end, row, upper, lower, out, extent(out_strides[2]), top)
+            if SKIPS:
+                while row < end:
+                    row, upper, lower = _step(end, row, upper, lower, out, extent(out_strides[2]), top)
+            upper += total * (1 - share)
+            upper = tl.where(below == above, upper + total * share, upper)
+            lower += total * share
+    while row < bottom:
+        row, upper, lower = _step(bottom, row, upper, lower, out, extent(out_strides[2]), top)
 
 
 class _Axis(NamedTuple):
@@ -95,12 +131,12 @@ class _Axis(NamedTuple):
         return 1 / self.scale if self.scale else 0.0
 
     def readers(self, elements: int) -> int:
-        """Returns how many positions, from `_first_reader` on, include all that read this many neighbours."""
+        """Returns how many positions, from the first that does, include all that read this many neighbours."""
         if not self.scale:
             return self.resized
         # The positions that lie before the input's first element read its second too, with a weight of zero.
         at_the_start = math.floor((elements + 1.5) * self.inverse - 0.5) + 1
-        return min(max(math.ceil((elements + 1) * self.inverse) + 1, at_the_start), self.resized)
+        return min(max(math.floor((elements + 1) * self.inverse + ROUNDING) + 1, at_the_start), self.resized)
 
 
 def _axis(size: int, resized: int, aligns: bool, factor: float | None) -> _Axis:
@@ -122,14 +158,15 @@ def _plan(
     if len(shape) != 4 or len(resized) != 2 or grad.shape != (*shape[:2], *resized) or min(*shape[2:], *resized) < 1:
         raise RuntimeError(f"a gradient of {list(grad.shape)} does not fit resizing {list(shape)} to {list(resized)}")
     down, across = map(_axis, shape[2:], resized, [aligns] * 2, factors)
-    rows, columns = down.readers(ROWS), across.readers(1)
-    require_few_columns(columns)
+    require_few_columns(columns := across.readers(1))
     out = torch.empty(shape, device="meta", memory_format=memory_format(grad))
-    blocks, sizes = cover(out, ROWS)
+    bands = ceil_div(shape[2], min(each_thread(out.numel(), grad.device), MOST_ROWS))
+    rows = ceil_div(shape[2], bands)
+    blocks, sizes = cover(out, 1, UNROLL * columns, grad.device, copies=bands)
     return out.stride(), Launch(
-        _bilinear_backward, blocks, *shape[2:], *resized, rows, down.scale, down.inverse, across.scale, across.inverse,
-        sizes, strides_of(out), strides_of(grad), aligns, columns, ROWS,
-        ceil_div(rows, ceil_div(rows, MOST_LOADS // columns)), THREADS, index_type(out, grad), warps=THREADS // 32,
+        _bilinear_backward, blocks * bands, *shape[2:], *resized, rows, down.readers(rows) + EARLY.value, down.scale,
+        down.inverse, across.scale, across.inverse, as_divisor(bands), sizes, strides_of(out), strides_of(grad), aligns,
+        down.scale > 1 - ROUNDING, columns, UNROLL, THREADS, index_type(out, grad), warps=THREADS // 32,
     )  # fmt: skip
 
 

@@ -1,26 +1,45 @@
 """This module plans the forward pass of a pooling, in which a thread computes a few rows of one column."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from .._common.sizes import ceil_div
-from .columns import MOST_LOADS, require_few_columns
+from .columns import MOST_LOADS, cover, each_thread, require_few_columns, safe_offsets
 from .windows import Axis
 
-MOST_ROWS = 8
+# The most rows of a band if its windows share rows, and otherwise.
+MOST_ROWS, UNSHARED_ROWS = 8, 2
+# The rows of a band whose windows are too large for their loads to be written out.
+LOOPED_ROWS = 4
 
 
-class Band(NamedTuple):
+class Bands(NamedTuple):
     """A band is `rows` of the output, for which a thread reads `source_rows`, `unroll` of them at a time."""
 
+    blocks: int
+    sizes: tuple[Any, ...]
     rows: int
     source_rows: int
     unroll: int
+    # The rows and the columns of the source that need no mask.
+    safe_rows: tuple[int, int]
+    safe_columns: tuple[int, int]
 
 
-def band_of(down: Axis, across: Axis) -> Band:
-    """Returns the fewest bands of one height whose loads can all be written out. Taller ones share more rows."""
+def bands_of(out: Tensor, down: Axis, across: Axis, device: torch.device) -> Bands:
+    """Plans the fewest bands of one height whose loads can all be written out. Taller ones share more rows."""
     require_few_columns(across.taps)
-    most = max(min((MOST_LOADS // across.taps - down.reach) // down.stride + 1, MOST_ROWS), 1)
+    most = (MOST_LOADS // across.taps - down.reach) // down.stride + 1
+    most = min(most if most > 0 else LOOPED_ROWS, MOST_ROWS if down.reach > down.stride else UNSHARED_ROWS)
+    most = min(most, each_thread(2 * out.numel(), device))
     rows = ceil_div(down.windows, ceil_div(down.windows, most))
     source_rows = (rows - 1) * down.stride + down.reach
-    return Band(rows, source_rows, source_rows if source_rows * across.taps <= MOST_LOADS else 1)
+    unroll = source_rows if source_rows * across.taps <= MOST_LOADS else 1
+    safe = (
+        safe_offsets(-axis.padding, (axis.windows - own) * axis.stride - axis.padding, range(reach), axis.size)
+        for axis, own, reach in ((down, rows, source_rows), (across, 1, across.reach))
+    )
+    blocks, sizes = cover(out, ceil_div(down.windows, rows), source_rows * across.taps, device)
+    return Bands(blocks, sizes, rows, source_rows, unroll, *safe)

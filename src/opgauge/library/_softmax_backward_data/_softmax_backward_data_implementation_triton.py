@@ -12,6 +12,7 @@ from torch import Tensor
 from .._common.dtypes import require_float32_sums
 from .._common.hints import extent
 from .._common.launch import Launch, per_layout
+from .._common.replay import replayed
 from .._norms.rows import locate_tile, offsets, plan_rows
 
 TILE = 1024
@@ -43,6 +44,7 @@ def _plan(out: Tensor, grad: Tensor, output: Tensor, dim: int) -> Launch:
     )
 
 
+@replayed
 def _softmax_backward_data_kernel_impl(
     grad_output: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype
 ) -> Tensor:

@@ -18,6 +18,7 @@ from .._common.addressing import index_type
 from .._common.dtypes import require_float32_sums
 from .._common.launch import Launch, per_layout
 from .._common.lookback import claim_workspace, prefetch, publish_sums, wait_for_sums
+from .._common.replay import replayed
 from .._common.sizes import ceil_div, power_of_two
 
 # The number of blocks to aim for, which is about one for each multiprocessor of a large GPU.
@@ -125,6 +126,7 @@ def _launch(state: torch.Tensor, source: torch.Tensor, reverse: bool) -> tuple[L
     return launch, strips * chunks * plan.columns if window else 0
 
 
+@replayed
 def ai__onnx__Scan_kernel_impl(
     initial_state: torch.Tensor, scan_input: torch.Tensor, reverse: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:

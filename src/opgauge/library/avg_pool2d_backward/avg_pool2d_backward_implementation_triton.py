@@ -15,10 +15,12 @@ import triton.language as tl
 from torch import Tensor
 
 from .._common.addressing import VECTOR_BYTES, index_type
+from .._common.division import as_divisor, divide
 from .._common.dtypes import require_float32_sums
-from .._common.hints import all_hinted, extent, hinted
+from .._common.hints import all_hinted, extent
 from .._common.launch import Launch, per_layout
 from .._common.memory_format import empty_image
+from .._common.replay import replayed
 from .._common.sizes import Extents, ceil_div
 from .._pooling.columns import share
 from .._pooling.windows import axes_of, pair
@@ -33,21 +35,22 @@ MOST_WINDOWS = 256
 
 @triton.jit(do_not_specialize=["patches"])
 def _avg_pool_backward(
-    out: tl.tensor, grad: tl.tensor, patches: tl.tensor, scale: tl.tensor, sizes: tl.tuple, windows: tl.tuple,
-    out_strides: tl.tuple, grad_strides: tl.tuple, DOWN: tl.constexpr, ACROSS: tl.constexpr, HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr, VARIES: tl.constexpr, COUNTS_PADDING: tl.constexpr, CHANNELS_LAST: tl.constexpr,
-    THREADS: tl.constexpr, INDEX: tl.constexpr,
+    out: tl.tensor, grad: tl.tensor, patches: tl.tensor, scale: tl.tensor, counts: tl.tuple, sizes: tl.tuple,
+    windows: tl.tuple, out_strides: tl.tuple, grad_strides: tl.tuple, DOWN: tl.constexpr, ACROSS: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, VARIES: tl.constexpr, COUNTS_PADDING: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr, THREADS: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     """`DOWN` and `ACROSS` hold a window's size, stride and padding, and a patch's first and last window."""
-    channels, height, width = extent(sizes[0]), extent(sizes[1]), extent(sizes[2])
+    height, width = extent(sizes[0]), extent(sizes[1])
     patch = (tl.program_id(0).to(INDEX) * THREADS + tl.arange(0, THREADS))[:, None]
     is_patch = patch < patches
     if CHANNELS_LAST:
-        channel, patch = patch % channels, patch // channels
-    left, patch = patch % (width // WIDTH) * WIDTH, patch // (width // WIDTH)
-    down, image = patch % tl.cdiv(height, HEIGHT), patch // tl.cdiv(height, HEIGHT)
+        patch, channel = divide(patch, counts[0])
+    patch, across = divide(patch, counts[2])
+    image, down = divide(patch, counts[1])
+    left = across * WIDTH
     if not CHANNELS_LAST:
-        channel, image = image % channels, image // channels
+        image, channel = divide(image, counts[0])
     grad += image * extent(grad_strides[0]) + channel * extent(grad_strides[1])
     element = tl.arange(0, WIDTH)[None, :]
     phase = ACROSS[2] % ACROSS[1] if WIDTH % ACROSS[1] == 0 else (left + ACROSS[2]) % ACROSS[1]
@@ -110,15 +113,16 @@ def _plan(
     if not channels_last and grad.stride(0) == channels * grad.stride(1):
         # Every plane then counts as an image, which spares each thread a division.
         out, grad, channels = out.flatten(0, 1)[:, None], grad.flatten(0, 1)[:, None], 1
-    sizes = (*all_hinted((channels, height)), hinted(width, patch_width))
+    counts = tuple(map(as_divisor, (channels, ceil_div(height, patch_height), width // patch_width)))
     return Launch(
-        _avg_pool_backward, ceil_div(patches, THREADS), patches,
-        1 / (divisor or vertical.taps * horizontal.taps), sizes, all_hinted(grad.shape[2:]),
+        _avg_pool_backward, ceil_div(patches, THREADS), patches, 1 / (divisor or vertical.taps * horizontal.taps),
+        counts, all_hinted((height, width)), all_hinted(grad.shape[2:]),
         all_hinted(out.stride(), patch_width), all_hinted(grad.stride()), down, across, patch_height, patch_width,
         varies, counts_padding, channels_last, THREADS, index_type(out, grad), warps=THREADS // 32,
     )  # fmt: skip
 
 
+@replayed
 def avg_pool2d_backward_kernel_impl(
     grad_output: Tensor,
     self: Tensor,

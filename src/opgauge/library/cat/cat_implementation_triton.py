@@ -19,6 +19,7 @@ import triton.language as tl
 
 from .._common.addressing import index_type, offset_of, vector_width, vectors_at
 from .._common.launch import Launch, per_layout
+from .._common.replay import replayed
 from .._common.sizes import ceil_div, merge_dims, power_of_two
 from .arguments import plan_cat
 
@@ -103,6 +104,7 @@ class _Plan(NamedTuple):
     tiles: list[tuple[Launch, int, int]]
 
 
+@replayed
 def cat_kernel_impl(tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
     dtype = reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
     sources = [tensor if tensor.dtype is dtype else tensor.to(dtype) for tensor in tensors]

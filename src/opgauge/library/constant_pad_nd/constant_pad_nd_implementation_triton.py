@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._common.launch import Launch, per_layout
 from .._common.memory_format import memory_format
+from .._common.replay import replayed
 from .._common.sizes import Extents
 from .._padding.placement import WORD_BYTES, Dim, placement
 
@@ -34,6 +35,7 @@ def _plan(
     return shape, out.stride(), placement(out, source, in_memory, value, is_aligned) if out.numel() else None
 
 
+@replayed
 def constant_pad_nd_kernel_impl(self: Tensor, pad: Sequence[int], value: complex = 0) -> Tensor:
     shape, strides, launch = _plan(self, tuple(pad), value, repr(value), self.data_ptr() % WORD_BYTES == 0)
     out = torch.empty_strided(shape, strides, dtype=self.dtype, device=self.device)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .._common.launch import per_layout
+from .._common.replay import replayed
 from .._common.sizes import Extents
 from .._convolution.plans import Forward, allows_tf32
 from .._convolution.problem import problem_of
@@ -29,6 +30,15 @@ def _plan(
     return Forward(problem, {})
 
 
+@replayed
+def _convolve(
+    source: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int],
+    dilation: Sequence[int], groups: int, tf32: bool,
+) -> Tensor:  # fmt: skip
+    windows = tuple(stride), tuple(padding), tuple(dilation)
+    return _plan(source, weight, bias, *windows, groups, source.data_ptr() % 16 == 0, tf32)(source, weight, bias)
+
+
 def convolution_kernel_impl(
     input: Tensor,
     weight: Tensor,
@@ -42,6 +52,4 @@ def convolution_kernel_impl(
 ) -> Tensor:
     if transposed:
         raise NotImplementedError("a transposed convolution is left to ATen")
-    windows = tuple(stride), tuple(padding), tuple(dilation)
-    plan = _plan(input, weight, bias, *windows, groups, input.data_ptr() % 16 == 0, allows_tf32(input))
-    return plan(input, weight, bias)
+    return _convolve(input, weight, bias, stride, padding, dilation, groups, allows_tf32(input))

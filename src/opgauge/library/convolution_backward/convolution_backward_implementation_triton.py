@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .._common.launch import per_layout
+from .._common.replay import replayed
 from .._common.sizes import Extents
 from .._convolution.plans import Backward, allows_tf32
 from .._convolution.problem import problem_of
@@ -20,6 +21,16 @@ def _plan(
     wanted: tuple[bool, ...], is_aligned: bool, tf32: bool,
 ) -> Backward:  # fmt: skip
     return Backward(problem_of(source, weight, grad, stride, padding, dilation, groups, is_aligned, tf32), wanted, {})
+
+
+@replayed
+def _differentiate(
+    grad: Tensor, source: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int],
+    dilation: Sequence[int], groups: int, wanted: Sequence[bool], tf32: bool,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    windows = tuple(stride), tuple(padding), tuple(dilation)
+    is_aligned = (grad.data_ptr() | source.data_ptr()) % 16 == 0
+    return _plan(grad, source, weight, *windows, groups, tuple(wanted), is_aligned, tf32)(grad, source, weight)
 
 
 def convolution_backward_kernel_impl(
@@ -37,7 +48,5 @@ def convolution_backward_kernel_impl(
 ) -> tuple[Tensor | None, ...]:
     if transposed:
         raise NotImplementedError("a transposed convolution is left to ATen")
-    windows = tuple(stride), tuple(padding), tuple(dilation)
-    is_aligned = (grad_output.data_ptr() | input.data_ptr()) % 16 == 0
-    plan = _plan(grad_output, input, weight, *windows, groups, tuple(output_mask), is_aligned, allows_tf32(input))
-    return plan(grad_output, input, weight)
+    windows = stride, padding, dilation
+    return _differentiate(grad_output, input, weight, *windows, groups, output_mask, allows_tf32(input))

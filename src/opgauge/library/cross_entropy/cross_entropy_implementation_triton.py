@@ -11,7 +11,22 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .._common.dtypes import require_float32_sums
+from .._common.replay import replayed
 from .._losses.cross_entropy import add_statistics, empty_statistics, mean_loss, require_labels, write_gradient
+
+
+@replayed
+def _loss(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    statistics = empty_statistics(labels)
+    add_statistics(statistics, logits, labels)
+    return mean_loss(statistics, labels, logits.shape[1]), statistics
+
+
+@replayed
+def _differentiate(logits: Tensor, labels: Tensor, statistics: Tensor, grad: Tensor) -> Tensor:
+    out = logits.new_empty(logits.shape)
+    write_gradient(out, logits, labels, statistics, grad)
+    return out
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -19,9 +34,7 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
-        statistics = empty_statistics(labels)
-        add_statistics(statistics, logits, labels)
-        loss = mean_loss(statistics, labels, logits.shape[1])
+        loss, statistics = _loss(logits, labels)
         ctx.save_for_backward(logits, labels, statistics)
         return loss
 
@@ -29,9 +42,7 @@ class _CrossEntropy(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         logits, labels, statistics = ctx.saved_tensors
-        out = logits.new_empty(logits.shape)
-        write_gradient(out, logits, labels, statistics, grad)
-        return out, None
+        return _differentiate(logits, labels, statistics, grad), None
 
 
 def cross_entropy_kernel_impl(logits: Tensor, labels: Tensor) -> Tensor:

@@ -8,9 +8,11 @@ code is in `_norms/`.
 import torch
 from torch import Tensor
 
+from .._common.replay import replayed
 from .._norms.batch_norm import batch_norm
 
 
+@replayed
 def cudnn_batch_norm_kernel_impl(
     input: Tensor, weight: Tensor, bias: Tensor | None, running_mean: Tensor | None, running_var: Tensor | None,
     training: bool, exponential_average_factor: float, epsilon: float,

@@ -7,9 +7,11 @@ training are read twice. The code is in `_norms/`.
 
 from torch import Tensor
 
+from .._common.replay import replayed
 from .._norms.batch_norm import batch_norm_backward
 
 
+@replayed
 def cudnn_batch_norm_backward_kernel_impl(
     input: Tensor, grad_output: Tensor, weight: Tensor, running_mean: Tensor | None, running_var: Tensor | None,
     save_mean: Tensor | None, save_var: Tensor | None, epsilon: float, reserveSpace: Tensor,

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from .._common.addressing import in_vectors, index_type, offset_of, vectors_at
 from .._common.launch import Launch, per_layout
+from .._common.replay import replayed
 from .._common.sizes import LoopNest, ceil_div, merge_dims
 
 VECTORS_PER_BLOCK = 256
@@ -46,6 +47,7 @@ def _plan(out: torch.Tensor, weight: torch.Tensor, indices: torch.Tensor) -> Lau
     )  # fmt: skip
 
 
+@replayed
 def embedding_kernel_impl(
     weight: torch.Tensor,
     indices: torch.Tensor,

@@ -14,14 +14,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._common.addressing import index_type, is_below
+from .._common.addressing import index_type
 from .._common.dtypes import require_float32_sums
 from .._common.hints import extent
 from .._common.launch import Launch, per_layout
 from .._common.memory_format import memory_format
+from .._common.replay import replayed
 from .._common.sizes import Extents
-from .._pooling.columns import THREADS, cover, locate, pixel_at, strides_of
-from .._pooling.forward import band_of
+from .._pooling.columns import THREADS, is_inside, locate, pixel_at, strides_of
+from .._pooling.forward import bands_of
 from .._pooling.windows import axes_of, pair
 
 
@@ -35,28 +36,34 @@ def _first_inside(start: tl.tensor, DILATION: tl.constexpr) -> tl.tensor:
 def _max_pool(
     out: tl.tensor, indices: tl.tensor, source: tl.tensor, height: tl.tensor, width: tl.tensor, out_height: tl.tensor,
     sizes: tl.tuple, out_strides: tl.tuple, strides: tl.tuple, DOWN: tl.constexpr, ACROSS: tl.constexpr,
-    ROWS: tl.constexpr, SOURCE_ROWS: tl.constexpr, UNROLL: tl.constexpr, THREADS: tl.constexpr, INDEX: tl.constexpr,
+    ROWS: tl.constexpr, SOURCE_ROWS: tl.constexpr, UNROLL: tl.constexpr, SAFE_ROWS: tl.constexpr,
+    SAFE_COLUMNS: tl.constexpr, THREADS: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     """`DOWN` and `ACROSS` hold a window's taps, stride, padding and dilation."""
-    has_work, image, channel, band, column = locate(sizes, THREADS, INDEX)
-    top, left = band * (ROWS * DOWN[1]) - DOWN[2], column * ACROSS[1] - ACROSS[2]
-    source = pixel_at(source, strides, image, channel, top, left)
-    lowest = tl.full((THREADS,), float("-inf"), tl.float32)
+    image, channel, band, column = locate(tl.program_id(0), sizes, THREADS, INDEX)
+    first_row = tl.minimum(band * ROWS, out_height - ROWS)
+    top, left = first_row * DOWN[1] - DOWN[2], column * ACROSS[1] - ACROSS[2]
+    source, corner = pixel_at(source, strides, image, channel, top, left), top * width + left
+    lowest, leftmost = tl.full(column.shape, float("-inf"), tl.float32), _first_inside(left, ACROSS[3]) - left
     maxima, places = (), ()
     for h in tl.static_range(ROWS):
         maxima += (lowest,)
-        places += (_first_inside(top + h * DOWN[1], DOWN[3]) * width + _first_inside(left, ACROSS[3]),)
+        places += (_first_inside(top + h * DOWN[1], DOWN[3]) * width + left + leftmost,)
 
     for i in tl.range(SOURCE_ROWS, loop_unroll_factor=UNROLL):
-        is_row = has_work & is_below(top + i, height)
+        is_row = is_inside(top, i, height, SAFE_ROWS)
         line = source + tl.cast(i, INDEX) * extent(strides[2])
-        best, place = lowest, tl.zeros_like(left)
+        best, place = lowest, leftmost
         for j in tl.static_range(tl.constexpr(ACROSS[0])):
-            is_pixel = is_row & is_below(left + j * ACROSS[3], width)
-            value = tl.load(line + tl.cast(j * ACROSS[3], INDEX) * extent(strides[3]), mask=is_pixel).to(tl.float32)
-            wins = is_pixel & ((value > best) | (value != value))
-            best, place = tl.where(wins, value, best), tl.where(wins, j * ACROSS[3], place)
-        place += (top + i) * width + left
+            is_pixel = is_row & is_inside(left, j * ACROSS[3], width, SAFE_COLUMNS)
+            pointer = line + tl.cast(j * ACROSS[3], INDEX) * extent(strides[3])
+            value = tl.load(pointer, mask=is_pixel, other=float("-inf")).to(tl.float32)
+            if j == 0:
+                best = value
+            else:
+                wins = (value > best) | (value != value)
+                best, place = tl.where(wins, value, best), tl.where(wins, j * ACROSS[3], place)
+        place += corner + i * width
         new_maxima, new_places = (), ()
         for h in tl.static_range(ROWS):
             tap = tl.zeros_like(left) + (i - h * DOWN[1])
@@ -65,12 +72,10 @@ def _max_pool(
             new_places += (tl.where(wins, place, places[h]),)
         maxima, places = new_maxima, new_places
 
+    at = pixel_at(0, out_strides, image, channel, first_row, column)
     for h in tl.static_range(ROWS):
-        row = band * ROWS + h
-        tl.store(pixel_at(out, out_strides, image, channel, row, column), maxima[h], mask=has_work & (row < out_height))
-        tl.store(
-            pixel_at(indices, out_strides, image, channel, row, column), places[h], mask=has_work & (row < out_height)
-        )
+        tl.store(out + (at + tl.cast(h, INDEX) * extent(out_strides[2])), maxima[h])
+        tl.store(indices + (at + tl.cast(h, INDEX) * extent(out_strides[2])), places[h])
 
 
 @per_layout
@@ -80,8 +85,8 @@ def _plan(
     require_float32_sums(source)
     down, across = axes_of(source, window, stride, padding, dilation, ceil_mode)
     shape = (*source.shape[:-2], down.windows, across.windows)
-    out, band = torch.empty(shape, device="meta", memory_format=memory_format(source)), band_of(down, across)
-    blocks, sizes = cover(out, band.rows)
+    out = torch.empty(shape, device="meta", memory_format=memory_format(source))
+    blocks, sizes, *band = bands_of(out, down, across, source.device)
     launch = Launch(
         _max_pool, blocks, down.size, across.size, down.windows, sizes, strides_of(out), strides_of(source),
         down.constants, across.constants, *band, THREADS, index_type(out, source), warps=THREADS // 32,
@@ -89,6 +94,7 @@ def _plan(
     return shape, out.stride(), launch
 
 
+@replayed
 def max_pool2d_with_indices_kernel_impl(
     self: Tensor,
     kernel_size: Sequence[int],

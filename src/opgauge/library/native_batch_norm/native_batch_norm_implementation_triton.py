@@ -7,9 +7,11 @@ code is in `_norms/`.
 
 from torch import Tensor
 
+from .._common.replay import replayed
 from .._norms.batch_norm import batch_norm
 
 
+@replayed
 def native_batch_norm_kernel_impl(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, running_mean: Tensor | None,
     running_var: Tensor | None, training: bool, momentum: float, eps: float,

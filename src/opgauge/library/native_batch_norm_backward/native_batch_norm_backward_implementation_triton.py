@@ -9,9 +9,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from .._common.replay import replayed
 from .._norms.batch_norm import batch_norm_backward
 
 
+@replayed
 def native_batch_norm_backward_kernel_impl(
     grad_out: Tensor, input: Tensor, weight: Tensor | None, running_mean: Tensor | None, running_var: Tensor | None,
     save_mean: Tensor | None, save_invstd: Tensor | None, train: bool, eps: float, output_mask: Sequence[bool],

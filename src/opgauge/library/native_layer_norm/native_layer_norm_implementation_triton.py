@@ -14,6 +14,7 @@ from torch import Tensor
 from .._common.dtypes import dense, require_float32_sums, statistics_dtype
 from .._common.hints import extent
 from .._common.launch import Launch, per_layout
+from .._common.replay import replayed
 from .._norms.rows import as_rows, locate_tile, offsets, plan_rows, row_starts
 
 TILE = 1024
@@ -51,6 +52,7 @@ def _plan(out: Tensor, source: Tensor) -> Launch:
     )
 
 
+@replayed
 def native_layer_norm_kernel_impl(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
+from .._common.replay import replayed
 from .._creation.fill import new_filled
 
 
+@replayed
 def new_full_kernel_impl(like: torch.Tensor, size: Sequence[int], fill_value: float, **options: Any) -> torch.Tensor:
     return new_filled(like, size, fill_value, options)

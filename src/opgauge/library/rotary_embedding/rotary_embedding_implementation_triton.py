@@ -20,7 +20,8 @@ from .._common.dtypes import promoted, require_float32_sums
 from .._common.gradients import needs_backward
 from .._common.hints import all_hinted, extent, hinted
 from .._common.launch import Launch, multiprocessors, per_layout
-from .._common.sizes import ceil_div, power_of_two
+from .._common.replay import replayed
+from .._common.sizes import Extents, ceil_div, power_of_two
 
 WARPS = 4
 # The most heads that a block takes. It takes fewer until there are this many blocks for each multiprocessor.
@@ -114,11 +115,24 @@ def _plan(q_out: Tensor, k_out: Tensor, q: Tensor, k: Tensor, cos: Tensor, sin: 
     )  # fmt: skip
 
 
+@replayed
 def _embed(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     outs = torch.empty_like(q, dtype=promoted(q, cos, sin)), torch.empty_like(k, dtype=promoted(k, cos, sin))
     if q.numel() or k.numel():
         _plan(*outs, q, k, cos, sin, False)(*outs, q, k, cos, sin)
     return outs
+
+
+@replayed
+def _differentiate(
+    q_grad: Tensor, k_grad: Tensor, cos: Tensor, sin: Tensor, strides: tuple[Extents, ...],
+    dtypes: tuple[torch.dtype, ...],
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    for_q = q_grad.new_empty_strided(q_grad.shape, strides[0], dtype=dtypes[0])
+    for_k = k_grad.new_empty_strided(k_grad.shape, strides[1], dtype=dtypes[1])
+    if for_q.numel() or for_k.numel():
+        _plan(for_q, for_k, q_grad, k_grad, cos, sin, True)(for_q, for_k, q_grad, k_grad, cos, sin)
+    return for_q, for_k
 
 
 class _Rotary(torch.autograd.Function):
@@ -135,11 +149,7 @@ class _Rotary(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, q_grad: Tensor, k_grad: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        for_q = q_grad.new_empty_strided(q_grad.shape, ctx.strides[0], dtype=ctx.dtypes[0])
-        for_k = k_grad.new_empty_strided(k_grad.shape, ctx.strides[1], dtype=ctx.dtypes[1])
-        if for_q.numel() or for_k.numel():
-            _plan(for_q, for_k, q_grad, k_grad, cos, sin, True)(for_q, for_k, q_grad, k_grad, cos, sin)
-        return for_q, for_k, None, None
+        return *_differentiate(q_grad, k_grad, cos, sin, ctx.strides, ctx.dtypes), None, None
 
 
 def rotary_embedding_kernel_impl(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .._common.launch import Launch, per_layout
+from .._common.replay import replayed
 from .._padding.placement import WORD_BYTES, Dim, placement
 
 
@@ -28,6 +29,7 @@ def _plan(out: Tensor, grad: Tensor, dim: int, start: int, end: int, step: int, 
     return placement(out, grad, dims, 0, is_aligned) if out.numel() else None
 
 
+@replayed
 def slice_backward_kernel_impl(
     grad_output: Tensor, input_sizes: Sequence[int], dim: int, start: int, end: int, step: int
 ) -> Tensor:

@@ -20,6 +20,7 @@ from .._common.addressing import VECTOR_BYTES, index_type
 from .._common.hints import all_hinted, extent, hinted, offset_in
 from .._common.launch import Launch, multiprocessors, per_layout
 from .._common.lookback import WORDS_PER_THREAD, claim_workspace, prefetch, publish_sums, wait_for_sums
+from .._common.replay import replayed
 from .._common.sizes import LoopNest, ceil_div, merge_dims, power_of_two
 from .arguments import summed_dims, summed_dtype
 
@@ -149,6 +150,7 @@ def _plan(source: Tensor, dim: tuple[int, ...], keepdim: bool, asked: torch.dtyp
     return _Plan(shape, dtype, launch, strips * splits * sums if window else 0)
 
 
+@replayed
 def sum__dim_IntList_kernel_impl(
     self: Tensor, dim: Sequence[int] | None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from .._common.addressing import in_vectors, index_type, offset_of, vectors_at
 from .._common.launch import Launch, per_layout
+from .._common.replay import replayed
 from .._common.sizes import ceil_div, merge_dims
 
 VECTORS_PER_BLOCK = 256
@@ -47,6 +48,7 @@ def _plan(out: torch.Tensor, grad: torch.Tensor, source: torch.Tensor) -> Launch
     )  # fmt: skip
 
 
+@replayed
 def threshold_backward_kernel_impl(grad_output: torch.Tensor, self: torch.Tensor, threshold: float) -> torch.Tensor:
     dtype = self.dtype if self.dtype is grad_output.dtype else torch.result_type(grad_output, self)
     grad, source = (

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from .._common.replay import replayed
 from .._pooling.bilinear import bilinear_backward
 
 
+@replayed
 def upsample_bilinear2d_backward_kernel_impl(
     grad_output: Tensor,
     output_size: Sequence[int],
