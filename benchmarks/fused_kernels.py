@@ -58,7 +58,7 @@ RULES = {
     "_activations.gated": (("swiglu",), {"WARPS": (8,), "FORWARD_PER_THREAD": (16, 32), "BACKWARD_PER_THREAD": (16,)}),
     "rotary_embedding.rotary_embedding_implementation_triton": (
         ("rotary_embedding",),
-        {"WARPS": (2, 8), "HEADS": (1, 2)},
+        {"WARPS": (2, 8), "HEADS_PER_THREAD": (2,)},
     ),
     "_losses.cross_entropy": (
         ("cross_entropy",),

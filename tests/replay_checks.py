@@ -27,6 +27,7 @@ from opgauge.runtimes import open_runtime
 
 # These are a launch's grid, stream, function, metadata and hooks.
 HEAD = 9
+REPLAYED_CASES = {"cpu": 2, "cuda": 3}
 
 
 def launch_in_the_interpreter():
@@ -89,9 +90,8 @@ if __name__ == "__main__":
     device, *sources = sys.argv[1:]
     if device == "cpu":
         launch_in_the_interpreter()
-    runtime, cases, counts = open_runtime(device), opgauge.load_cases(*sources), Counter()
+    runtime, cases, replayed = open_runtime(device), opgauge.load_cases(*sources), Counter()
     for case in sorted((each for each in cases if 0 < each.nbytes < 2**21), key=lambda each: each.nbytes):
-        if device == "cuda" or counts[case.op] < 2:
-            counts[case.op] += 1
-            if is_replayed(case, runtime):
-                print(case.op)
+        if replayed[case.op] < REPLAYED_CASES[device] and is_replayed(case, runtime):
+            replayed[case.op] += 1
+    print(*+replayed, sep="\n")

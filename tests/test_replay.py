@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from support import DATA
 
+from opgauge import load_cases
+
 TESTS = Path(__file__).parent
 CASES = [DATA / name for name in ("layouts.txt", "gathers.txt", "convolutions.txt")]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -83,4 +85,6 @@ def test_a_replay_follows_its_arguments_or_does_not_happen(tmp_path, device):
 @pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.thorough), DEVICES[1]])
 def test_library_kernels_give_the_same_bits_when_replayed(device):
     replayed = {each.split(".")[1] for each in run(device, TESTS / "replay_checks.py", *CASES)}
-    assert replayed >= {"cat", "convolution", "convolution_backward", "native_layer_norm", "max_pool2d_with_indices"}
+    judged = {case.op.split(".")[1] for case in load_cases(*CASES)}
+    # These launch nothing.
+    assert judged - replayed == {"new_empty", "new_empty_strided"}

@@ -15,6 +15,7 @@ Replay = Callable[..., Any]
 # Tensors that are not returned share one allocation, each as well aligned as it would be alone.
 SCRATCH_ALIGNMENT = 512
 _ALLOCATORS = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
+_ABOUT_DTYPES = frozenset({"promote_types", "result_type"})
 
 
 class _NotReplayable(Exception):
@@ -58,7 +59,7 @@ class Recording(TorchDispatchMode):
             self._roots[id(result)] = name, result.data_ptr(), result
         elif isinstance(result, Tensor) and func.is_view and self._shares_a_known_root(result, args[0]):
             self._roots[id(result)] = *self._roots[id(args[0])][:2], result
-        else:
+        elif func.overloadpacket.__name__ not in _ABOUT_DTYPES:
             self.give_up()
         return result
 

@@ -9,8 +9,6 @@ searches only for the more frequent rows.
 Both read the gradient once and write the table once. They add in float32, in a fixed order.
 """
 
-import threading
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -23,8 +21,6 @@ from .._common.sizes import ceil_div, power_of_two
 from .lane_search import Scatter
 
 MARKED_AT_ONCE = 128
-
-_marking = threading.Lock()
 
 
 @triton.jit
@@ -141,7 +137,7 @@ def plan_row_search(out: Tensor, grad: Tensor) -> Scatter:
 
 
 def plan_marked_rows(out: Tensor, grad: Tensor) -> Scatter:
-    """Plans the two launches for a large table."""
+    """Plans the two launches for a large table. Only one thread at a time may call the result."""
     (table_rows, width), count, pdl = out.shape, len(grad), supports_pdl(out.device)
     # A block searches for its frequent rows one after the other, so it gets few rows where many are frequent.
     rows, columns, warps = (
@@ -155,10 +151,9 @@ def plan_marked_rows(out: Tensor, grad: Tensor) -> Scatter:
     )  # fmt: skip
 
     def scatter(out: Tensor, grad: Tensor, indices: Tensor, padding: int) -> None:
-        # Marks must last from one launch to the next, so they have their own workspace, for one thread at a time.
-        with _marking:
-            workspace = claim_workspace(4 * table_rows, out.device, "marks")
-            mark(indices, *workspace, padding)
-            write(out, grad, indices, *workspace)
+        # Marks must last from one launch to the next, so they have their own workspace.
+        workspace = claim_workspace(4 * table_rows, out.device, "marks")
+        mark(indices, *workspace, padding)
+        write(out, grad, indices, *workspace)
 
     return scatter

@@ -2,7 +2,7 @@
 """This kernel sums or averages the rows of a table in each bag, in one pass.
 
 A block takes up to 512 bytes of the columns of one bag. A thread loads up to 4 vectors of each of its rows, which share
-the work on the index. The block loads up to 64 rows at once, while the next indices are already on their way, and adds
+the work on the index. The block loads up to 32 rows at once, while the next indices are already on their way, and adds
 the rows up only at the end. So a long bag is not a long chain of loads that each wait for the last. An index or an
 offset out of range fails a device-side assertion, as in ATen.
 
@@ -27,7 +27,7 @@ SUM, MEAN = 0, 1
 # A row is cut into parts of this many bytes, and a block takes a few of them.
 PART_BYTES, MOST_PARTS = 128, 4
 # A slab is the rows of which each thread loads one vector in each part. A block loads a few slabs at once.
-MOST_WARPS, MOST_SLABS = 4, 4
+MOST_WARPS, MOST_SLABS = 2, 4
 
 
 @triton.jit

@@ -30,7 +30,8 @@ from .rows import as_rows, locate_tile, offsets, plan_persistent_rows, plan_rows
 FORWARD_TILE = 2048
 # The bytes of each tensor that a thread of the forward pass loads. With few rows, it loads one vector.
 FORWARD_THREAD_BYTES = 32
-BACKWARD_TILE = 4096
+PREFETCHING_BLOCKS = tl.constexpr(4)
+EARLY, BACKWARD_TILE = False, 4096
 BACKWARD_PER_THREAD = 16
 WARPS_PER_SM = 8
 # The bytes that one multiprocessor may have on their way to shared memory, and the most tiles of one block among them.
@@ -56,7 +57,7 @@ def _forward(
     """`views` are the source's, the residual's, the one that both outputs have, and the rows' numbers.
 
     With `EARLY`, the weight is loaded together with the rows, which shortens a block. Otherwise it comes from cache
-    after the sum, which leaves registers for more blocks.
+    after the sum, which leaves registers for more blocks, and the first blocks bring it into the L2.
     """
     plane, row = locate_tile(tl.program_id(0).to(INDEX), shape, HEIGHT)
     column, length = tl.arange(0, WIDTH)[None, :].to(INDEX), extent(shape[2])
@@ -65,6 +66,8 @@ def _forward(
     x = tl.load(source + offsets(views[0], shape, plane, row, column), mask=inside, other=0.0).to(tl.float32)
     if EARLY:
         scale = _scale(weight, column, shape, HEIGHT)
+    elif tl.program_id(0) < PREFETCHING_BLOCKS:
+        tl.load(weight + tl.arange(0, WIDTH), mask=tl.arange(0, WIDTH) < length, volatile=True)
     if residual is not None:
         x += tl.load(residual + offsets(views[1], shape, plane, row, column), mask=inside, other=0.0).to(tl.float32)
         # The norm is of the rounded sum, as the reference's is, and that is all that the backward pass will have.
@@ -147,7 +150,7 @@ def _plan_forward(out: Tensor, source: Tensor, residual: Tensor | None, plus_one
     tensors = [source, source if residual is None else residual, out]
     rows = plan_rows(-1, tensors, tile=FORWARD_TILE, per_thread=per_thread)
     return Launch(
-        _forward, rows.tiles, rows.shape, rows.views, plus_one, is_few, rows.height, rows.width, rows.index,
+        _forward, rows.tiles, rows.shape, rows.views, plus_one, is_few or EARLY, rows.height, rows.width, rows.index,
         warps=rows.warps,
     )  # fmt: skip
 

@@ -29,8 +29,8 @@ from .._common.sizes import Extents, ceil_div
 from .columns import THREADS, cover, each_thread, locate, pixel_at, require_few_columns, strides_of
 
 # The most rows of a band. Each band also reads a few rows of its neighbours'.
-MOST_ROWS = 16
-UNROLL = 2
+MOST_ROWS = 32
+MOST_PLANES, UNROLL = 2, 2
 # Rounding moves a position by less than this. `_first_reader` is at most `EARLY` positions too early.
 ROUNDING, EARLY = 0.01, tl.constexpr(2)
 
@@ -162,7 +162,7 @@ def _plan(
     out = torch.empty(shape, device="meta", memory_format=memory_format(grad))
     bands = ceil_div(shape[2], min(each_thread(out.numel(), grad.device), MOST_ROWS))
     rows = ceil_div(shape[2], bands)
-    blocks, sizes = cover(out, 1, UNROLL * columns, grad.device, copies=bands)
+    blocks, sizes = cover(out, 1, min(MOST_PLANES, each_thread(out.numel() // rows, grad.device)))
     return out.stride(), Launch(
         _bilinear_backward, blocks * bands, *shape[2:], *resized, rows, down.readers(rows) + EARLY.value, down.scale,
         down.inverse, across.scale, across.inverse, as_divisor(bands), sizes, strides_of(out), strides_of(grad), aligns,

@@ -27,7 +27,6 @@ THREADS = 128
 MOST_LOADS = 40
 # A thread takes several rows or planes only if that leaves each multiprocessor this many blocks.
 LEAST_BLOCKS_PER_SM = 8
-MOST_PLANES = 4
 
 
 def batched(image: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -50,16 +49,12 @@ def each_thread(items: int, device: torch.device) -> int:
     return max(items // (THREADS * LEAST_BLOCKS_PER_SM * multiprocessors(device)), 1)
 
 
-def cover(image: Tensor, bands: int, loads: int, device: torch.device, copies: int = 1) -> tuple[int, tuple[Any, ...]]:
-    """Returns the blocks for an image of this many bands, and the argument that `locate` needs.
-
-    A thread has that many `loads` in each of its planes. The launch will have that many `copies` of the blocks.
-    """
+def cover(image: Tensor, bands: int, most_planes: int = 1) -> tuple[int, tuple[Any, ...]]:
+    """Returns the blocks for an image of this many bands, and the argument that `locate` needs."""
     (images, channels, _, width), _ = batched(image)
     is_last = image.dim() == 4 and not image.is_contiguous() and image.is_contiguous(memory_format=torch.channels_last)
-    spare = each_thread(copies * images * channels * bands * width, device)
     shared = images if is_last else channels
-    planes = 1 << max(min(MOST_PLANES, MOST_LOADS // loads, spare, shared // 4), 1).bit_length() - 1
+    planes = 1 << max(min(most_planes, shared // 4), 1).bit_length() - 1
     groups = ceil_div(shared, planes)
     threads = math.prod([channels if is_last else images, groups, bands, width])
     divisors = map(as_divisor, (channels if is_last else groups, bands, width))

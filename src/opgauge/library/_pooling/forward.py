@@ -9,8 +9,10 @@ from .._common.sizes import ceil_div
 from .columns import MOST_LOADS, cover, each_thread, require_few_columns, safe_offsets
 from .windows import Axis
 
-# The most rows of a band if its windows share rows, and otherwise.
-MOST_ROWS, UNSHARED_ROWS = 8, 2
+# Windows that share no rows gain nothing from a band, and a warp reads denser memory if it takes planes instead.
+MOST_ROWS, MOST_PLANES = 8, 4
+# A thread with a stride between its rows is quicker with fewer loads than `MOST_LOADS`.
+STRIDED_LOADS = 24
 # The rows of a band whose windows are too large for their loads to be written out.
 LOOPED_ROWS = 4
 
@@ -31,9 +33,9 @@ class Bands(NamedTuple):
 def bands_of(out: Tensor, down: Axis, across: Axis, device: torch.device) -> Bands:
     """Plans the fewest bands of one height whose loads can all be written out. Taller ones share more rows."""
     require_few_columns(across.taps)
-    most = (MOST_LOADS // across.taps - down.reach) // down.stride + 1
-    most = min(most if most > 0 else LOOPED_ROWS, MOST_ROWS if down.reach > down.stride else UNSHARED_ROWS)
-    most = min(most, each_thread(2 * out.numel(), device))
+    is_shared, spare = down.reach > down.stride, each_thread(2 * out.numel(), device)
+    fitting = ((MOST_LOADS if down.stride == 1 else STRIDED_LOADS) // across.taps - down.reach) // down.stride + 1
+    most = min(fitting if fitting > 0 else LOOPED_ROWS, MOST_ROWS, spare) if is_shared else 1
     rows = ceil_div(down.windows, ceil_div(down.windows, most))
     source_rows = (rows - 1) * down.stride + down.reach
     unroll = source_rows if source_rows * across.taps <= MOST_LOADS else 1
@@ -41,5 +43,6 @@ def bands_of(out: Tensor, down: Axis, across: Axis, device: torch.device) -> Ban
         safe_offsets(-axis.padding, (axis.windows - own) * axis.stride - axis.padding, range(reach), axis.size)
         for axis, own, reach in ((down, rows, source_rows), (across, 1, across.reach))
     )
-    blocks, sizes = cover(out, ceil_div(down.windows, rows), source_rows * across.taps, device)
+    planes = 1 if is_shared else min(MOST_PLANES, MOST_LOADS // (source_rows * across.taps), spare)
+    blocks, sizes = cover(out, ceil_div(down.windows, rows), planes)
     return Bands(blocks, sizes, rows, source_rows, unroll, *safe)

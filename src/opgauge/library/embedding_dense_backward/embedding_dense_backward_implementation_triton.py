@@ -5,10 +5,13 @@ number of indices choose among the three algorithms in `_embedding/`, whose tile
 large table, of up to 1,024 columns. Each reads the gradient once and writes the table once.
 """
 
+import threading
+
 import torch
 from torch import Tensor
 
 from .._common.launch import per_layout
+from .._common.replay import replayed
 from .._embedding.lane_search import Scatter, plan_lane_search
 from .._embedding.row_search import plan_marked_rows, plan_row_search
 
@@ -23,6 +26,10 @@ FEW_INDICES = 2**10
 LARGE_TABLE_BYTES = 2**24
 
 
+# The marks of a large table are in a workspace that all threads share.
+_marking = threading.Lock()
+
+
 @per_layout
 def _plan(out: Tensor, grad: Tensor, mean: bool) -> Scatter:
     table_rows, count = len(out), len(grad)
@@ -35,7 +42,8 @@ def _plan(out: Tensor, grad: Tensor, mean: bool) -> Scatter:
     return plan_marked_rows(out, grad)
 
 
-def embedding_dense_backward_kernel_impl(
+@replayed
+def _scatter(
     grad_output: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
 ) -> Tensor:
     count, width = indices.numel(), grad_output.shape[-1]
@@ -47,3 +55,10 @@ def embedding_dense_backward_kernel_impl(
     grad, padding = grad_output.reshape(count, width), padding_idx if 0 <= padding_idx < num_weights else -1
     _plan(out, grad, bool(scale_grad_by_freq))(out, grad, indices.contiguous(), padding)
     return out
+
+
+def embedding_dense_backward_kernel_impl(
+    grad_output: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
+) -> Tensor:
+    with _marking:
+        return _scatter(grad_output, indices, num_weights, padding_idx, scale_grad_by_freq)

@@ -23,7 +23,6 @@ from .._common.memory_format import empty_image
 from .._common.replay import replayed
 from .._common.sizes import Extents, ceil_div
 from .._pooling.columns import (
-    MOST_LOADS,
     THREADS,
     cover,
     is_inside,
@@ -36,6 +35,8 @@ from .._pooling.columns import (
 from .._pooling.windows import axes_of, pair
 
 USUAL_ROWS, MOST_ROWS = 8, 32
+# A thread's loads are written out one by one, up to this many. Past it, the rows are a loop.
+MOST_LOADS = 64
 
 
 @triton.jit(
@@ -104,7 +105,7 @@ def _plan(
     top, bottom = down.touching(rows)
     loads, highest = 2 * (bottom - top + 1) * (last - first + 1), down.padding // down.stride
     leftmost, rightmost = ((each + across.padding) // across.stride for each in (0, across.size - 1))
-    blocks, sizes = cover(out, bands, loads, out.device)
+    blocks, sizes = cover(out, bands)
     return Launch(
         _max_pool_backward, blocks, down.size, across.size, down.windows, across.windows, last_band, sizes,
         *map(strides_of, (out, grad, indices)), (down.reach, down.stride, down.padding, top, bottom),

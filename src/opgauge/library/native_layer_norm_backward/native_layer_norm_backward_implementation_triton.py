@@ -26,6 +26,7 @@ from .._common.dtypes import dense, require_float32_sums
 from .._common.hints import extent
 from .._common.launch import Launch, cache_bytes, multiprocessors, per_layout, shared_bytes, supports_pdl
 from .._common.lookback import WORDS_PER_THREAD, claim_workspace, prefetch, publish_sums, wait_for_sums
+from .._common.replay import replayed
 from .._common.sizes import ceil_div, power_of_two
 from .._norms.rows import RowsPlan, as_rows, locate_tile, offsets, plan_persistent_rows, plan_rows, row_starts
 
@@ -40,8 +41,8 @@ ADDED_WIDTH = 8
 FEW_ROWS = 1024
 STRIP_WIDTH, NARROW_STRIP_WIDTH = 32, 16
 UNROLL = 4
-# Once the two tensors fill this share of the L2, reading them twice takes longer than a second launch does.
-CACHED_SHARE = 0.2
+# Past this share of the L2 or this many rows, reading the two tensors twice takes longer than a second launch does.
+CACHED_SHARE, MANY_ROWS = 0.2, 4096
 
 
 @triton.jit
@@ -235,7 +236,7 @@ def _plan(out: Tensor, grad: Tensor, source: Tensor, has_sums: bool) -> _Plan:
     rows = plan_rows(-1, tensors, tile=TILE, per_thread=32)
     if rows.is_transposed:
         return _plan_strips(rows, source, has_sums)
-    if has_sums and 2 * source.nbytes > CACHED_SHARE * cache_bytes(source.device):
+    if has_sums and (2 * source.nbytes > CACHED_SHARE * cache_bytes(source.device) or rows.total > MANY_ROWS):
         return _plan_persistent(plan_persistent_rows(tensors, most=TILE, per_thread=PER_THREAD), source)
     if length <= 4 * STRIP_WIDTH or rows.total <= FEW_ROWS:
         # There are few strip blocks, so each needs more threads.
@@ -243,6 +244,7 @@ def _plan(out: Tensor, grad: Tensor, source: Tensor, has_sums: bool) -> _Plan:
     return _plan_strips(rows, source, has_sums)
 
 
+@replayed
 def native_layer_norm_backward_kernel_impl(
     grad_out: Tensor,
     input: Tensor,

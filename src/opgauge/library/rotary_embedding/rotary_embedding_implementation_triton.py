@@ -1,8 +1,8 @@
 """This kernel applies rotary position embedding to the queries and the keys in one launch, in either pass.
 
-A block takes a tile of tokens, and up to four heads of the queries or of the keys. Each thread holds one vector from
-each half of those heads, so the two elements of a pair never cross threads, and it loads the tables once for all its
-heads. The backward pass is the same kernel with the rotation transposed.
+A block takes a few neighbouring heads of the queries or of the keys, token by token, as a projection lays them out.
+Each thread holds one vector from each half of a head, so the two elements of a pair never cross threads. The backward
+pass is the same kernel with the rotation transposed.
 
 Each pass reads the queries and the keys once and writes them once. The tables are read again from cache.
 """
@@ -16,101 +16,86 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .._common.addressing import index_type, vector_width
+from .._common.division import as_divisor, divide
 from .._common.dtypes import promoted, require_float32_sums
 from .._common.gradients import needs_backward
 from .._common.hints import all_hinted, extent, hinted
-from .._common.launch import Launch, multiprocessors, per_layout
+from .._common.launch import Launch, per_layout
 from .._common.replay import replayed
 from .._common.sizes import Extents, ceil_div, power_of_two
 
-WARPS = 4
-# The most heads that a block takes. It takes fewer until there are this many blocks for each multiprocessor.
-HEADS = 4
-BLOCKS_PER_SM = 4
+WARPS, HEADS_PER_THREAD = 4, 1
 
 
 @triton.jit
-def _first_halves(base: tl.tensor, strides: tl.tuple, place: tl.tuple, head: tl.tensor) -> tl.tensor:
-    """Returns pointers to the first half of one head, for the batches, positions and columns in `place`."""
-    rows = place[0] * extent(strides[0]) + head * extent(strides[1]) + place[1] * extent(strides[2])
-    return base + (rows + place[2] * extent(strides[3]))
+def _first_halves(base: tl.tensor, strides: tl.tuple, place: tl.tuple) -> tl.tensor:
+    """Returns pointers to the first half of some heads. `place` has their batches, heads, positions and columns."""
+    rows = place[0] * extent(strides[0]) + place[1] * extent(strides[1]) + place[2] * extent(strides[2])
+    return base + (rows + place[3] * extent(strides[3]))
 
 
 @triton.jit
 def _load_halves(
-    base: tl.tensor, strides: tl.tuple, place: tl.tuple, head: tl.tensor, half: tl.tensor, inside: tl.tensor
+    base: tl.tensor, strides: tl.tuple, place: tl.tuple, half: tl.tensor, inside: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    first = _first_halves(base, strides, place, head)
-    return tl.load(first, mask=inside, other=0.0), tl.load(first + half * extent(strides[3]), mask=inside, other=0.0)
+    first = _first_halves(base, strides, place)
+    second = first + half * extent(strides[3])
+    return tl.load(first, mask=inside).to(tl.float32), tl.load(second, mask=inside).to(tl.float32)
 
 
 @triton.jit
 def _rotate_heads(
-    out: tl.tensor, source: tl.tensor, out_strides: tl.tuple, strides: tl.tuple, first: tl.tensor, heads: tl.tensor,
-    cos: tl.tuple, sin: tl.tuple, place: tl.tuple, half: tl.tensor, inside: tl.tensor, HEADS: tl.constexpr,
-    BACKWARD: tl.constexpr,
+    block: tl.tensor, tensors: tl.tuple, strides: tl.tuple, heads: tl.tuple, sizes: tl.tuple, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, BACKWARD: tl.constexpr,
 ) -> None:  # fmt: skip
-    # The compiler moves no load above a store, so all the loads are written first.
-    loaded = ()
-    for i in tl.static_range(HEADS):
-        is_head = tl.where(first + i < heads, inside, False)
-        loaded = loaded + (_load_halves(source, strides, place, first + i, half, is_head),)  # type: ignore[assignment]  # noqa: RUF005
-    to_first = sin[1].to(tl.float32) if BACKWARD else -sin[0].to(tl.float32)
-    to_second = -sin[0].to(tl.float32) if BACKWARD else sin[1].to(tl.float32)
-    for i in tl.static_range(HEADS):
-        a, b = loaded[i][0].to(tl.float32), loaded[i][1].to(tl.float32)  # type: ignore[var-annotated]
-        target, is_head = _first_halves(out, out_strides, place, first + i), tl.where(first + i < heads, inside, False)
-        tl.store(target, a * cos[0].to(tl.float32) + b * to_first, mask=is_head)
-        tl.store(target + half * extent(out_strides[3]), b * cos[1].to(tl.float32) + a * to_second, mask=is_head)
+    """`tensors` are the output, the input and the two tables. A row is one head of one token."""
+    tile, strip = divide(block, sizes[2])
+    half, column = extent(sizes[3]).to(block.dtype), (strip * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    token, head = divide((tile * ROWS + tl.arange(0, ROWS))[:, None], heads)
+    batch, position = divide(token, sizes[1])
+    place, inside = (batch, head, position, column), (batch < extent(sizes[0])) & (column < half)
+    a, b = _load_halves(tensors[1], strides[1], place, half, inside)
+    cos = _load_halves(tensors[2], strides[2], (batch, 0, position, column), half, inside)
+    sin = _load_halves(tensors[3], strides[3], (batch, 0, position, column), half, inside)
+    out = _first_halves(tensors[0], strides[0], place)
+    tl.store(out, a * cos[0] + b * (sin[1] if BACKWARD else -sin[0]), mask=inside)
+    tl.store(out + half * extent(strides[0][3]), b * cos[1] + a * (-sin[0] if BACKWARD else sin[1]), mask=inside)
 
 
-@triton.jit(do_not_specialize=["tokens", "length", "q_heads", "k_heads"])
+@triton.jit(do_not_specialize=["q_blocks"])
 def _rotate(
-    q_out: tl.tensor, k_out: tl.tensor, q: tl.tensor, k: tl.tensor, cosines: tl.tensor, sines: tl.tensor,
-    tokens: tl.tensor, length: tl.tensor, q_heads: tl.tensor, k_heads: tl.tensor, half_hint: tl.tuple,
-    strides: tl.tuple, TOKENS: tl.constexpr, COLUMNS: tl.constexpr, HEADS: tl.constexpr, BACKWARD: tl.constexpr,
-    INDEX: tl.constexpr,
+    q_out: tl.tensor, k_out: tl.tensor, q: tl.tensor, k: tl.tensor, cos: tl.tensor, sin: tl.tensor, q_blocks: tl.tensor,
+    heads: tl.tuple, sizes: tl.tuple, strides: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    BACKWARD: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`strides` has those of the six tensors, each as [batch, heads, length, head_dim]."""
-    half = extent(half_hint).to(INDEX)
-    q_groups, strips = tl.cdiv(q_heads, HEADS), tl.cdiv(half, COLUMNS)
-    groups, block = q_groups + tl.cdiv(k_heads, HEADS), tl.program_id(0).to(INDEX)
-    group, tile = block % groups, block // groups
-    token = (tile // strips * TOKENS + tl.arange(0, TOKENS))[:, None]
-    column = (tile % strips * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    place, inside = (token // length, token % length, column), (token < tokens) & (column < half)
-    cos = _load_halves(cosines, strides[4], place, 0, half, inside)
-    sin = _load_halves(sines, strides[5], place, 0, half, inside)
-    if group < q_groups:
-        first = group * HEADS
-        _rotate_heads(q_out, q, strides[0], strides[2], first, q_heads, cos, sin, place, half, inside, HEADS, BACKWARD)
+    """`sizes` are the batch, the length, the strips of columns and half a head.
+
+    `strides` has those of the six tensors, each as [batch, heads, length, head_dim].
+    """
+    block = tl.program_id(0).to(INDEX)
+    if block < q_blocks:
+        q_strides = strides[0], strides[2], strides[4], strides[5]
+        _rotate_heads(block, (q_out, q, cos, sin), q_strides, heads[0], sizes, ROWS, COLUMNS, BACKWARD)
     else:
-        first = (group - q_groups) * HEADS
-        _rotate_heads(k_out, k, strides[1], strides[3], first, k_heads, cos, sin, place, half, inside, HEADS, BACKWARD)
+        k_strides = strides[1], strides[3], strides[4], strides[5]
+        _rotate_heads(block - q_blocks, (k_out, k, cos, sin), k_strides, heads[1], sizes, ROWS, COLUMNS, BACKWARD)
 
 
 @per_layout
 def _plan(q_out: Tensor, k_out: Tensor, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Launch:
     tensors = [q_out, k_out, q, k, cos.unsqueeze(1), sin.unsqueeze(1)]
-    (batch, q_heads, length, head_dim), k_heads = q.shape, k.shape[1]
+    (batch, _, length, head_dim), heads = q.shape, (q.shape[1], k.shape[1])
     # A stride of 0 shares a table among the batch, and spoils no alignment.
     strides = [[step * (size > 1) for size, step in zip(each.shape, each.stride(), strict=True)] for each in tensors]
-    half, tokens = head_dim // 2, batch * length
+    half = head_dim // 2
     vector = vector_width(max(each.element_size() for each in tensors), [half])
     columns = min(power_of_two(half), 32 * WARPS * vector)
-    height = 32 * WARPS * vector // columns
-
-    def blocks(heads: int) -> int:
-        return (
-            ceil_div(tokens, height) * ceil_div(half, columns) * (ceil_div(q_heads, heads) + ceil_div(k_heads, heads))
-        )
-
-    heads = HEADS
-    while heads > 1 and blocks(heads) < BLOCKS_PER_SM * multiprocessors(q.device):
-        heads //= 2
+    height, strips = HEADS_PER_THREAD * 32 * WARPS * vector // columns, ceil_div(half, columns)
+    q_blocks, k_blocks = (ceil_div(batch * length * each, height) * strips for each in heads)
     return Launch(
-        _rotate, blocks(heads), tokens, length, q_heads, k_heads, hinted(half, vector),
-        tuple(all_hinted(each, vector) for each in strides), height, columns, heads, backward, index_type(*tensors),
+        _rotate, q_blocks + k_blocks, q_blocks, tuple(as_divisor(max(each, 1)) for each in heads),
+        (hinted(batch), as_divisor(length), as_divisor(strips), hinted(half, vector)),
+        tuple(all_hinted(each, vector) for each in strides), height, columns, backward, index_type(*tensors),
         warps=WARPS,
     )  # fmt: skip
 
