@@ -42,7 +42,8 @@ FEW_ROWS = 1024
 STRIP_WIDTH, NARROW_STRIP_WIDTH = 32, 16
 UNROLL = 4
 # Past this share of the L2 or this many rows, reading the two tensors twice takes longer than a second launch does.
-CACHED_SHARE, MANY_ROWS = 0.2, 4096
+CACHED_SHARE = 0.2
+MANY_ROWS = 4096
 
 
 @triton.jit
