@@ -31,7 +31,7 @@ FORWARD_TILE = 2048
 # The bytes of each tensor that a thread of the forward pass loads. With few rows, it loads one vector.
 FORWARD_THREAD_BYTES = 32
 PREFETCHING_BLOCKS = tl.constexpr(4)
-EARLY, BACKWARD_TILE = False, 4096
+BACKWARD_TILE = 4096
 BACKWARD_PER_THREAD = 16
 WARPS_PER_SM = 8
 # The bytes that one multiprocessor may have on their way to shared memory, and the most tiles of one block among them.
@@ -150,7 +150,7 @@ def _plan_forward(out: Tensor, source: Tensor, residual: Tensor | None, plus_one
     tensors = [source, source if residual is None else residual, out]
     rows = plan_rows(-1, tensors, tile=FORWARD_TILE, per_thread=per_thread)
     return Launch(
-        _forward, rows.tiles, rows.shape, rows.views, plus_one, is_few or EARLY, rows.height, rows.width, rows.index,
+        _forward, rows.tiles, rows.shape, rows.views, plus_one, is_few, rows.height, rows.width, rows.index,
         warps=rows.warps,
     )  # fmt: skip
 
