@@ -37,6 +37,8 @@ LLAMA |= {"num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings":
 SMALL_LLAMA = LLAMA | {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "vocab_size": 4096}
 LOSS_STEPS, WARM_UP_STEPS, SAMPLES, STEPS_IN_A_SAMPLE = 100, 20, 9, 4
 DECODED_AFTER = 1024
+# Without it, most gradients are subnormal in float16.
+LOSS_SCALE = 256
 
 
 class SetUp(NamedTuple):
@@ -62,6 +64,7 @@ class Workload:
             loss = self._vision(set_up) if set_up.model in VISION else self._language(set_up)
         self.loss = loss if set_up.mode == "eager" else torch.compile(loss, mode=set_up.mode)
         self._fixed, self._decodes = self.batch(), set_up.model.endswith("decode")
+        self._scale = LOSS_SCALE if set_up.model in VISION else 1
 
     def step(self) -> torch.Tensor:
         torch.compiler.cudagraph_mark_step_begin()
@@ -69,19 +72,19 @@ class Workload:
         with torch.set_grad_enabled(not self._decodes):
             loss = self.loss(*self._fixed)
         if not self._decodes:
-            loss.backward()
+            (loss * self._scale).backward()
         return loss.detach()
 
     def losses(self, steps: int) -> list[float]:
         torch.manual_seed(1)
-        optimiser, found = torch.optim.AdamW(self.model.parameters(), fused=True), []
+        optimiser, found = torch.optim.AdamW(self.model.parameters(), eps=1e-8 * self._scale, fused=True), []
         for step in range(1, steps + 1):
             optimiser.param_groups[0]["lr"] = 1e-4 * min(step / WARM_UP_STEPS, 1)
             # Dropout must not change which batches are drawn.
             torch.manual_seed(step)
             self._fixed = self.batch()
             found.append(self.step().clone())
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._scale)
             optimiser.step()
         return list(map(float, found))
 
@@ -142,17 +145,23 @@ class Turns:
     """A lock on the GPU that processes share to compile, and hold alone to time."""
 
     def __init__(self, out: Path) -> None:
-        self._file = (out / "gpu.lock").open("a")
-        fcntl.flock(self._file, fcntl.LOCK_SH)
+        self._file, self._turnstile = (out / "gpu.lock").open("a"), (out / "turnstile.lock").open("a")
+        self._take(fcntl.LOCK_SH)
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        fcntl.flock(self._file, fcntl.LOCK_UN)
-        fcntl.flock(self._file, fcntl.LOCK_EX)
+        self._take(fcntl.LOCK_EX)
         try:
             yield
         finally:
-            fcntl.flock(self._file, fcntl.LOCK_SH)
+            self._take(fcntl.LOCK_SH)
+
+    def _take(self, kind: int) -> None:
+        """A process shares the GPU again only once nobody waits to have it alone, so that they all compile together."""
+        fcntl.flock(self._file, fcntl.LOCK_UN)
+        fcntl.flock(self._turnstile, fcntl.LOCK_SH if kind == fcntl.LOCK_EX else fcntl.LOCK_EX)
+        fcntl.flock(self._file, kind)
+        fcntl.flock(self._turnstile, fcntl.LOCK_UN)
 
 
 def measure(set_up: SetUp, out: Path, is_small: bool, search: int) -> None:

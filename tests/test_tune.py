@@ -185,6 +185,41 @@ def test_the_check_allows_for_rounding_and_names_a_wrong_gradient():
     assert "not finite" in agreement.difference()
 
 
+@pytest.mark.parametrize(("dropout", "is_random"), [(0.0, False), (0.5, True)])
+def test_attention_is_random_only_with_dropout(dropout, is_random):
+    x = torch.randn(1, 2, 4, 8)
+    with (state := State()).noting():
+        nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=dropout)
+    assert state.is_random == is_random
+
+
+@pytest.mark.parametrize("also_eagerly", [False, True])
+def test_a_compiled_step_may_be_as_far_off_as_the_eager_one(also_eagerly):
+    model, x, factor = nn.Linear(8, 8), torch.randn(16, 8), [1.0]
+    forward = torch.compile(lambda: model(x) * (1 if torch.compiler.is_compiling() else 1.01), backend="eager")
+    with (state := State()).noting(), torch.compiler.set_stance("force_eager"):
+        forward()
+    agreement = Agreement(lambda: forward() * factor[0], state, uses_tf32=False, also_eagerly=also_eagerly)
+    factor[0] = 1.01
+    assert (agreement.difference() is None) == also_eagerly
+    factor[0] = 1.1
+    assert agreement.difference().startswith("output 0 is off by 10")
+
+
+@pytest.mark.gpu
+def test_a_step_under_cuda_graphs_is_tuned_and_shows_where_its_time_goes(tmp_path, capsys):
+    model, x = nn.Linear(2048, 2048, device="cuda"), torch.randn(4096, 2048, device="cuda")
+    forward = torch.compile(lambda: model(x).double().erfinv().nan_to_num(0, 0, 0).sum(0).max(), mode="reduce-overhead")
+
+    def step():
+        with torch.no_grad():
+            return forward().clone()
+
+    assert not opgauge.tune(step, out=tmp_path, search=0).choices
+    printed = capsys.readouterr().out
+    assert all(each in printed for each in ("aten.addmm", "\ncompiled ", "fuses this operator")), printed
+
+
 def test_a_step_that_cannot_be_checked_is_refused():
     model, batches = nn.Linear(8, 8).requires_grad_(False), iter(torch.randn(9, 4, 8))
     with pytest.raises(OpgaugeError, match="one fixed batch"):

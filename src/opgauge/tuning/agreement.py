@@ -3,6 +3,9 @@
 A kernel rounds differently from ATen, and a deep model magnifies that by a factor that no one knows beforehand. So the
 factor is measured. The stock step is run with each parameter moved by one rounding of the step's coarsest dtype, and a
 result may then be off by a few times as much as that moved it.
+
+A compiler also keeps values in float32 that eager code rounds, and a kernel gets them rounded again. In float16 that
+can matter more than any parameter does. So a compiled step may also be off by a few times as much as the eager one is.
 """
 
 import statistics
@@ -16,6 +19,7 @@ from torch import Tensor
 from opgauge.ops.dispatch import tensors_in
 from opgauge.records.errors import OpgaugeError
 from opgauge.report.text import percent
+from opgauge.tracing.eager import running_eagerly
 from opgauge.tuning.state import State
 
 PERTURBED_RUNS = 2
@@ -30,9 +34,14 @@ Observed = dict[str, Tensor]
 
 
 class Agreement:
-    """Stock PyTorch's results for the step from this state, and how far from each another may be."""
+    """Stock PyTorch's results for the step from this state, and how far from each another may be.
 
-    def __init__(self, step: Callable[[], object], state: State, *, uses_tf32: bool) -> None:
+    `also_eagerly` is for a compiled step that draws no random numbers, since eager code would draw other ones.
+    """
+
+    def __init__(
+        self, step: Callable[[], object], state: State, *, uses_tf32: bool, also_eagerly: bool = False
+    ) -> None:
         self._step, self._state = step, state
         roundings = [torch.finfo(each).eps for each in state.dtypes if each.itemsize > 1]
         self._rounding = max(TF32_ROUNDING if uses_tf32 else LEAST_ROUNDING, *roundings, 0)
@@ -52,6 +61,9 @@ class Agreement:
                 "batch, and start from the same cache if it has one"
             )
         moved = [noise, *(self._distances(self._observed(seed)) for seed in range(PERTURBED_RUNS))]
+        if also_eagerly:
+            with running_eagerly():
+                moved.append(self._distances(self._observed()))
         self._allowed = {
             name: ALLOWED_FACTOR * max(each[name] for each in moved if each[name] < torch.inf or each is noise)
             + self._rounding * size

@@ -13,6 +13,9 @@ from opgauge.records.kernel import Kernel
 from opgauge.records.result import Result, Timing
 from opgauge.store.tuning import Choice, Host
 
+# Inductor makes these part of other kernels, where they cost next to nothing. So beating ATen on them says nothing.
+FUSED_BY_INDUCTOR = frozenset({"sum", "cat", "threshold_backward", "constant_pad_nd", "slice_backward", "embedding"})
+
 
 class Entrant(NamedTuple):
     """A kernel for one operator, with the value of `kernels` that it was found under."""
@@ -36,6 +39,12 @@ class _Win(NamedTuple):
     saving_s: float
     # Whether it wins even where the device has to wait for the host.
     is_sure: bool
+
+
+def is_fused_by_inductor(entrant: Entrant) -> bool:
+    """Whether a library kernel is not worth the time of compiling the step with it. A user's own always is."""
+    namespace, _, name = entrant.op.partition(".")
+    return entrant.source == "library" and namespace == "aten" and name.partition(".")[0] in FUSED_BY_INDUCTOR
 
 
 def find_candidates(

@@ -1,20 +1,27 @@
 """Says where a step's time goes, by PyTorch's profiler, and how far each operator is from its floor."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch._C._autograd import DeviceType
+from torch._inductor import config
 from torch.profiler import ProfilerActivity, profile
 
 from opgauge.records.argument_text import parse_arguments
 from opgauge.records.case import Case
 from opgauge.records.result import Result
+from opgauge.records.text import ends_of
 
 OPERATORS_SHOWN = 6
 # An operator with less of the step than this is not worth a kernel.
 LEAST_SHARE = 0.02
+# Inductor names a kernel after the operators that it fused.
+_FUSED = re.compile(r"triton_[a-z]+_fused_+(.+?)_\d+")
+NAME_CHARACTERS = 60
 
 # An operator without its overload, and the shapes of its tensors. That is all that the profiler and a case both have.
 _Key = tuple[str, tuple[tuple[int, ...], ...]]
@@ -38,7 +45,7 @@ class Remainder:
         self._calls: dict[str, Counter[Case | None]] = defaultdict(Counter)
         is_cuda, known = device == "cuda", {name for name, _ in self._cases}
         activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if is_cuda else [])]
-        with profile(activities=activities, record_shapes=True, acc_events=True) as profiler:
+        with _without_cuda_graphs(), profile(activities=activities, record_shapes=True, acc_events=True) as profiler:
             with torch.profiler.record_function("step"):
                 step()
             if is_cuda:
@@ -52,6 +59,10 @@ class Remainder:
             if event.name in known and not any(each.name in known for each in _ancestors(event)):
                 self._times[event.name] += (event.device_time_total if is_cuda else event.cpu_time_total) / 1e6
                 self._calls[event.name][self._case_of(event)] += 1
+        for event in on_device:
+            if fused := _FUSED.fullmatch(event.name):
+                self._times[name := f"compiled {ends_of(fused[1], NAME_CHARACTERS)}"] += event.device_time_total / 1e6
+                self._calls[name][None] += 1
 
     @property
     def largest(self) -> list[str]:
@@ -78,6 +89,16 @@ class Remainder:
         shapes = tuple(tuple(each) for each in listed if each)
         # Compiled code passes its output too.
         return self._cases.get((event.name, shapes)) or self._cases.get((event.name, shapes[:-1]))
+
+
+@contextmanager
+def _without_cuda_graphs() -> Iterator[None]:
+    """A graph's replay calls no operator. Unlike `config.patch`, this reaches the thread of the backward pass."""
+    before, config.triton.force_cudagraphs_warmup = config.triton.force_cudagraphs_warmup, True
+    try:
+        yield
+    finally:
+        config.triton.force_cudagraphs_warmup = before
 
 
 def _key_of(case: Case) -> _Key:

@@ -31,6 +31,7 @@ class State(TorchDispatchMode):
         self.names: dict[int, str] = {}
         self.dtypes: set[torch.dtype] = set()
         self.devices: set[str] = set()
+        self.is_random = False
         self._values: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
         self._gradients: dict[int, Tensor | None] = {}
         self._optimisers: dict[torch.optim.Optimizer, tuple[list[dict[str, Any]], set[Tensor]]] = {}
@@ -86,6 +87,8 @@ class State(TorchDispatchMode):
             if name in written_parameters(func) or name.startswith("running_"):
                 for tensor in tensors_in(value):
                     self._keep(tensor)
+        # Attention counts as random even without dropout.
+        self.is_random |= torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) and named.get("dropout_p") != 0
         result = func(*args, **kwargs)
         outputs = [each for each in tensors_in(result) if _is_plain(each)]
         # `torch.tensor` makes its result without an operator, and then passes it through this one.

@@ -61,7 +61,5 @@ def _remaining_rows(shares: Sequence[Share], total_s: float) -> list[tuple[str, 
         )
     if total_s:
         rest_s = max(total_s - sum(each.time_s for each in shares), 0)
-        rows.append(
-            ("compiled code, fused kernels and the rest", "", duration(rest_s), percent(rest_s / total_s), "", "")
-        )
+        rows.append(("the rest", "", duration(rest_s), percent(rest_s / total_s), "", ""))
     return rows

@@ -37,7 +37,7 @@ from opgauge.store.tuning import Host, Tuning, read_tuning, write_tuning
 from opgauge.tracing.eager import running_eagerly
 from opgauge.tracing.recording import Recording
 from opgauge.tuning.agreement import Agreement
-from opgauge.tuning.candidates import Candidate, Entrant, find_candidates
+from opgauge.tuning.candidates import Candidate, Entrant, find_candidates, is_fused_by_inductor
 from opgauge.tuning.definitions import definitions_for, write_calls
 from opgauge.tuning.remainder import Remainder
 from opgauge.tuning.state import State
@@ -108,7 +108,9 @@ class _Tuner:
         @cache
         def agreement() -> Agreement:
             with compiled.installed():
-                return Agreement(self._step, state, uses_tf32=_uses_tf32(self._device, eager_cases))
+                also_eagerly = bool(compiled.graphs) and not state.is_random
+                uses_tf32 = _uses_tf32(self._device, eager_cases)
+                return Agreement(self._step, state, uses_tf32=uses_tf32, also_eagerly=also_eagerly)
 
         trials = Trials(timer, agreement, loader, compiled.installed)
         tuning = self._try(trials, candidates, _fingerprint(eager_cases, compiled.graphs), step_s)
@@ -180,6 +182,8 @@ class _Tuner:
         self, cases: Sequence[Case], step_s: float, *, is_compiled: bool
     ) -> tuple[list[Candidate], list[tuple[Entrant, str]]]:
         entrants = self._entrants(cases)
+        fused = [each for each in entrants if is_compiled and is_fused_by_inductor(each)]
+        entrants = [each for each in entrants if each not in fused]
         ops = {op for each in entrants for op in (each.op, each.op + BACKWARD)}
         cases = [each for each in cases if each.op in ops]
         _tell(f"judging {counted(len(entrants), 'kernel')} on {counted(len(cases), 'case')}")
@@ -188,7 +192,8 @@ class _Tuner:
         large = [each for each in candidates if each.saving_s >= (LEAST_SPEEDUP - 1) * step_s]
         tried = {(each.choice.op, each.choice.kernel) for each in large} | {(e.op, e.kernel.name) for e, _ in refused}
         small = [each for each in entrants if (each.op, each.kernel.name) not in tried]
-        return large, [*refused, *((each, "it would save too little to measure") for each in small)]
+        refused += [(each, "it would save too little to measure") for each in small]
+        return large, [*refused, *((each, "torch.compile fuses this operator with its neighbours") for each in fused)]
 
     def _judge(self, cases: Sequence[Case], kernels: Sequence[str], scope: Scope) -> list[Result]:
         if not cases:
