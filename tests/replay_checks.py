@@ -56,8 +56,11 @@ def launch_in_the_interpreter():
         return SimpleNamespace(run=run, function=None, packed_metadata=None)
 
     InterpretedFunction.run = compiled
-    launch.current_place = replay.current_place = lambda _: (0, 0)
-    replay.allocate_directly = torch._C._dynamo.guards._empty_strided_cpu
+    # A deployed kernel has its own copies of the library's modules, so these stand in for what they ask of PyTorch.
+    guards = torch._C._dynamo.guards
+    replay.allocate_directly = guards._empty_strided_cuda = guards._empty_strided_cpu
+    torch.Tensor.is_cuda = property(lambda _: sys._getframe(1).f_code.co_name == "current_place")
+    torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream = lambda: -1, lambda _: 0
 
 
 def outcome(kernel, call):

@@ -88,3 +88,10 @@ def test_library_kernels_give_the_same_bits_when_replayed(device):
     judged = {case.op.split(".")[1] for case in load_cases(*CASES)}
     # These launch nothing.
     assert judged - replayed == {"new_empty", "new_empty_strided"}
+
+
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.thorough), DEVICES[1]])
+def test_in_a_compiled_graph_both_passes_of_a_library_kernel_soon_go_around_autograd(tmp_path, device):
+    names = ["add_rms_norm", "batch_norm_add", "batch_norm_add_relu", "batch_norm_relu", "swiglu"]
+    wanted = {f"{name}_{way} 2" for name in names for way in ("forward", "backward")}
+    assert set(run(device, TESTS / "library_in_graphs.py", tmp_path)) == wanted

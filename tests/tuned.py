@@ -14,6 +14,7 @@ from opgauge.deploy.deployment import Deployment
 from opgauge.deploy.inductor import forget_compiled_code
 from opgauge.deploy.loading import Loader
 from opgauge.deploy.placement import Placement
+from opgauge.kernels.directory import LIBRARY
 from opgauge.kernels.selection import KernelSet
 from opgauge.tracing.eager import running_eagerly
 from opgauge.tuning.definitions import definitions_for, write_calls
@@ -83,9 +84,9 @@ def found_in(step, loader, names, definitions=()):
 
 
 @contextmanager
-def deployed(step, kernels, definitions=(), device="cpu"):
-    """Installs each of these kernels on every call of its definition that the step makes."""
-    names = [each.name for each in kernels.iterdir()]
+def deployed(step, kernels, definitions=(), device="cpu", library=()):
+    """Installs each of these kernels, or of the library's, on every call of its definition that the step makes."""
+    names = library or [each.name for each in kernels.iterdir()]
     with closing(Loader(device)) as loader:
         found, modules = found_in(step, loader, names, definitions)
         placements = []
@@ -93,7 +94,8 @@ def deployed(step, kernels, definitions=(), device="cpu"):
             definition = with_model_calls(write_calls(kernels.parent, reference, list(own.calls.values()), "step"))
             cases = cases_of(definition, listed(loader.reference(definition).defined.loaded), "")
             cases = [each for each in cases if each.count and each.op == reference.name]
-            [kernel] = KernelSet(kernels, cases=cases).assign([reference.name])[reference.name]
+            source = LIBRARY / reference.name if library else kernels
+            [kernel] = KernelSet(source, cases=cases).assign([reference.name])[reference.name]
             hosts = [modules.host(kind) for kinds in own.hosts.values() for kind in kinds]
             placements.append(Placement(reference.name, kernel, [each.args for each in cases], cases, hosts))
         deployment = Deployment(placements, loader)

@@ -1,5 +1,6 @@
 """Loads kernels and definitions into the user's own process."""
 
+import sys
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ from opgauge.definitions.loading import load_definition
 from opgauge.definitions.operators import Defined
 from opgauge.deploy.patterns.reference import Call, Reference
 from opgauge.deploy.router import Installed
+from opgauge.kernels.directory import LIBRARY
 from opgauge.kernels.loaders import load_kernel
 from opgauge.kernels.loaders.loaded import LoadedKernel
 from opgauge.kernels.snapshot import with_original_paths
@@ -82,7 +84,7 @@ class Loader:
                 own.function(*example.positional, *call.weights[: own.passed_weights], **example.keyword)
             )
 
-        self._kernels[key] = _installed(kernel, function, flags)
+        self._kernels[key] = _installed(kernel, function, flags)._replace(replayed=_replayed_of(kernel, entry))
         return self._kernels[key]
 
     def _load(self, kernel: Kernel, shared_names: Mapping[str, Any]) -> tuple[LoadedKernel, BackendFlags]:
@@ -98,6 +100,13 @@ class Loader:
 
     def _scratch(self) -> Path:
         return Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="opgauge-")))
+
+
+def _replayed_of(kernel: Kernel, entry: Any) -> Any:
+    """Each kernel is imported with its own copy of the library's helpers, and only that copy hears of its launches."""
+    if not Path(kernel.path or "").is_relative_to(LIBRARY):
+        return None
+    return getattr(sys.modules.get(f"{entry.__module__.partition('.')[0]}._common.replay"), "replayed", None)
 
 
 def _installed(kernel: Kernel, function: Any, flags: BackendFlags) -> Installed:

@@ -4,6 +4,9 @@ A kernel's backward pass is whatever autograd has recorded for it, and a compile
 operator records it privately, and the backward operator replays that record. The compiler, and CUDA graphs, must own
 every tensor that lives from one to the other. So the tensors that the kernel saves are taken out of the record,
 returned as extra outputs, and put back for the backward pass.
+
+That takes the host hundreds of microseconds. For a library kernel, each operator is therefore recorded whole, and from
+then on only allocates and launches, as Inductor's own code does.
 """
 
 import hashlib
@@ -66,16 +69,22 @@ class OpaqueCall:
         self._output_orders = [each.dim_order() for each in fused.outputs]
         # For each saved tensor: its position among the inputs and outputs if it is one of them, and else its layout.
         self.saved: list[int | _Layout] = []
-        # The order of the dimensions in memory, for each input's gradient.
+        # The inputs whose gradients the backward operator gives, and the order of each one's dimensions in memory.
+        self.computed = self.differentiated
         self.orders: list[tuple[int, ...]] = []
+        # Any other input's gradient is the one at this position among the outputs' gradients and the computed ones.
+        self.shared: dict[int, int] = {}
         # By the address of a call's token, which is an extra output that names the call.
         self._records: dict[int, _Record] = {}
         self._latest: _Record | None = None
+        self._has_run = False
+        replayed = fused.kernel.replayed or (lambda function: function)
+        self._forward_once_recorded, self.backward = replayed(self._forward), replayed(self._backward)
         if self.differentiated:
             with fused.trying() as call:
                 self._find_what_is_saved(call.tensors)
         # This is in the operators' names, so that a cached graph is never run with another kernel.
-        described = digest, fused.case.id, fused.written, self.saved, self.orders
+        described = digest, fused.case.id, fused.written, self.saved, self.orders, self.shared
         self._key = f"{fused.case.op}_{hashlib.sha256(repr(described).encode()).hexdigest()[:12]}".lstrip("0123456789")
         tensors = range(len(fused.call.tensors))
         parameters = ", ".join(f"Tensor(a{at}!) t{at}" if at in fused.written else f"Tensor t{at}" for at in tensors)
@@ -110,8 +119,16 @@ class OpaqueCall:
     def fake_backward(self, gradients: list[Tensor], saved: list[Tensor], sizes: list[int]) -> list[Tensor]:
         return self._empty_gradients(sizes, saved[-1].device)
 
-    def forward(self, *tensors: Tensor) -> list[Tensor]:
+    def forward(self, *tensors: Tensor) -> Sequence[Tensor]:
         """Gives the outputs. If there is a backward pass, the other saved tensors and the token follow."""
+        self._has_run = False
+        results: Sequence[Tensor] = self._forward_once_recorded(*tensors)
+        if not self._has_run:
+            self.fused.counts[self.fused.kernel.name, ""] += 1
+        return results
+
+    def _forward(self, *tensors: Tensor) -> Sequence[Tensor]:
+        self._has_run = True
         # Some versions of Inductor choose the layouts for an operator that writes to its inputs, whatever it asks for.
         tensors = tuple(
             own if strides is None else with_strides(own, strides)
@@ -135,16 +152,16 @@ class OpaqueCall:
         self._records[token.data_ptr()] = self._latest = record
         return _unshared([*outputs, *extras, token], tensors)
 
-    def backward(self, gradients: list[Tensor], saved: list[Tensor], sizes: list[int]) -> list[Tensor]:
-        """Gives each input's gradient. `sizes` has all of their shapes, one after the other."""
-        # A CUDA graph runs no Python, so this pass may be the first to be captured after many forward ones.
+    def _backward(self, gradients: list[Tensor], saved: list[Tensor], sizes: list[int]) -> Sequence[Tensor]:
+        """Gives the computed gradients. `sizes` has all of their shapes, one after the other."""
+        # A replayed forward pass leaves no record, and this pass may be the first to run after many of those.
         record = self._records.pop(saved[-1].data_ptr(), None) or self._latest
         assert record is not None
         lent = [(slot, each) for slot, each in zip(record.slots, saved[:-1], strict=False) if slot.tensor is None]
         for slot, each in lent:
             slot.tensor = with_strides(each.reshape(slot.layout.shape), slot.layout.strides)
         try:
-            found = _replayed(record, gradients)
+            found = _gradients(record, gradients)
         finally:
             for slot, _ in lent:
                 slot.tensor = None
@@ -159,7 +176,7 @@ class OpaqueCall:
     def _empty_gradients(self, sizes: Sequence[int], device: torch.device | str) -> list[Tensor]:
         remaining = iter(sizes)
         shapes = [[next(remaining) for _ in order] for order in self.orders]
-        dtypes = [self.fused.call.tensors[at].dtype for at in self.differentiated]
+        dtypes = [self.fused.call.tensors[at].dtype for at in self.computed]
         described = zip(shapes, self.orders, dtypes, strict=True)
         return [torch.empty_permuted(shape, order, dtype=dtype, device=device) for shape, order, dtype in described]
 
@@ -175,7 +192,7 @@ class OpaqueCall:
             own = [
                 as_activation(each.data) if at in self.differentiated else each.data for at, each in enumerate(tensors)
             ]
-            inputs = [get_gradient_edge(own[at]) for at in self.differentiated]
+            inputs = [get_gradient_edge(own[at]) for at in self.computed]
             outputs = self.fused(*own)
             edges = [get_gradient_edge(each) if each.requires_grad else None for each in outputs]
             return [_compact(each.data) for each in outputs], _Record(inputs, edges, slots)
@@ -195,9 +212,18 @@ class OpaqueCall:
         if any(isinstance(each, Tensor) for node in _nodes_of(record) for each in _attributes_of(node)):
             raise NotImplementedError("it keeps a tensor on its context, and a compiler needs `save_for_backward`")
         self.saved = [self._place_of(slot, [*tensors, *outputs]) for slot in record.slots]
-        found = _replayed(record, [torch.ones_like(each) for each in outputs])
-        given = (tensors[at] if each is None else each for at, each in zip(self.differentiated, found, strict=True))
-        self.orders = [each.dim_order() for each in given]
+        known = [torch.ones_like(each) for each in outputs]
+        found, self.computed = _gradients(record, known), []
+        for at, each in zip(self.differentiated, found, strict=True):
+            gradient = tensors[at] if each is None else each
+            # An operator would have to copy it. Another kernel might share a tensor only for some values.
+            same = [place for place, other in enumerate(known) if gradient.is_set_to(other)]
+            if same and self.fused.kernel.replayed:
+                self.shared[at] = same[0]
+            else:
+                known.append(gradient)
+                self.computed.append(at)
+                self.orders.append(gradient.dim_order())
 
 
 class _Differentiable(torch.autograd.Function):
@@ -211,18 +237,19 @@ class _Differentiable(torch.autograd.Function):
         context.mark_non_differentiable(
             *(own for own, like in zip(results, call.fused.outputs, strict=False) if not like.requires_grad)
         )
-        context.call, context.shapes = call, [tensors[at].shape for at in call.differentiated]
+        context.call, context.shapes = call, [tensors[at].shape for at in call.computed]
         return tuple(results[:count])
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         call, sizes = context.call, [size for shape in context.shapes for size in shape]
         found = tree_leaves(call.backward_operator(list(gradients), list(context.saved_tensors), sizes))
-        by_position = dict(zip(call.differentiated, found, strict=True))
+        by_position = dict(zip(call.computed, found, strict=True))
+        by_position |= {at: [*gradients, *found][place] for at, place in call.shared.items()}
         return None, *(by_position.get(at) for at in range(len(call.fused.call.tensors)))
 
 
-def _replayed(record: _Record, gradients: Sequence[Tensor]) -> Sequence[Tensor | None]:
+def _gradients(record: _Record, gradients: Sequence[Tensor]) -> Sequence[Tensor | None]:
     edges, given = zip(
         *((edge, each) for edge, each in zip(record.outputs, gradients, strict=True) if edge), strict=True
     )
@@ -257,14 +284,14 @@ def _compact(tensor: Any) -> Any:
     return tensor if tensor.is_contiguous() or torch.ops.aten.is_non_overlapping_and_dense(tensor) else tensor.clone()
 
 
-def _unshared(results: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
+def _unshared(results: Sequence[Tensor], given: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """A compiler takes each result for a new buffer that starts at its own address, and may write over it."""
     taken, found = {each.untyped_storage().data_ptr() for each in given}, []
     for each in results:
         is_shared = each.storage_offset() or each.untyped_storage().data_ptr() in taken
         found.append(each.clone() if is_shared else each)
         taken.add(found[-1].untyped_storage().data_ptr())
-    return found
+    return tuple(found)
 
 
 @cache

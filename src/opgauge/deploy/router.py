@@ -22,10 +22,14 @@ Counts = Counter[tuple[str, str]]
 
 
 class Installed(NamedTuple):
-    """A loaded kernel that calls can be sent to."""
+    """A loaded kernel that calls can be sent to.
+
+    A library kernel has `replayed`, its own copy of that decorator, since what it does follows from its layouts alone.
+    """
 
     name: str
     function: Callable[..., Any]
+    replayed: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
 
 
 class _Thread(threading.local):

@@ -15,7 +15,7 @@ Replay = Callable[..., Any]
 # Tensors that are not returned share one allocation, each as well aligned as it would be alone.
 SCRATCH_ALIGNMENT = 512
 _ALLOCATORS = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
-_ABOUT_DTYPES = frozenset({"promote_types", "result_type"})
+_ABOUT_LAYOUTS = frozenset({"promote_types", "result_type", "is_non_overlapping_and_dense"})
 
 
 class _NotReplayable(Exception):
@@ -57,15 +57,13 @@ class Recording(TorchDispatchMode):
         if func.overloadpacket.__name__ in _ALLOCATORS and result.device == self._device:
             self._allocations[name := f"new{len(self._allocations)}"] = result
             self._roots[id(result)] = name, result.data_ptr(), result
-        elif isinstance(result, Tensor) and func.is_view and self._shares_a_known_root(result, args[0]):
-            self._roots[id(result)] = *self._roots[id(args[0])][:2], result
-        elif func.overloadpacket.__name__ not in _ABOUT_DTYPES:
+        # Some operators that may return a view, such as `reshape`, may also copy.
+        elif func.is_view and isinstance(result, Tensor) and result.untyped_storage() is args[0].untyped_storage():
+            if id(args[0]) in self._roots:
+                self._roots[id(result)] = *self._roots[id(args[0])][:2], result
+        elif func.overloadpacket.__name__ not in _ABOUT_LAYOUTS and not getattr(result, "is_meta", False):
             self.give_up()
         return result
-
-    def _shares_a_known_root(self, view: Tensor, base: Tensor) -> bool:
-        """Some operators that may return a view, such as `reshape`, may also copy."""
-        return id(base) in self._roots and view.untyped_storage() is base.untyped_storage()
 
     def claimed(self, workspace: Tensor, claim: Callable[[], tuple[Tensor | None, int]]) -> None:
         name = f"workspace{len(self._steps)}"
@@ -104,9 +102,13 @@ class Recording(TorchDispatchMode):
         return name
 
     def _root_of(self, tensor: Tensor) -> tuple[str, int]:
-        if id(tensor) not in self._roots:
+        """Autograd makes aliases without an operator. Those are known by their storage, if just one root has it."""
+        storage = tensor.untyped_storage()
+        roots = {(name, address) for name, address, each in self._roots.values() if each.untyped_storage() is storage}
+        roots = {self._roots[id(tensor)][:2]} if id(tensor) in self._roots else roots
+        if len(roots) != 1:
             raise _NotReplayable
-        name, address, _ = self._roots[id(tensor)]
+        ((name, address),) = roots
         return name, tensor.data_ptr() - address
 
     def _listed(self, values: Sequence[Any]) -> str:
