@@ -2,22 +2,23 @@
 
 usage: python benchmarks/tuned_models.py OUT [--models NAME,...] [--side-by-side N] [--search N] [--small]
 
-It needs a GPU, timm, transformers and liger-kernel. Each measurement is a process of its own, whose result is kept in
-OUT, so a second call resumes. The processes compile side by side, and each has the GPU alone while it times. `--small`
-shrinks the models and uses the CPU, to try the script.
+It needs a GPU, timm, transformers and liger-kernel. Each model is a process of its own, and so is Liger's Llama. They
+compile side by side, and each has the GPU alone while it times, and while cuDNN searches. Every result is kept in OUT,
+so a second call resumes. `--small` shrinks the models and uses the CPU, to try the script.
 
 A step is a forward and a backward pass. The losses come from 100 steps of AdamW on made-up data that can be learnt.
 """
 
 import argparse
 import fcntl
-import itertools
+import gc
 import json
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -76,6 +77,7 @@ class Workload:
         return loss.detach()
 
     def losses(self, steps: int) -> list[float]:
+        """A step updates no weight, so they start from the same ones in every set-up."""
         torch.manual_seed(1)
         optimiser, found = torch.optim.AdamW(self.model.parameters(), eps=1e-8 * self._scale, fused=True), []
         for step in range(1, steps + 1):
@@ -117,6 +119,8 @@ class Workload:
         if set_up.model == "gpt2":
             config: Any = transformers.GPT2Config(n_layer=1 if self._is_small else 12, use_cache=False)
             self.model, shape = transformers.GPT2LMHeadModel(config).bfloat16(), (8, 1024)
+            # Otherwise it logs a warning, which breaks the graph.
+            self.model.loss_type = "ForCausalLM"
         else:
             config = transformers.LlamaConfig(**SMALL_LLAMA if self._is_small else LLAMA, use_cache=False)
             self.model, shape = transformers.LlamaForCausalLM(config).bfloat16(), (2, 2048)
@@ -164,100 +168,132 @@ class Turns:
         fcntl.flock(self._turnstile, fcntl.LOCK_UN)
 
 
-def measure(set_up: SetUp, out: Path, is_small: bool, search: int) -> None:
-    turns, work, run = Turns(out), Workload(set_up, is_small), out / f"{set_up.name}-run"
+def measure(set_up: SetUp, turns: Turns, options: argparse.Namespace, has_losses: bool) -> dict[str, Any]:
+    work, run = Workload(set_up, options.small), options.out / f"{set_up.name}-run"
+    timer = timing.StepTimer(work.step, work.device.type)
     if set_up.is_tuned:
         with (
             mock.patch.object(tune, "execute", turns.alone()(tune.execute)),
             mock.patch.object(timing.StepTimer, "compare", turns.alone()(timing.StepTimer.compare)),
         ):
-            opgauge.tune(work.step, out=run, search=search)
+            opgauge.tune(work.step, out=run, search=options.search)
     with opgauge.enable(run=run) if set_up.is_tuned else nullcontext():
-        timer = timing.StepTimer(work.step, work.device.type)
-        timer.warmed_up()
+        if set_up.mode != "eager":
+            timer.warmed_up()
         with turns.alone():
+            timer.warmed_up()
             step_s = statistics.median(timer.sample(STEPS_IN_A_SAMPLE) for _ in range(SAMPLES))
-        losses = [] if set_up.model.endswith("decode") else work.losses(3 if is_small else LOSS_STEPS)
-    (out / f"{set_up.name}.json").write_text(json.dumps({"step_s": step_s, "losses": losses}))
+        return {"step_s": step_s, "losses": work.losses(3 if options.small else LOSS_STEPS) if has_losses else []}
 
 
-def measured(set_ups: list[SetUp], options: argparse.Namespace) -> dict[SetUp, dict[str, Any]]:
+def stock_set_ups(model: str, variants: Sequence[str], is_small: bool) -> list[SetUp]:
+    return [SetUp(model, mode, variant) for mode in MODES[: 2 if is_small else None] for variant in variants]
+
+
+def stored(set_ups: Iterable[SetUp], out: Path) -> dict[SetUp, dict[str, Any]]:
+    files = {each: out / f"{each.name}.json" for each in set_ups}
+    return {each: json.loads(file.read_text()) for each, file in files.items() if file.exists()}
+
+
+def quickest(results: dict[SetUp, dict[str, Any]], *, is_eager: bool) -> SetUp:
+    own = (each for each in results if each.mode == "eager" or not is_eager)
+    return min(own, key=lambda each: results[each]["step_s"])
+
+
+def tuned_set_ups(stock: dict[SetUp, dict[str, Any]]) -> list[SetUp]:
+    """Gives the one that is compared with every stock set-up, and the one that is compared with the eager ones."""
+    own = {each: result for each, result in stock.items() if each.variant != "liger"}
+    return [quickest(own, is_eager=is_eager)._replace(is_tuned=True) for is_eager in (False, True)]
+
+
+def measure_model(model: str, variants: Sequence[str], options: argparse.Namespace) -> None:
     """A set-up that fails is named, and left out."""
+    turns, began, stock = Turns(options.out), time.monotonic(), stock_set_ups(model, variants, options.small)
 
-    def in_a_process(set_up: SetUp) -> dict[str, Any] | None:
-        result, log, began = options.out / f"{set_up.name}.json", options.out / f"{set_up.name}.log", time.monotonic()
-        if not result.exists():
-            with log.open("w") as opened:
-                command = [sys.executable, *sys.argv, "--only", json.dumps(set_up)]
-                subprocess.run(command, stdout=opened, stderr=subprocess.STDOUT, check=False)
-        found = json.loads(result.read_text()) if result.exists() else None
-        outcome = f"{found['step_s'] * 1e3:.2f} ms" if found else f"failed, see {log}"
-        print(f"{set_up.name}: {outcome} (after {time.monotonic() - began:.0f} s)", flush=True)
-        return found
+    def measure_each(set_ups: Sequence[SetUp]) -> None:
+        for each in set_ups:
+            if stored([each], options.out):
+                continue
+            has_losses = not model.endswith("decode") and each.variant != "liger"
+            try:
+                result = measure(each, turns, options, has_losses and (each.is_tuned or each.mode in MODES[:2]))
+            except Exception:
+                print(f"{each.name} failed:", traceback.format_exc(), flush=True)
+            else:
+                (options.out / f"{each.name}.json").write_text(json.dumps(result))
+                took_s = time.monotonic() - began
+                print(f"{each.name}: {result['step_s'] * 1e3:.2f} ms, after {took_s:.0f} s", flush=True)
+            torch.compiler.reset()
+            gc.collect()
+            torch.cuda.empty_cache()
 
-    with ThreadPoolExecutor(options.side_by_side) as pool:
-        return {set_up: found for set_up, found in zip(set_ups, pool.map(in_a_process, set_ups), strict=True) if found}
+    # cuDNN times each algorithm just once, and the process keeps its choices.
+    for variant in variants if model in VISION else ():
+        work = Workload(SetUp(model, "eager", variant), options.small)
+        with turns.alone():
+            timing.StepTimer(work.step, work.device.type).sample(1)
+        del work
+    measure_each(stock)
+    if "liger" not in variants:
+        measure_each(tuned_set_ups(stored(stock, options.out)))
 
 
 def largest_gap(losses: list[float], eager: list[float]) -> float:
     return max(abs(own / other - 1) for own, other in zip(losses, eager, strict=True))
 
 
-def main(options: argparse.Namespace) -> None:
-    models, modes = options.models.split(","), MODES[:2] if options.small else MODES
-    others = dict.fromkeys(VISION, "channels_last") | ({} if options.small else {"llama": "liger"})
-    set_ups = [
-        SetUp(model, mode, variant)
-        for model, mode in itertools.product(models, modes)
-        for variant in ("plain", *([others[model]] if model in others else []))
-    ]
-    stock = measured(set_ups, options)
-
-    def quickest(model: str, *, is_eager: bool = False, has_liger: bool = True) -> SetUp:
-        own = (each for each in stock if each.model == model and (each.mode == "eager" or not is_eager))
-        return min(
-            (each for each in own if has_liger or each.variant != "liger"), key=lambda each: stock[each]["step_s"]
-        )
-
-    ours = {
-        (model, is_eager): quickest(model, is_eager=is_eager, has_liger=False)._replace(is_tuned=True)
-        for model, is_eager in itertools.product(models, (False, True))
-        if SetUp(model, "eager", "plain") in stock
-    }
-    tuned, speedups = measured(list(dict.fromkeys(ours.values())), options), []
-    print("\nOn", "the CPU, with small models" if options.small else torch.cuda.get_device_name())
-    for (model, is_eager), set_up in ours.items():
-        if set_up not in tuned:
+def report(model: str, variants: Sequence[str], options: argparse.Namespace) -> float | None:
+    """Gives the speedup over the best stock set-up."""
+    stock, speedups = stored(stock_set_ups(model, variants, options.small), options.out), {}
+    for is_eager, set_up in zip((False, True), tuned_set_ups(stock), strict=True):
+        if not (ours := stored([set_up], options.out).get(set_up)):
             continue
-        rival = quickest(model, is_eager=is_eager, has_liger=not is_eager)
-        speedup = stock[rival]["step_s"] / tuned[set_up]["step_s"]
-        speedups += [] if is_eager or model.endswith("decode") else [speedup]
+        rivals = {each: result for each, result in stock.items() if not (is_eager and each.variant == "liger")}
+        rival = quickest(rivals, is_eager=is_eager)
+        speedups[is_eager] = stock[rival]["step_s"] / ours["step_s"]
         eager, compiled = (stock.get(set_up._replace(mode=mode, is_tuned=False)) for mode in MODES[:2])
         gaps = [
             f"{name} {largest_gap(each['losses'], eager['losses']):.2%}"
-            for name, each in (("ours", tuned[set_up]), ("torch.compile's", compiled))
+            for name, each in (("ours", ours), ("torch.compile's", compiled))
             if each and eager and eager["losses"]
         ]
         print(
-            f"{set_up.name}: {speedup:.3f}x {rival.name}",
+            f"{set_up.name}: {speedups[is_eager]:.3f}x {rival.name}",
             *([f"largest gap from eager's losses: {', '.join(gaps)}"] if gaps else []),
             sep="; ",
         )
-    if speedups:
-        print(f"geometric mean over {len(speedups)} models: {statistics.geometric_mean(speedups):.3f}x")
+    return speedups.get(False)
+
+
+def main(options: argparse.Namespace) -> None:
+    models = {each: ["plain", *["channels_last"] * (each in VISION)] for each in options.models.split(",")}
+    ligers = [] if options.small or "llama" not in models else ["liger"]
+
+    def in_a_process(job: tuple[str, list[str]]) -> None:
+        with (options.out / f"{job[0]}-{job[1][0]}.log").open("a") as log:
+            subprocess.run([sys.executable, *sys.argv, "--only", json.dumps(job)], stderr=log, check=False)
+
+    with ThreadPoolExecutor(options.side_by_side) as pool:
+        list(pool.map(in_a_process, [*models.items(), *([("llama", ligers)] if ligers else [])]))
+    print("\nOn", "the CPU, with small models" if options.small else torch.cuda.get_device_name())
+    speedups = {
+        model: report(model, [*variants, *ligers * (model == "llama")], options) for model, variants in models.items()
+    }
+    if trained := [each for model, each in speedups.items() if each and not model.endswith("decode")]:
+        print(f"geometric mean over {len(trained)} models: {statistics.geometric_mean(trained):.3f}x")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
     parser.add_argument("--models", default=",".join(MODELS))
-    parser.add_argument("--side-by-side", type=int, default=4)
+    parser.add_argument("--side-by-side", type=int, default=7, help="the processes at once; fewer need less memory")
     parser.add_argument("--search", type=int, default=0, help="the calls that `tune` generates for each kernel")
     parser.add_argument("--small", action="store_true")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     parsed = parser.parse_args()
     parsed.out.mkdir(parents=True, exist_ok=True)
     if parsed.only:
-        measure(SetUp(*json.loads(parsed.only)), parsed.out, parsed.small, parsed.search)
+        measure_model(*json.loads(parsed.only), parsed)
     else:
         main(parsed)

@@ -211,6 +211,24 @@ def test_an_unchanged_llama_gets_every_kernel_and_the_larger_pattern_wins(tmp_pa
     assert calls(deployment) == wanted | {"swiglu": 1}
 
 
+def test_a_rewritten_eager_llama_still_needs_no_mask(tmp_path):
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL))
+    tokens = torch.randint(30, (2, 5))
+
+    def attention_inputs():
+        with torch.profiler.profile(record_shapes=True) as profiler:
+            model(tokens, labels=tokens)
+        return [each.input_shapes for each in profiler.events() if each.name == "aten::scaled_dot_product_attention"]
+
+    expected, wanted = attention_inputs(), {"add_rms_norm": 4, "cross_entropy": 2}
+    kernels = write_kernels(tmp_path, **{each: copying(each) for each in wanted})
+    with deployed(lambda: model(tokens, labels=tokens), kernels) as deployment:
+        model(tokens, labels=tokens)
+        assert attention_inputs() == expected != []
+        torch.compile(model, backend="eager", fullgraph=True)(tokens)
+    assert calls(deployment) == wanted
+
+
 @pytest.fixture
 def marked_relu(tmp_path):
     """Its kernel adds 100, and has only tensors of five elements."""

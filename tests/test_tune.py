@@ -158,6 +158,35 @@ def test_a_compiled_step_keeps_only_what_makes_it_quicker(tmp_path):
     assert project.routes() == ([("quick", 1)], {"idle": "it made the step no quicker"})
 
 
+@pytest.mark.thorough
+def test_a_kernel_is_judged_on_the_strides_that_inductor_passes_across_a_graph_break(tmp_path):
+    project = Project(tmp_path, ["quick"])
+
+    def pad(graph):
+        output = graph.output_node()
+        for node in [each for each in output.all_input_nodes if each.target is torch.ops.aten.cumsum.default]:
+            with graph.inserting_before(output):
+                wide = graph.call_function(torch.ops.aten.constant_pad_nd.default, (node, [0, 4]))
+                output.replace_input_with(node, graph.call_function(torch.ops.aten.slice.Tensor, (wide, 1, 0, 4)))
+
+    @torch.compile
+    def forward(x):
+        x = x.cumsum(0)
+        torch._dynamo.graph_break()
+        return x.tanh() * x
+
+    def step():
+        with torch._inductor.config.patch(joint_custom_post_pass=pad, keep_output_stride=False):
+            result = forward(project.x)
+        time.sleep(0.03 * (1 - int(os.environ.pop("QUICK", 0))))
+        return result
+
+    project.step = step
+    [choice] = project.tune().choices
+    assert choice.cases == ("((T([5, 4], f32, stride=(8, 1)),), {})",)
+    assert project.routes()[0] == [("quick", 1)]
+
+
 def agreement_of(step):
     with (state := State()).noting():
         step()
@@ -217,7 +246,7 @@ def test_a_step_under_cuda_graphs_is_tuned_and_shows_where_its_time_goes(tmp_pat
 
     assert not opgauge.tune(step, out=tmp_path, search=0).choices
     printed = capsys.readouterr().out
-    assert all(each in printed for each in ("aten.addmm", "\ncompiled ", "fuses this operator")), printed
+    assert all(each in printed for each in ("aten.mm", "\ncompiled ", "fuses this operator")), printed
 
 
 def test_a_step_that_cannot_be_checked_is_refused():

@@ -6,6 +6,7 @@ other operators run eagerly, exactly as they did before.
 
 import importlib
 import inspect
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
@@ -24,6 +25,8 @@ Shapes = tuple[tuple[int, ...], ...]
 LIMITS = {"recompile_limit": 256, "accumulated_recompile_limit": 2048}
 # Eager code runs a hook that is added at any time, and Dynamo normally does not look for new ones.
 _SETTINGS = LIMITS | {"skip_nnmodule_hook_guards": False}
+# When Dynamo captures these functions, they give attention an explicit mask, which costs more than any kernel saves.
+_MASKS = "transformers.masking_utils"
 
 
 class HostPatches:
@@ -31,7 +34,7 @@ class HostPatches:
 
     def __init__(self, hosts: Mapping[type[nn.Module], Collection[Shapes]], rewrite: Callable[[Graph], None]) -> None:
         backend = eager_backend(rewrite)
-        self._patches = {kind: _patch(kind.forward, shapes, backend) for kind, shapes in hosts.items()}
+        self._patches = {kind: _patch(kind, shapes, backend) for kind, shapes in hosts.items()}
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -56,16 +59,24 @@ def shapes_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Shapes:
     return tuple([each.shape for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and not each.is_nested])
 
 
-def _patch(original: Callable[..., Any], shapes: Collection[Shapes], backend: Any) -> Callable[..., Any]:
+def _patch(kind: type[nn.Module], shapes: Collection[Shapes], backend: Any) -> Callable[..., Any]:
+    original, names = kind.forward, getattr(sys.modules.get(kind.__module__), "__dict__", {})
     rewritten = torch.compile(original, backend=backend)
+    masks = {name: each for name, each in names.items() if inspect.isfunction(each) and each.__module__ == _MASKS}
+    uncaptured = {name: torch.compiler.disable(each) for name, each in masks.items()}
 
     @wraps(original)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A compiler gets the original, and finds the pattern in that.
         if torch.compiler.is_compiling() or shapes_of(args, kwargs) not in shapes:
             return original(self, *args, **kwargs)
-        with torch._dynamo.config.patch(_SETTINGS):
-            return rewritten(self, *args, **kwargs)
+        replaced = {name: each for name, each in masks.items() if names.get(name) is each}
+        names.update({name: uncaptured[name] for name in replaced})
+        try:
+            with torch._dynamo.config.patch(_SETTINGS):
+                return rewritten(self, *args, **kwargs)
+        finally:
+            names.update(replaced)
 
     return forward
 

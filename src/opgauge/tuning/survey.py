@@ -16,14 +16,16 @@ from torch.fx import Graph
 from torch.utils._pytree import tree_map
 
 from opgauge.definitions.forms.recorded import seen_tensor
-from opgauge.definitions.model_calls import ModelCall
+from opgauge.definitions.model_calls import ModelCall, SeenTensor
 from opgauge.deploy.graph_operators import aten_calls
 from opgauge.deploy.hosts import HostPatches, Shapes, eager_backend, has_plain_forward, shapes_of
 from opgauge.deploy.inductor import Passes, forget_compiled_code
 from opgauge.deploy.patterns.dataflow import faking, stand_in
-from opgauge.deploy.patterns.reference import Reference
+from opgauge.deploy.patterns.reference import Call, Reference
 from opgauge.deploy.patterns.rewriting import insert_call, traced_graphs
 from opgauge.deploy.patterns.sites import Site, find_sites
+from opgauge.records.argument_text import parse_arguments
+from opgauge.records.arguments import Arguments, TensorSpec
 from opgauge.records.case import Case
 from opgauge.store.tuning import Host
 from opgauge.tracing.recording import Recording
@@ -73,10 +75,15 @@ def _is_wrapper(module: nn.Module) -> bool:
 
 
 class CompiledCalls:
-    """The ATen calls in the graphs that Inductor compiles. `installed` leaves those graphs as they are."""
+    """The ATen calls in the graphs that Inductor compiles. `installed` leaves those graphs as they are.
 
-    def __init__(self, device: str) -> None:
-        self._device, self._mode = device, FakeTensorMode()
+    It also notes the sites of these references. After a graph break, Inductor may hand the next graph a padded tensor,
+    which `find_patterns` cannot know.
+    """
+
+    def __init__(self, device: str, references: Sequence[Reference] = ()) -> None:
+        self._device, self._references, self._mode = device, references, FakeTensorMode()
+        self._sites: dict[Reference, dict[str, Call]] = defaultdict(dict)
         self._calls: list[tuple[Any, ...]] = []
         self.graphs = 0
         self.installed: Callable[[], AbstractContextManager[None]] = Passes(self._count, self._note, None).installed
@@ -87,13 +94,32 @@ class CompiledCalls:
                 op(*args, **kwargs)
         return recording.cases
 
-    def _count(self, _: Graph) -> None:
+    def as_compiled(self, reference: Reference, call: ModelCall) -> ModelCall:
+        """The call with the strides that the compiled graphs give it."""
+        sites, seen = self._sites[reference], [each for each in call.leaves if isinstance(each, SeenTensor)]
+        for text, own in () if call.args in sites else sites.items():
+            if _without_strides(text) == _without_strides(call.args):
+                strided = (structs.replace(a, strides=b.stride()) for a, b in zip(seen, own.tensors, strict=False))
+                leaves = [next(strided) if isinstance(each, SeenTensor) else each for each in call.leaves]
+                return structs.replace(call, args=text, leaves=leaves)
+        return call
+
+    def _count(self, graph: Graph) -> None:
         self.graphs += 1
+        for traced in traced_graphs(graph) if self._references else ():
+            for site in (site for reference in self._references for site in find_sites(traced, reference)):
+                self._sites[site.reference][site.text] = site.pattern.call
 
     def _note(self, graph: Graph) -> None:
         calls = list(aten_calls(graph, self._device))
         with faking(self._mode):
             self._calls += [(node.target, *tree_map(stand_in, (args, kwargs))) for node, args, kwargs in calls]
+
+
+def _without_strides(args: str) -> Arguments:
+    return parse_arguments(args).map(
+        lambda each: structs.replace(each, stride=None) if isinstance(each, TensorSpec) else each
+    )
 
 
 @dataclass

@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cache
@@ -20,6 +20,7 @@ from opgauge.deploy.dispatcher import loses_its_gradient
 from opgauge.deploy.hosts import LIMITS
 from opgauge.deploy.inductor import forget_compiled_code
 from opgauge.deploy.loading import Loader
+from opgauge.deploy.patterns.reference import Reference
 from opgauge.deploy.session import require_disabled
 from opgauge.kernels.peers import find_peer
 from opgauge.kernels.selection import KernelSet
@@ -42,7 +43,7 @@ from opgauge.tuning.definitions import definitions_for, write_calls
 from opgauge.tuning.remainder import Remainder
 from opgauge.tuning.state import State
 from opgauge.tuning.summary import summary_text
-from opgauge.tuning.survey import CompiledCalls, ModuleCalls, find_patterns
+from opgauge.tuning.survey import CompiledCalls, Found, ModuleCalls, find_patterns
 from opgauge.tuning.timing import LEAST_SPEEDUP, StepTimer
 from opgauge.tuning.trials import Trials
 from opgauge.workers.options import DEFAULT_TIMEOUT_S, WorkerOptions
@@ -97,11 +98,12 @@ class _Tuner:
         _tell("recording the step")
         state, eager_cases = self._record()
         loader = self._stack.enter_context(closing(Loader(self._device)))
-        fused_cases = self._find_patterns(loader)
+        patterns = self._find_patterns(loader)
         _tell("warming the step up")
-        timer, compiled = StepTimer(self._step, self._device), CompiledCalls(self._device)
+        timer, compiled = StepTimer(self._step, self._device), CompiledCalls(self._device, list(patterns))
         with compiled.installed():
             step_s = timer.warmed_up()
+        fused_cases = self._cases_of(patterns, compiled)
         aten_cases = compiled.cases(MODEL) if compiled.graphs else eager_cases
         candidates, refused = self._candidates([*aten_cases, *fused_cases], step_s, is_compiled=bool(compiled.graphs))
 
@@ -141,16 +143,20 @@ class _Tuner:
         self._stack.enter_context(torch._dynamo.config.patch(LIMITS))
         return state, cases
 
-    def _find_patterns(self, loader: Loader) -> list[Case]:
-        """Gives the step's cases of each definition that has a kernel."""
+    def _find_patterns(self, loader: Loader) -> dict[Reference, Found]:
+        """Gives the step's calls of each definition that has a kernel."""
         own = [Case(id="", op=each.name, args="", count=0, nbytes=0, definition=each) for each in self._definitions]
         served = {each.op for each in self._entrants(own)}
         if not (references := [loader.reference(each) for each in self._definitions if each.name in served]):
-            return []
+            return {}
         _tell(f"looking for {counted(len(references), 'definition')} in the step")
+        return find_patterns(self._step, references, self._modules)
+
+    def _cases_of(self, patterns: Mapping[Reference, Found], compiled: CompiledCalls) -> list[Case]:
         files = []
-        for reference, found in find_patterns(self._step, references, self._modules).items():
-            files.append(write_calls(self._request.out, reference, list(found.calls.values()), MODEL))
+        for reference, found in patterns.items():
+            calls = {(own := compiled.as_compiled(reference, each)).args: own for each in found.calls.values()}
+            files.append(write_calls(self._request.out, reference, list(calls.values()), MODEL))
             for args, kinds in found.hosts.items():
                 self._hosts[reference.name, args] = sorted(map(self._modules.host, kinds), key=lambda each: each.name)
         return read_sources(files) if files else []
