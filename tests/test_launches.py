@@ -40,6 +40,7 @@ def launched(monkeypatch):
     }
     monkeypatch.setattr(driver, "_active", SimpleNamespace(**answers))
     monkeypatch.setattr(CompiledKernel, "_init_handles", load)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 0)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
