@@ -6,13 +6,13 @@ It prints each operator that was replayed. On a CPU, Triton's interpreter stands
 """
 
 import ctypes
-import importlib
 import sys
 from collections import Counter
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from fused_checks import kernel_of
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
@@ -75,9 +75,8 @@ def is_replayed(case, runtime):
     name = case.op.removeprefix("aten.").removesuffix(".default").replace(".", "__")
     if not (LIBRARY / name / f"{name}_implementation_triton.py").exists():
         return False
-    module = importlib.import_module(f"opgauge.library.{name}.{name}_implementation_triton")
     jobs = (Job(case=case, kernel=Kernel(name="aten"), settings=Settings(seed=seed, timing=False)) for seed in (0, 1))
-    kernel, (old, new) = getattr(module, f"{name}_kernel_impl"), (reference_for(job, runtime)[0] for job in jobs)
+    kernel, (old, new) = kernel_of(name), (reference_for(job, runtime)[0] for job in jobs)
     counting = mock.patch.object(launch.Launch, "__call__", autospec=True, side_effect=launch.Launch.__call__)
     with mock.patch.object(replay, "has_hooks", lambda: True), counting as when_run:
         expected = outcome(kernel, new.inputs.copy())

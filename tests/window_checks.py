@@ -3,21 +3,17 @@
 usage: python tests/window_checks.py cpu|cuda ROUNDS
 """
 
-import importlib
 import random
 import sys
 from fractions import Fraction
 
 import torch
+from fused_checks import kernel_of
+
+from opgauge.library._pooling import columns
 
 aten = torch.ops.aten
 draw = random.Random(0)
-
-
-def kernel_of(name):
-    return getattr(
-        importlib.import_module(f"opgauge.library.{name}.{name}_implementation_triton"), f"{name}_kernel_impl"
-    )
 
 
 def image(shape, device):
@@ -62,7 +58,6 @@ def check_resizing(shape, device):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    columns = importlib.import_module("opgauge.library._pooling.columns")
     for _ in range(int(sys.argv[2])):
         # Small images then get the bands and the planes of large ones.
         columns.LEAST_BLOCKS_PER_SM = draw.choice([8, Fraction(1, 2**10), Fraction(1, 2**14)])

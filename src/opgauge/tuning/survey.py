@@ -86,7 +86,8 @@ class CompiledCalls:
         self._sites: dict[Reference, dict[str, Call]] = defaultdict(dict)
         self._calls: list[tuple[Any, ...]] = []
         self.graphs = 0
-        self.installed: Callable[[], AbstractContextManager[None]] = Passes(self._count, self._note, None).installed
+        passes = Passes(self._note_sites, self._note_calls, None)
+        self.installed: Callable[[], AbstractContextManager[None]] = passes.installed
 
     def cases(self, model: str) -> list[Case]:
         with faking(self._mode), torch.no_grad(), torch._C._DisableAutocast(), Recording(model) as recording:
@@ -104,13 +105,13 @@ class CompiledCalls:
                 return structs.replace(call, args=text, leaves=leaves)
         return call
 
-    def _count(self, graph: Graph) -> None:
+    def _note_sites(self, graph: Graph) -> None:
         self.graphs += 1
         for traced in traced_graphs(graph) if self._references else ():
             for site in (site for reference in self._references for site in find_sites(traced, reference)):
                 self._sites[site.reference][site.text] = site.pattern.call
 
-    def _note(self, graph: Graph) -> None:
+    def _note_calls(self, graph: Graph) -> None:
         calls = list(aten_calls(graph, self._device))
         with faking(self._mode):
             self._calls += [(node.target, *tree_map(stand_in, (args, kwargs))) for node, args, kwargs in calls]

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from .hints import extent, hinted
+from .sizes import ceil_div
 
 Divisor = tuple[Any, ...]
 
@@ -19,7 +20,7 @@ def as_divisor(value: int) -> Divisor:
         return (hinted(1),)
     shift = (value - 1).bit_length()
     # Triton does not specialize on an odd number above 1.
-    return hinted(value), -(-(1 << 31 + shift) // value) << 7 | shift << 1 | 1
+    return hinted(value), ceil_div(2 ** (31 + shift), value) << 7 | shift << 1 | 1
 
 
 @triton.jit

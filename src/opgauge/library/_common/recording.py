@@ -103,9 +103,11 @@ class Recording(TorchDispatchMode):
 
     def _root_of(self, tensor: Tensor) -> tuple[str, int]:
         """Autograd makes aliases without an operator. Those are known by their storage, if just one root has it."""
-        storage = tensor.untyped_storage()
-        roots = {(name, address) for name, address, each in self._roots.values() if each.untyped_storage() is storage}
-        roots = {self._roots[id(tensor)][:2]} if id(tensor) in self._roots else roots
+        if id(tensor) in self._roots:
+            roots = {self._roots[id(tensor)][:2]}
+        else:
+            storage = tensor.untyped_storage()
+            roots = {(name, at) for name, at, each in self._roots.values() if each.untyped_storage() is storage}
         if len(roots) != 1:
             raise _NotReplayable
         ((name, address),) = roots
