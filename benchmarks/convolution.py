@@ -6,7 +6,7 @@ It draws N of each family's backward cases whose id is odd, and times each with 
 `cudnn.benchmark`, and every result is compared with ATen's in float32. Depthwise and few-channel convolutions are also
 timed in channels-last, as are the depthwise layers of ConvNeXt-T and EfficientNet-B0.
 
-cuDNN's search takes over a second for each pass, so N is small. A case is therefore drawn in proportion to its calls
+cuDNN's search can take a second for each pass, so N is small. A case is therefore drawn in proportion to its calls
 times its elements, and stands for the calls that make the totals estimate the whole family's.
 
 With --sweep it draws cases whose id is even, and times other tiles and designs beside those that the rules choose.
