@@ -15,6 +15,7 @@ from opgauge.records.kernel import Kernel
 log = logging.getLogger(__name__)
 
 _SOURCE = Path(__file__).with_suffix(".cpp")
+_FLAGS = ["-O2", "-fno-access-control"]
 _FNV_PRIME = 0x100000001B3
 
 
@@ -56,7 +57,7 @@ def gate_library() -> ctypes.CDLL | None:
         with own_extension_folder(stand_in) as folder, failure_kept(folder):
             if not (built := folder / "opgauge_gate" / "opgauge_gate.so").with_suffix(".done").exists():
                 (source := folder / _SOURCE.name).write_bytes(content)
-                cpp_extension.load("opgauge_gate", [str(source)], extra_cflags=["-O2"], is_python_module=False)
+                cpp_extension.load("opgauge_gate", [str(source)], extra_cflags=_FLAGS, is_python_module=False)
                 built.with_suffix(".done").touch()
         library = ctypes.CDLL(str(built))
     except (BuildError, OSError) as error:
