@@ -226,7 +226,7 @@ def test_a_win_that_a_later_result_replaced_is_not_used(tmp_path):
 
 @pytest.mark.parametrize("op", [torch.ops.aten.mul.Tensor, torch.ops.aten.pow.Tensor_Scalar], ids=str)
 def test_numbers_that_are_equal_but_promote_differently_are_different_calls(op):
-    for key in (lambda number: call_key(op, (X, number), {}), lambda number: quick_key((X, number))):
+    for key in (lambda number: call_key(op, (X, number), {}), lambda number: quick_key((X, number), {})):
         assert len({key(1), key(1.0), key(True)}) == 3
 
 

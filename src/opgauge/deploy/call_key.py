@@ -17,11 +17,15 @@ def call_key(function: Any, positional: Sequence[Any], keyword: Mapping[str, Any
     return tuple(_as_received(named[each.name], str(each.type)) for each in function._schema.arguments)
 
 
-def quick_key(value: Any) -> Any:
+def quick_key(positional: Sequence[Any], keyword: Mapping[str, Any]) -> Any:
     """Cheap enough for every call. Calls with one quick key have one call key."""
+    return _quick((positional, tuple(keyword.items())) if keyword else positional)
+
+
+def _quick(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride(), value.dtype, value.is_cpu
-    return tuple([quick_key(each) for each in value]) if isinstance(value, list | tuple) else (type(value), value)
+    return tuple([_quick(each) for each in value]) if isinstance(value, list | tuple) else (type(value), value)
 
 
 def _as_received(value: Any, declared: str) -> Any:

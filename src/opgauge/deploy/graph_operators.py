@@ -79,8 +79,8 @@ def graph_operator(op: Any) -> Any:
 
 
 def _routed(op: Any, name: str, strides: dict[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
-    router = routers.get(name)
-    if router is None or (kernel := router.kernel_for(args, kwargs)) is None:
+    router, key = routers.get(name), quick_key(args, kwargs)
+    if router is None or (kernel := router.kernel_for(args, kwargs, key)) is None:
         result = op(*args, **kwargs)
     elif (result := call_kernel(kernel, router.counts, args, kwargs)) is NotImplemented:
         thread.is_in_kernel = True
@@ -89,7 +89,7 @@ def _routed(op: Any, name: str, strides: dict[Any, Any], /, *args: Any, **kwargs
         finally:
             thread.is_in_kernel = False
     # The compiled code after it has the fake results' strides built in.
-    if (key := quick_key((args, tuple(kwargs.items())))) not in strides:
+    if key not in strides:
         if len(strides) >= MOST_DECISIONS:
             strides.clear()
         with torch.no_grad(), faking(FakeTensorMode()):

@@ -65,6 +65,9 @@ def _patch(kind: type[nn.Module], shapes: Collection[Shapes], backend: Any) -> C
     masks = {name: each for name, each in names.items() if inspect.isfunction(each) and each.__module__ == _MASKS}
     uncaptured = {name: torch.compiler.disable(each) for name, each in masks.items()}
 
+    # Unlike `config.patch`, this is cheap enough for every call.
+    apply_settings = torch._dynamo.config._make_closure_patcher(**_SETTINGS)
+
     @wraps(original)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A compiler gets the original, and finds the pattern in that.
@@ -72,10 +75,11 @@ def _patch(kind: type[nn.Module], shapes: Collection[Shapes], backend: Any) -> C
             return original(self, *args, **kwargs)
         replaced = {name: each for name, each in masks.items() if names.get(name) is each}
         names.update({name: uncaptured[name] for name in replaced})
+        restore_settings = apply_settings()
         try:
-            with torch._dynamo.config.patch(_SETTINGS):
-                return rewritten(self, *args, **kwargs)
+            return rewritten(self, *args, **kwargs)
         finally:
+            restore_settings()
             names.update(replaced)
 
     return forward

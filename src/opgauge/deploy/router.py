@@ -75,10 +75,11 @@ class Router:
             return with_numbers_as_tensors(lambda: self._stock.call_boxed(keys, *args, **kwargs))
         return self._stock.call_boxed(keys, *args, **kwargs)
 
-    def kernel_for(self, args: Any, kwargs: dict[str, Any]) -> Installed | None:
+    def kernel_for(self, args: Any, kwargs: dict[str, Any], key: Any = None) -> Installed | None:
+        """`key` is the call's quick key, if the caller has it."""
         if isinstance(self.kernels, Installed):
             return self.kernels
-        key = quick_key((args, tuple(kwargs.items())) if kwargs else args)
+        key = key or quick_key(args, kwargs)
         try:
             return self._decisions[key]
         except KeyError:
