@@ -20,7 +20,9 @@ from opgauge.deploy.deployment import Deployment
 from opgauge.deploy.inductor import forget_compiled_code
 from opgauge.deploy.loading import Loader
 from opgauge.deploy.placement import Placement
+from opgauge.deploy.router import NOT_WON
 from opgauge.kernels.selection import KernelSet
+from opgauge.tracing.recording import Recording
 from opgauge.tuning.survey import CompiledCalls
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*when there are global hooks")
@@ -211,6 +213,17 @@ def test_an_unchanged_llama_gets_every_kernel_and_the_larger_pattern_wins(tmp_pa
     assert calls(deployment) == wanted | {"swiglu": 1}
 
 
+@pytest.mark.parametrize("wrap", EAGER_OR_SLOWLY_COMPILED, ids=["eager", "compiled"])
+def test_phi_3_gets_the_kernel_for_the_part_of_each_head_that_it_rotates(tmp_path, wrap):
+    config = transformers.Phi3Config(**SMALL | {"head_dim": 8}, partial_rotary_factor=0.5, eos_token_id=1)
+    model, tokens = transformers.Phi3ForCausalLM(config), torch.randint(30, (2, 5))
+    run, expected = wrap(model), training(model, lambda: model(tokens).logits)()
+    step = training(model, lambda: run(tokens).logits)
+    with deployed(step, write_kernels(tmp_path, rotary_embedding=copying("rotary_embedding"))) as deployment:
+        assert_close(step(), expected)
+    assert calls(deployment) == {"rotary_embedding": 1}
+
+
 def test_a_rewritten_eager_llama_still_needs_no_mask(tmp_path):
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL))
     tokens = torch.randint(30, (2, 5))
@@ -262,6 +275,26 @@ def test_a_call_without_a_kernel_does_not_enter_python(marked_relu):
         ("relu_implementation_v1", ""): 1,
     }
     assert not tensors[-1].relu().any()
+
+
+@pytest.mark.cpp
+@pytest.mark.parametrize(
+    "layer", [nn.Conv2d(2, 3, 3), nn.MaxPool2d(2), nn.AvgPool2d(2)], ids=lambda each: type(each).__name__
+)
+def test_convolution_and_pooling_pass_the_gate_in_both_directions(tmp_path, layer):
+    judged, other = (training(layer, layer, torch.randn(2, 2, side, side, requires_grad=True)) for side in (6, 8))
+    with Recording("m") as recording:
+        judged()
+    expected, placements = [judged(), other()], []
+    for case in (each for each in recording.cases if "conv" in each.op or "pool" in each.op):
+        write_kernel(tmp_path, f"return torch.ops.{case.op}(*args)", folder=case.op.split(".")[1], parameters="*args")
+        placements.append(Placement(case.op, KernelSet(tmp_path).assign([case.op])[case.op][0], [case.args]))
+    with closing(Loader("cpu")) as loader, (deployment := Deployment(placements, loader)).installed():
+        assert_close([judged(), other()], expected)
+    assert calls(deployment) == {each.op: 1 for each in placements}
+    assert [each[NOT_WON] for each in deployment.counts.values()] == [1, 1]
+    # No router has seen the other call.
+    assert [len(each._decisions) for each in deployment._routers.by_op.values()] == [1, 1]
 
 
 def test_a_gradient_that_is_not_asked_for_stays_absent_in_a_compiled_graph(tmp_path):

@@ -114,6 +114,35 @@ def test_a_rotation_of_other_pairs_is_not_rotary_embedding(loader, is_interleave
     assert len(in_function(loader, "rotary_embedding", function, *tensors)) == count
 
 
+def without_gradient(x):
+    with torch.no_grad():
+        return x.sin()
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "count"),
+    [
+        (lambda q, k: (q.sin(), k), 1),
+        (lambda q, k: (q.add_(1), k), 0),
+        (lambda q, k: (F.dropout(q), k), 0),
+        (lambda q, k: (without_gradient(q), k), 0),
+        (lambda q, k: (q, k + q.sum()), 0),
+        (lambda q, k: (q, q), 0),
+    ],
+    ids=["plain", "writes", "random", "setting", "feeds", "is an operand"],
+)
+def test_an_early_use_of_one_output_is_postponed_only_if_nothing_can_tell(loader, meanwhile, count):
+    def function(q, k, cos, sin):
+        def rotated(x):
+            return x * cos[:, None] + torch.cat((-x[..., 2:], x[..., :2]), dim=3) * sin[:, None]
+
+        q, k = meanwhile(rotated(q), k)
+        return q, rotated(k)
+
+    tensors = map(torch.randn, [(2, 4, 3, 4), (2, 2, 3, 4), (1, 3, 4), (1, 3, 4)])
+    assert len(in_function(loader, "rotary_embedding", function, *tensors)) == count
+
+
 def test_a_loss_with_another_ignored_label_is_not_found(loader):
     logits, labels = torch.randn(6, 5), torch.randint(5, (6,))
     assert in_function(loader, "cross_entropy", lambda *args: F.cross_entropy(*args), logits, labels)

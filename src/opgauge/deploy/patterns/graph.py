@@ -60,6 +60,12 @@ class TracedGraph:
         for each in self.inner:
             yield from each.with_inner()
 
+    def has_effects(self, node: Node) -> bool:
+        """Whether the node writes, draws random numbers, changes a setting, or may do any of those."""
+        if node in self.opaque or getattr(node.target, "__name__", "") in _SETTINGS:
+            return True
+        return any(each.written or torch.Tag.nondeterministic_seeded in each.op.tags for each in self.steps[node])
+
     def _visit(self, node: Node) -> None:
         example, name = node.meta.get("example_value"), getattr(node.target, "__name__", "")
         tensors, is_call = list(tensors_in(example)), node.op.startswith("call")

@@ -32,17 +32,21 @@ def rewrite(graph: Graph, replacements: Replacements) -> None:
         chosen: list[Site] = []
         taken: set[Node] = set()
         for site in (site for reference in references for site in find_sites(traced, reference)):
-            if taken.isdisjoint(site.nodes) and _is_judged(site, list(replacements[site.reference])):
+            own = {*site.nodes, *site.postponed}
+            if taken.isdisjoint(own) and _is_judged(site, list(replacements[site.reference])):
                 chosen.append(site)
-                taken.update(site.nodes)
+                taken |= own
         successors: dict[Node, Node] = {}
         for site in chosen:
             call = insert_call(site, replacements[site.reference][site.text], successors)
-            with traced.graph.inserting_before(call.next):
+            following = call.next
+            with traced.graph.inserting_before(following):
                 for at, output in enumerate(site.outputs):
                     successors[output] = result = traced.graph.call_function(operator.getitem, (call, at))
                     result.meta = dict(output.meta)
                     output.replace_all_uses_with(result)
+            for node in site.postponed:
+                following.prepend(node)
             for node in reversed(site.nodes):
                 traced.graph.erase_node(node)
         if chosen and traced.graph.owning_module is not None:

@@ -45,6 +45,8 @@ class Site:
     outputs: list[Node]
     # The nodes that the call makes unnecessary, in the graph's order. The call takes the place of the last.
     nodes: list[Node]
+    # Those that use one output before the last is made, and so have to move behind the call.
+    postponed: list[Node]
 
 
 def find_sites(graph: TracedGraph, reference: Reference) -> Iterator[Site]:
@@ -100,7 +102,9 @@ def _site(
         if exact is not None and (text := reference.text(pattern.call)) is not None:
             operands, results = [operand for operand, _, _ in chosen], [graph.nodes[each] for each in outputs]
             nodes = _replaceable(graph, exact, operands, results)
-            return Site(reference, pattern, text, operands, results, nodes) if nodes else None
+            if not nodes or (postponed := _postponed(graph, nodes, operands)) is None:
+                return None
+            return Site(reference, pattern, text, operands, results, nodes, postponed)
     return None
 
 
@@ -153,7 +157,6 @@ def moved(tensor: Tensor, moves: Sequence[torch.dtype | tuple[int, ...]]) -> Ten
 def _replaceable(graph: TracedGraph, pairing: Pairing, operands: list[Operand], outputs: list[Node]) -> list[Node]:
     """The nodes to remove. There are none if the rest of the graph would notice their removal."""
     steps, given = set(pairing.steps.values()), {each.node for each in operands}
-    last = max(map(graph.position.__getitem__, outputs))
 
     def is_covered(node: Node) -> bool:
         is_inner = node.op.startswith("call") and node not in given and node not in graph.opaque
@@ -166,12 +169,26 @@ def _replaceable(graph: TracedGraph, pairing: Pairing, operands: list[Operand], 
             waiting += node.all_input_nodes
     removed: set[Node] = set()
     for node in sorted(inside, key=graph.position.__getitem__, reverse=True):
-        if all(user in removed or (node in outputs and graph.position[user] > last) for user in node.users):
+        if node in outputs or removed.issuperset(node.users):
             removed.add(node)
     if not removed >= {*outputs, *(each.node for each in steps)}:
         return []
     nodes = sorted(removed, key=graph.position.__getitem__)
     return [] if _is_written_meanwhile(graph, nodes, given) else nodes
+
+
+def _postponed(graph: TracedGraph, nodes: list[Node], operands: list[Operand]) -> list[Node] | None:
+    """The other nodes that depend on these and come before the last. It is None if they cannot be moved."""
+    found: list[Node] = []
+    node, dependent = nodes[0], set(nodes)
+    while node is not nodes[-1]:
+        node = node.next
+        if node not in dependent and not dependent.isdisjoint(node.all_input_nodes):
+            found.append(node)
+            dependent.add(node)
+        if found and graph.has_effects(node):
+            return None
+    return found if dependent.isdisjoint(each.node for each in operands) else None
 
 
 def _is_written_meanwhile(graph: TracedGraph, nodes: list[Node], given: set[Node]) -> bool:
