@@ -12,7 +12,7 @@ from opgauge.records.kernel import Kernel
 from opgauge.records.result import Result, Timing
 from opgauge.store import read_results_by_digest
 
-# What a call costs the host for passing through Python in the dispatcher. benchmarks/training.py measures it.
+# What a call costs the host for passing through Python in the dispatcher. benchmarks/detour.py measures it.
 DISPATCH_S = 10e-6
 CHANGED = "it has changed since the run"
 NO_WIN = "it won no case with the host's time counted"
