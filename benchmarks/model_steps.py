@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 VISION = ("resnet50", "efficientnet_b0", "convnext_tiny")
-MODELS = (*VISION, "llama", "gpt2", "llama-decode")
+MODELS = ("llama", *VISION, "gpt2", "llama-decode")
 LLAMA = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
 LLAMA |= {"num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings": True}
 SMALL_LLAMA = LLAMA | {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "vocab_size": 4096}

@@ -137,7 +137,8 @@ def report(model: str, options: argparse.Namespace) -> float | None:
 def main(options: argparse.Namespace) -> None:
     models, turns = options.models.split(","), Turns(options.out / "turns")
     # The tuned variants take longest, and so start first.
-    jobs = sorted((at, model, each) for model in models for at, each in enumerate(variants_of(model, options.small)))
+    jobs = [(at, model, each) for model in models for at, each in enumerate(variants_of(model, options.small))]
+    jobs.sort(key=lambda job: job[0])
 
     def in_a_process(model: str, variant: str) -> None:
         with (options.out / f"{model}-{variant}.log").open("a") as log:
@@ -159,7 +160,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
     parser.add_argument("--models", default=",".join(MODELS))
-    parser.add_argument("--side-by-side", type=int, default=8, help="the processes at once; fewer need less memory")
+    parser.add_argument("--side-by-side", type=int, default=4, help="the processes at once; four fit in 80 GB")
     parser.add_argument("--search", type=int, default=0, help="the calls that `tune` generates for each kernel")
     parser.add_argument("--small", action="store_true")
     parser.add_argument("--only", nargs=2, help=argparse.SUPPRESS)

@@ -64,6 +64,8 @@ class Agreement:
         if also_eagerly:
             with running_eagerly():
                 moved.append(self._distances(self._observed()))
+            # CUDA graphs have a pool of their own, and cannot use what that run left in the cache.
+            torch.cuda.empty_cache()
         self._allowed = {
             name: ALLOWED_FACTOR * max(each[name] for each in moved if each[name] < torch.inf or each is noise)
             + self._rounding * size
