@@ -150,6 +150,35 @@ def test_a_tuned_run_from_start_to_end(project, capsys, tmp_path):
     }
 
 
+class Overlapping(nn.Linear):
+    def forward(self, x, has_both):
+        x = super().forward(x)
+        x = (x.tanh() * x).exp()
+        return x.tanh() * x if has_both else x
+
+
+@pytest.mark.parametrize("has_both", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_a_definition_is_tried_only_for_the_calls_that_a_larger_one_leaves(tmp_path, capsys, has_both):
+    model, x = Overlapping(4, 4), torch.randn(5, 4)
+    larger = DEFINITION.replace("x.{}() * x", "(x.tanh() * x).exp()").replace("0.002", "0.02")
+    write(tmp_path / "definitions/large.py", larger)
+    write(tmp_path / "definitions/small.py", DEFINITION.format("tanh"))
+    body = 'os.environ["{}"] = "1"\n    return (x.double().tanh() * x){}.to(x.dtype)'
+    bodies = {"large": body.format("LARGE", ".exp()"), "small": body.format("SMALL", "")}
+    kernels = write_kernels(tmp_path, **{name: KERNEL.format(name=name, body=each) for name, each in bodies.items()})
+
+    def step():
+        (loss := model(x, has_both).sum()).backward()
+        time.sleep(0.02 * (2 - int(os.environ.pop("LARGE", 0)) - int(os.environ.pop("SMALL", 0))))
+        return loss
+
+    opgauge.tune(step, out=tmp_path / "run", kernels=kernels, definitions=tmp_path / "definitions", search=0)
+    printed = capsys.readouterr()
+    [row] = (each.split()[2:] for each in printed.out.splitlines() if each.startswith("small"))
+    assert ("trying small" in printed.err) == has_both
+    assert row[:2] == ["1", "1"] if has_both else " ".join(row).endswith("take all of its calls")
+
+
 @pytest.mark.thorough
 def test_a_compiled_step_keeps_only_what_makes_it_quicker(tmp_path):
     project = Project(tmp_path, ["quick", "idle"], compiled)

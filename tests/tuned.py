@@ -18,6 +18,7 @@ from opgauge.kernels.directory import LIBRARY
 from opgauge.kernels.selection import KernelSet
 from opgauge.tracing.eager import running_eagerly
 from opgauge.tuning.definitions import definitions_for, write_calls
+from opgauge.tuning.overlaps import Overlaps
 from opgauge.tuning.survey import ModuleCalls, find_patterns
 
 # NumPy stops any compiler that would look inside.
@@ -80,7 +81,7 @@ def found_in(step, loader, names, definitions=()):
     with running_eagerly(), modules.noting():
         step()
     references = [loader.reference(each) for each in definitions_for(definitions) if each.name in names]
-    return find_patterns(step, references, modules), modules
+    return find_patterns(step, references, modules, Overlaps()), modules
 
 
 @contextmanager

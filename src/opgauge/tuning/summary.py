@@ -7,18 +7,25 @@ from opgauge.report.blocks import Block, Sentences, Table, written
 from opgauge.report.text import counted, duration, percent, ratio
 from opgauge.store.tuning import Trial, Tuning
 from opgauge.tuning.candidates import Entrant
+from opgauge.tuning.overlaps import Overlaps
 from opgauge.tuning.remainder import Share
 
 
 def summary_text(
-    tuning: Tuning, refused: Sequence[tuple[Entrant, str]], shares: Sequence[Share], total_s: float, folder: Path
+    tuning: Tuning,
+    overlaps: Overlaps,
+    refused: Sequence[tuple[Entrant, str]],
+    shares: Sequence[Share],
+    total_s: float,
+    folder: Path,
 ) -> str:
     kept = [each for each in tuning.trials if each.choice in tuning.choices]
     dropped = [(each.choice.op, each.choice.kernel, _reason(each)) for each in tuning.trials if each not in kept]
     dropped += [(each.op, each.kernel.name, reason) for each, reason in refused]
+    chosen = [_kept_row(each, overlaps.calls_left(each.choice, tuning.choices)) for each in kept]
     blocks: list[Block] = [
         Sentences([_headline(tuning)]),
-        Table([("chosen for", "kernel", "cases", "calls", "saves"), *map(_kept_row, kept)], ("chosen for", "kernel")),
+        Table([("chosen for", "kernel", "cases", "calls", "saves"), *chosen], ("chosen for", "kernel")),
         Table([("not chosen for", "kernel", "why"), *dropped], ("not chosen for", "kernel", "why")),
         Table(_remaining_rows(shares, total_s), ("time left in",)),
         Sentences([f"To use the kernels, call opgauge.enable(run={str(folder)!r})."] if kept else []),
@@ -36,9 +43,9 @@ def _headline(tuning: Tuning) -> str:
     )
 
 
-def _kept_row(trial: Trial) -> tuple[str, ...]:
+def _kept_row(trial: Trial, calls: int) -> tuple[str, ...]:
     choice, saving_s = trial.choice, (trial.before_s or 0) - (trial.after_s or 0)
-    return choice.op, choice.kernel, f"{len(choice.cases):,}", f"{choice.calls:,}", duration(saving_s)
+    return choice.op, choice.kernel, f"{len(choice.cases):,}", f"{calls:,}", duration(saving_s)
 
 
 def _reason(trial: Trial) -> str:

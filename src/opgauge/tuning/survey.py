@@ -29,6 +29,7 @@ from opgauge.records.arguments import Arguments, TensorSpec
 from opgauge.records.case import Case
 from opgauge.store.tuning import Host
 from opgauge.tracing.recording import Recording
+from opgauge.tuning.overlaps import CaseKey, Overlaps
 
 log = logging.getLogger(__name__)
 
@@ -131,9 +132,11 @@ class Found:
     hosts: dict[str, set[type[nn.Module]]] = field(default_factory=lambda: defaultdict(set))
 
 
-def find_patterns(step: Step, references: Sequence[Reference], modules: ModuleCalls) -> dict[Reference, Found]:
+def find_patterns(
+    step: Step, references: Sequence[Reference], modules: ModuleCalls, overlaps: Overlaps
+) -> dict[Reference, Found]:
     """Runs the step with its compiled code and its outermost modules captured as graphs, which are run eagerly."""
-    survey = _PatternSurvey(references, modules)
+    survey = _PatternSurvey(references, modules, overlaps)
     patches = HostPatches({kind: modules.shapes[kind] for kind in modules.outermost}, survey.tap)
     forget_compiled_code()
     try:
@@ -148,19 +151,27 @@ def find_patterns(step: Step, references: Sequence[Reference], modules: ModuleCa
 class _PatternSurvey:
     """Finds the references' patterns in graphs, and adds a node to each that sees the real tensors."""
 
-    def __init__(self, references: Sequence[Reference], modules: ModuleCalls) -> None:
-        self._references, self._modules = references, modules
+    def __init__(self, references: Sequence[Reference], modules: ModuleCalls, overlaps: Overlaps) -> None:
+        self._references, self._modules, self._overlaps = references, modules, overlaps
         self.found: dict[Reference, Found] = defaultdict(Found)
 
     def tap(self, graph: Graph) -> None:
         for traced in traced_graphs(graph):
-            for site in [site for reference in self._references for site in find_sites(traced, reference)]:
+            sites = [site for reference in self._references for site in find_sites(traced, reference)]
+            by_node = defaultdict(list)
+            for site in sites:
+                for node in site.nodes:
+                    by_node[node].append(site)
+            for site in sites:
                 self.found[site.reference].hosts[site.text] |= self._hosts_of(site)
-                insert_call(site, partial(self._see, site), {})
+                sharing = (other for node in site.nodes for other in by_node[node])
+                larger = frozenset(_key_of(each) for each in sharing if each.reference.size > site.reference.size)
+                insert_call(site, partial(self._see, site, larger), {})
             if traced.graph.owning_module is not None:
                 traced.graph.owning_module.recompile()
 
-    def _see(self, site: Site, *tensors: Tensor) -> None:
+    def _see(self, site: Site, larger: frozenset[CaseKey], *tensors: Tensor) -> None:
+        self._overlaps.note(_key_of(site), larger)
         calls, call = self.found[site.reference].calls, site.pattern.call
         if (known := calls.get(site.text)) is None:
             real = iter(tensors)
@@ -177,3 +188,7 @@ class _PatternSurvey:
         shared = [each[0][1] for each in zip(*stacks, strict=False) if all(other == each[0] for other in each)]
         usable = [each for each in shared if each in self._modules.shapes and has_plain_forward(each)]
         return set(usable[-1:]) or self._modules.outermost
+
+
+def _key_of(site: Site) -> CaseKey:
+    return site.reference.name, site.text

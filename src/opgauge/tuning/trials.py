@@ -8,16 +8,21 @@ from opgauge.records.text import ends_of
 from opgauge.store.tuning import Trial
 from opgauge.tuning.agreement import Agreement
 from opgauge.tuning.candidates import Candidate
+from opgauge.tuning.overlaps import Overlaps
 from opgauge.tuning.timing import Comparison, SetUp, StepTimer
 
 MESSAGE_CHARACTERS = 300
+COVERED = "the kernels for larger definitions take all of its calls"
 
 
 class Trials:
     """`stock` is the set-up without any kernel, which has been warmed up."""
 
-    def __init__(self, timer: StepTimer, agreement: Callable[[], Agreement], loader: Loader, stock: SetUp) -> None:
+    def __init__(
+        self, timer: StepTimer, agreement: Callable[[], Agreement], loader: Loader, stock: SetUp, overlaps: Overlaps
+    ) -> None:
         self._timer, self._agreement, self._loader, self._stock = timer, agreement, loader, stock
+        self._overlaps = overlaps
         self.kept: list[Candidate] = []
         # The set-up with all that is kept. After a resumed trial it is not made until it is needed.
         self._best: SetUp | None = stock
@@ -30,6 +35,8 @@ class Trials:
             if at < len(earlier) and earlier[at].choice == candidate.choice:
                 trial = earlier[at]
                 self._best = None if trial.outcome == "kept" else self._best
+            elif not self._overlaps.calls_left(candidate.choice, (each.choice for each in self.kept)):
+                trial, earlier = Trial(choice=candidate.choice, outcome="no quicker", detail=COVERED), ()
             else:
                 announce(candidate, at + 1, len(candidates))
                 trial, earlier = self._trial(candidate), ()

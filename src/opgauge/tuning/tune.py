@@ -40,6 +40,7 @@ from opgauge.tracing.recording import Recording
 from opgauge.tuning.agreement import Agreement
 from opgauge.tuning.candidates import Candidate, Entrant, find_candidates, is_fused_by_inductor
 from opgauge.tuning.definitions import definitions_for, write_calls
+from opgauge.tuning.overlaps import Overlaps
 from opgauge.tuning.remainder import Remainder
 from opgauge.tuning.state import State
 from opgauge.tuning.summary import summary_text
@@ -91,7 +92,7 @@ class _Tuner:
         own = (os.path.abspath(each) for each in request.kernels if each != "library")  # noqa: PTH100
         self._sources = ["library", *dict.fromkeys(own)]
         KernelSet(*self._sources)
-        self._modules = ModuleCalls()
+        self._modules, self._overlaps = ModuleCalls(), Overlaps()
         self._hosts: dict[tuple[str, str], list[Host]] = {}
 
     def run(self) -> tuple[Tuning, str]:
@@ -114,13 +115,13 @@ class _Tuner:
                 uses_tf32 = _uses_tf32(self._device, eager_cases)
                 return Agreement(self._step, state, uses_tf32=uses_tf32, also_eagerly=also_eagerly)
 
-        trials = Trials(timer, agreement, loader, compiled.installed)
+        trials = Trials(timer, agreement, loader, compiled.installed, self._overlaps)
         tuning = self._try(trials, candidates, _fingerprint(eager_cases, compiled.graphs), step_s)
         _tell("profiling the step")
         with (trials.best if tuning.choices else compiled.installed)():
             remainder = Remainder(self._step, self._device, [*eager_cases, *aten_cases])
         shares = remainder.shares(self._judge(remainder.cases, ["aten"], Scope(edge=False)))
-        return tuning, summary_text(tuning, refused, shares, remainder.total_s, self._request.out)
+        return tuning, summary_text(tuning, self._overlaps, refused, shares, remainder.total_s, self._request.out)
 
     def _record(self) -> tuple[State, list[Case]]:
         """Runs the step twice, since the first run makes an optimiser's state. Checks start from after that."""
@@ -150,7 +151,7 @@ class _Tuner:
         if not (references := [loader.reference(each) for each in self._definitions if each.name in served]):
             return {}
         _tell(f"looking for {counted(len(references), 'definition')} in the step")
-        return find_patterns(self._step, references, self._modules)
+        return find_patterns(self._step, references, self._modules, self._overlaps)
 
     def _cases_of(self, patterns: Mapping[Reference, Found], compiled: CompiledCalls) -> list[Case]:
         files = []

@@ -124,6 +124,11 @@ class Reference:
                     found[key] = self.pattern(replace(call, leaves=leaves, position=position))
         return [each for each in found.values() if each is not None]
 
+    @property
+    def size(self) -> int:
+        """The operators in its largest form. Of two sites that overlap, that of the larger reference is replaced."""
+        return max((each.size for each in self.forms), default=0)
+
     def pattern(self, call: Call) -> Pattern | None:
         """It is None if the reference refuses the call, reads its values, or does more than return tensors."""
         key = str(call.structure), *(_layout(each) for each in call.leaves)

@@ -27,7 +27,7 @@ def traced_graphs(graph: Graph) -> Iterator[TracedGraph]:
 
 def rewrite(graph: Graph, replacements: Replacements) -> None:
     """Where two sites overlap, the one with more operators is replaced."""
-    references = sorted(replacements, key=lambda each: -max((form.size for form in each.forms), default=0))
+    references = sorted(replacements, key=lambda each: -each.size)
     for traced in traced_graphs(graph) if references else ():
         chosen: list[Site] = []
         taken: set[Node] = set()
