@@ -102,9 +102,8 @@ def measure_variant(model: str, variant: str, options: argparse.Namespace) -> No
             torch.cuda.empty_cache()
 
     if model in VISION:
-        # cuDNN times each algorithm just once, and the process keeps its choices. Loading them needs no turn.
+        # cuDNN times each algorithm just once, and the process keeps its choices.
         work = Workload(stock[0], options.small)
-        work.loss(*(each[:2] for each in work.batch())).backward()
         with turns.alone():
             timing.StepTimer(work.step, work.device.type).sample(1)
         del work
