@@ -129,7 +129,9 @@ def report(model: str, options: argparse.Namespace) -> float | None:
             line += f"; losses from eager's by {statistics.mean(gaps):.3%} on average and {max(gaps):.3%} at most"
         print(line)
     best, rival = quickest(ours), quickest(stock)
-    speedup: float = stock[rival]["step_s"] / ours[best]["step_s"]
+    # Where nothing was chosen, the step is stock PyTorch's, and any difference is drift.
+    best = best if ours[best]["speedup"] else best._replace(is_tuned=False)
+    speedup: float = stock[rival]["step_s"] / everything[best]["step_s"]
     print(f"{best.name} is {speedup:.3f}x {rival.name}\n")
     return speedup
 
