@@ -23,7 +23,7 @@ from opgauge.deploy.placement import Placement
 from opgauge.deploy.router import Counts, Installed
 
 # This rises when the passes change, so that no graph which older ones made is taken from a cache.
-PASSES_VERSION = 2
+PASSES_VERSION = 3
 
 
 class Deployment:
