@@ -2,9 +2,10 @@
 
 usage: python benchmarks/tuned_models.py OUT [--models NAME,...] [--side-by-side N] [--search N] [--small]
 
-It needs a GPU, timm, transformers and liger-kernel. Each variant of a model is a process of its own. They compile side
-by side, and all others are paused while one times, and while cuDNN searches. Every result is kept in OUT, so a second
-call resumes. `--small` shrinks the models and uses the CPU, to try the script.
+It needs a GPU, timm, transformers and liger-kernel. Each variant of a model is a process of its own, and the one that is
+tuned has a second process for eager mode. They compile side by side, and all others are paused while one times, and
+while cuDNN searches. Every result is kept in OUT, so a second call resumes. `--small` shrinks the models and uses the
+CPU, to try the script.
 """
 
 import argparse
@@ -54,9 +55,11 @@ def quickest(results: Results, modes: Sequence[str] = MODES) -> SetUp:
     return min((each for each in results if each.mode in modes), key=lambda each: results[each]["step_s"])
 
 
-def tuned_set_ups(stock: Results) -> list[SetUp]:
-    """The quickest compiled set-up, and the eager one."""
-    return [quickest(stock, modes)._replace(is_tuned=True) for modes in (MODES[1:], MODES[:1])]
+def jobs_of(models: Sequence[str], is_small: bool) -> list[tuple[str, ...]]:
+    """A model, a variant and some modes for each process. Those that tune take longest, and so come first."""
+    variants = {model: variants_of(model, is_small) for model in models}
+    tuned = [(model, variants[model][0], *modes) for modes in (MODES[1:], MODES[:1]) for model in models]
+    return tuned + [(model, variant, *MODES) for model in models for variant in variants[model][1:]]
 
 
 def measure(set_up: SetUp, turns: Turns, options: argparse.Namespace, has_losses: bool) -> dict[str, Any]:
@@ -80,9 +83,10 @@ def measure(set_up: SetUp, turns: Turns, options: argparse.Namespace, has_losses
     return {"step_s": statistics.median(samples), "samples": samples, "losses": losses, "speedup": speedup}
 
 
-def measure_variant(model: str, variant: str, options: argparse.Namespace) -> None:
-    """A set-up that fails is named, and left out."""
-    turns, began, stock = Turns(options.out / "turns"), time.monotonic(), stock_set_ups(model, [variant], options.small)
+def measure_variant(options: argparse.Namespace, model: str, variant: str, *modes: str) -> None:
+    """It tunes the quickest of these modes. A set-up that fails is named, and left out."""
+    turns, began = Turns(options.out / "turns"), time.monotonic()
+    stock = [each for each in stock_set_ups(model, [variant], options.small) if each.mode in modes]
     is_tuned = variant == variants_of(model, options.small)[0]
 
     def measure_each(set_ups: Sequence[SetUp]) -> None:
@@ -109,7 +113,7 @@ def measure_variant(model: str, variant: str, options: argparse.Namespace) -> No
         del work
     measure_each(stock)
     if is_tuned:
-        measure_each(tuned_set_ups(stored(stock, options.out)))
+        measure_each([quickest(stored(stock, options.out))._replace(is_tuned=True)])
 
 
 def report(model: str, options: argparse.Namespace) -> float | None:
@@ -138,17 +142,14 @@ def report(model: str, options: argparse.Namespace) -> float | None:
 
 def main(options: argparse.Namespace) -> None:
     models, turns = options.models.split(","), Turns(options.out / "turns")
-    # The tuned variants take longest, and so start first.
-    jobs = [(at, model, each) for model in models for at, each in enumerate(variants_of(model, options.small))]
-    jobs.sort(key=lambda job: job[0])
 
-    def in_a_process(model: str, variant: str) -> None:
-        with (options.out / f"{model}-{variant}.log").open("a") as log:
-            turns.run([sys.executable, *sys.argv, "--only", model, variant], log)
+    def in_a_process(job: Sequence[str]) -> None:
+        with (options.out / f"{'-'.join(job[:3])}.log").open("a") as log:
+            turns.run([sys.executable, *sys.argv, "--only", *job], log)
 
     pool = ThreadPoolExecutor(options.side_by_side)
     try:
-        list(pool.map(lambda job: in_a_process(*job[1:]), jobs))
+        list(pool.map(in_a_process, jobs_of(models, options.small)))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
         turns.end_all()
@@ -165,10 +166,10 @@ if __name__ == "__main__":
     parser.add_argument("--side-by-side", type=int, default=4, help="the processes at once; four fit in 80 GB")
     parser.add_argument("--search", type=int, default=0, help="the calls that `tune` generates for each kernel")
     parser.add_argument("--small", action="store_true")
-    parser.add_argument("--only", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--only", nargs="+", help=argparse.SUPPRESS)
     parsed = parser.parse_args()
     parsed.out.mkdir(parents=True, exist_ok=True)
     if parsed.only:
-        measure_variant(*parsed.only, parsed)
+        measure_variant(parsed, *parsed.only)
     else:
         main(parsed)
