@@ -2,8 +2,8 @@
 
 usage: python benchmarks/tuned_models.py OUT [--models NAME,...] [--side-by-side N] [--search N] [--small]
 
-It needs a GPU, timm, transformers and liger-kernel. Each variant of a model is a process of its own, and the one that is
-tuned has a second process for eager mode. They compile side by side, and all others are paused while one times, and
+It needs a GPU, timm, transformers and liger-kernel. Each variant of a model is a process of its own, and the one that
+is tuned has a second process for eager mode. They compile side by side, and all others are paused while one times, and
 while cuDNN searches. Every result is kept in OUT, so a second call resumes. `--small` shrinks the models and uses the
 CPU, to try the script.
 """
