@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .launch import observer
+from .launch import current_place, observer
 from .sizes import ceil_div
 
 # It takes a function like `empty_strided`, and the address of each tensor among the arguments.
@@ -31,6 +31,7 @@ class Recording(TorchDispatchMode):
     def __init__(self, arguments: Sequence[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._device, self._arguments = arguments[0].device, len(arguments)
+        self._place = current_place(arguments[0])
         # By each tensor's id: the name of its root's address, that address, and the tensor, which keeps its id in use.
         self._roots = {id(each): (f"given{at}", each.data_ptr(), each) for at, each in enumerate(arguments)}
         self._allocations: dict[str, Tensor] = {}
@@ -71,6 +72,9 @@ class Recording(TorchDispatchMode):
         self._steps += f"held_{name}, epoch_{name} = {self._global(claim)}()", f"{name} = held_{name}.data_ptr()"
 
     def launched(self, compiled: Any, head: tuple[Any, ...], first: Sequence[Any], last: tuple[Any, ...]) -> None:
+        # A replay would not wait for another stream, as autograd does when it runs a node on one.
+        if current_place(first[0]) != self._place:
+            self.give_up()
         # Its function may be unloaded with it.
         self._global(compiled)
         try:
