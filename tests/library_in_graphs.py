@@ -1,16 +1,19 @@
-"""Trains a small compiled model on the library's fused kernels, and prints how often Python ran each one.
+"""Trains a small model on the library's fused kernels, and prints how often Python ran each one.
 
-usage: python tests/library_in_graphs.py cpu|cuda FOLDER
+usage: python tests/library_in_graphs.py cpu|cuda FOLDER eager|checkpointed|compiled
 """
 
 import sys
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from replay_checks import launch_in_the_interpreter
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from tuned import calls, compiled, deployed, training
 
 from opgauge.deploy.opaque import OpaqueCall
@@ -41,21 +44,29 @@ def counted(method):
 
 
 if __name__ == "__main__":
-    device, runs = sys.argv[1], Counter()
+    (device, folder, way), runs = sys.argv[1:], Counter()
     torch.manual_seed(0)
     model = Model().to(device)
     inputs = [torch.randn(2, 3, 3, 8, device=device).permute(0, 3, 1, 2) for _ in range(STEPS)]
-    eager, steps = ([training(model, run, x) for x in inputs] for run in (model, compiled(model)))
-    expected = [step() for step in eager]
+    own = compiled(model) if way == "compiled" else model
+    own = partial(checkpoint, model, use_reentrant=False) if way == "checkpointed" else own
+    eager, steps = ([training(model, run, x) for x in inputs] for run in (model, own))
+    expected = [step() for step in (eager if way == "compiled" else steps)]
     names = ["batch_norm_relu", "batch_norm_add_relu", "batch_norm_add", "swiglu", "add_rms_norm"]
     if device == "cpu":
         launch_in_the_interpreter()
     with (
         counted(OpaqueCall._forward),
         counted(OpaqueCall._backward),
-        deployed(eager[0], Path(sys.argv[2], "k"), device=device, library=names) as deployment,
+        deployed(eager[0], Path(folder, "k"), device=device, library=names) as deployment,
     ):
         for step, wanted in zip(steps, expected, strict=True):
             torch.testing.assert_close(step(), wanted, rtol=1e-3, atol=1e-5)
-    assert calls(deployment) == dict.fromkeys(names, STEPS), deployment.counts
+        assert calls(deployment) == dict.fromkeys(names, STEPS * (1 + (way == "checkpointed"))), deployment.counts
+        if way == "eager":
+            loss, weights = model(inputs[0]).square().mean(), list(model.parameters())
+            first, second = (torch.autograd.grad(loss, weights, create_graph=True) for _ in range(2))
+            torch.testing.assert_close(first, second, rtol=0, atol=0)
+            with pytest.raises(RuntimeError, match="differentiate twice"):
+                first[0].sum().backward()
     print(*(f"{name} {count}" for name, count in sorted(runs.items())), sep="\n")

@@ -14,8 +14,10 @@ from opgauge import load_cases
 TESTS = Path(__file__).parent
 CASES = [DATA / name for name in ("layouts.txt", "gathers.txt", "convolutions.txt")]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+WAYS = ("eager", "checkpointed", "compiled")
 PRELUDE = """
 import sys, torch, triton, triton.language as tl
+from unittest import mock
 from replay_checks import launch_in_the_interpreter
 from opgauge.library._common.launch import Launch
 from opgauge.library._common.replay import replayed
@@ -37,6 +39,11 @@ def difference(first, second, scale=1.0, finish=lambda out: out):
     launch(middle[4:], first[-4:], second.contiguous(), scale)
     launch(out, middle[4:], second.contiguous(), 1.0)
     return finish(out)
+
+def finished(out):
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return out
 
 def ramp(start, count=4):
     return torch.arange(start, start + count, dtype=torch.float32, device=device)
@@ -64,6 +71,16 @@ def test_a_replay_follows_its_arguments_or_does_not_happen(tmp_path, device):
 
         double, part, keep = (lambda out: out * 2), (lambda out: out[:2]), (lambda out: held)
         held = ramp(9)
+
+        def elsewhere(out):
+            if device == "cuda":
+                side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side) if side else mock.patch.object(torch._C, "_cuda_getCurrentRawStream", abs):
+                launch(out, out, out, 1.0)
+            return out
+
+        side = torch.cuda.Stream() if device == "cuda" else None
+        four_calls("another stream", lambda a, b: finished(difference(a, b, finish=elsewhere)), lambda a, b: a * 0)
         four_calls("views", difference, lambda a, b: a - 2 * b)
         four_calls("keyword", lambda a, b: difference(a, b, scale=3.0), lambda a, b: (a - b) * 3 - b)
         four_calls("zero", lambda a, b: difference(a, b * 0, 0.0), lambda a, b: a * 0.0)
@@ -77,6 +94,7 @@ def test_a_replay_follows_its_arguments_or_does_not_happen(tmp_path, device):
     """
     (tmp_path / "script.py").write_text(PRELUDE + textwrap.dedent(script))
     assert run(device, tmp_path / "script.py") == [
+        "another stream 4",
         *("views 2", "keyword 2", "zero 2", "minus zero 2", "one tensor twice 4", "then two 1"),
         *("a copy 4", "an operator 4", "a part 4", "a stranger 4"),
     ]
@@ -90,8 +108,15 @@ def test_library_kernels_give_the_same_bits_when_replayed(device):
     assert judged - replayed == {"new_empty", "new_empty_strided"}
 
 
-@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.thorough), DEVICES[1]])
-def test_in_a_compiled_graph_both_passes_of_a_library_kernel_soon_go_around_autograd(tmp_path, device):
+@pytest.mark.parametrize(
+    ("device", "way"),
+    [
+        ("cpu", WAYS[0]),
+        *(pytest.param("cpu", each, marks=pytest.mark.thorough) for each in WAYS[1:]),
+        *(pytest.param("cuda", each, marks=pytest.mark.gpu) for each in WAYS),
+    ],
+)
+def test_in_a_model_both_passes_of_a_library_kernel_soon_only_allocate_and_launch(tmp_path, device, way):
     names = ["add_rms_norm", "batch_norm_add", "batch_norm_add_relu", "batch_norm_relu", "swiglu"]
-    wanted = {f"{name}_{way} 2" for name in names for way in ("forward", "backward")}
-    assert set(run(device, TESTS / "library_in_graphs.py", tmp_path)) == wanted
+    wanted = {f"{name}_{each} 2" for name in names for each in ("forward", "backward")}
+    assert set(run(device, TESTS / "library_in_graphs.py", tmp_path, way)) == wanted

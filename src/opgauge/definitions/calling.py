@@ -124,6 +124,8 @@ def _has_history(output: object) -> bool:
 def flat_outputs(returned: Any) -> list[Any]:
     if isinstance(returned, Tensor):
         return [returned]
+    if type(returned) is tuple and set(map(type, returned)) == {Tensor}:
+        return list(returned)
     if type(returned) is dict:
         returned = [returned[key] for key in sorted(returned, key=str)]
     return tree_leaves(returned)

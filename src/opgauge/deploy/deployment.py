@@ -2,16 +2,17 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import Graph
 
 from opgauge.deploy import graph_operators
 from opgauge.deploy.dispatcher import Routers
+from opgauge.deploy.eager_call import eager_function
 from opgauge.deploy.fused import FusedCall
 from opgauge.deploy.hosts import HostPatches, Shapes, classes_of
 from opgauge.deploy.inductor import Passes
@@ -34,7 +35,7 @@ class Deployment:
         # By operator and kernel, what keeps it from some of its calls.
         self.limits: dict[tuple[str, str], str] = {}
         self._fused_counts: dict[str, Counts] = defaultdict(Counter)
-        self._eager: dict[Reference, dict[str, FusedCall]] = defaultdict(dict)
+        self._eager: dict[Reference, dict[str, Callable[..., Sequence[Tensor]]]] = defaultdict(dict)
         self._compiled: dict[Reference, dict[str, OpaqueCall]] = defaultdict(dict)
         self._hosts: dict[type[nn.Module], set[Shapes]] = defaultdict(set)
         aten: dict[str, dict[str, Installed]] = defaultdict(dict)
@@ -75,12 +76,14 @@ class Deployment:
         name = placement.op, placement.kernel.name
         for case in placement.defined:
             assert case.definition is not None
-            reference, kernel = loader.reference(case.definition), loader.fused_kernel(placement.kernel, case)
-            fused = self._eager[reference][case.args] = FusedCall(kernel, reference, case, self._fused_counts[case.op])
+            reference, bind = loader.reference(case.definition), loader.fused_kernel(placement.kernel, case)
+            fused = self._eager[reference][case.args] = FusedCall(bind, reference, case, self._fused_counts[case.op])
             try:
-                self._compiled[reference][case.args] = OpaqueCall(fused, placement.kernel.digest)
+                opaque = self._compiled[reference][case.args] = OpaqueCall(fused, placement.kernel.digest)
             except NotImplementedError as error:
                 self.limits[name] = f"under torch.compile, since {error}"
+            else:
+                self._eager[reference][case.args] = eager_function(opaque)
         for host in placement.hosts:
             if not (classes := classes_of(host)):
                 self.limits[name] = f"in eager mode, since no class {host.name} was defined when it was enabled"

@@ -1,13 +1,13 @@
 """A definition's kernel on one of the cases that it was chosen for, as a model calls it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opgauge.definitions.calling import as_activation
+from opgauge.definitions.calling import as_activation, flat_outputs
 from opgauge.definitions.draws import LISTING_SEED, drawing, seeds_kept
 from opgauge.definitions.template import Template
 from opgauge.deploy.patterns.reference import Call, Reference
@@ -23,8 +23,8 @@ class FusedCall:
     on the case when this is made, and from then on it gets a copy of whatever it overwrote.
     """
 
-    def __init__(self, kernel: Installed, reference: Reference, case: Case, counts: Counts) -> None:
-        self.kernel, self.reference, self.case, self.counts = kernel, reference, case, counts
+    def __init__(self, bind: Callable[[Call], Installed], reference: Reference, case: Case, counts: Counts) -> None:
+        self.reference, self.case, self.counts = reference, case, counts
         # The positions of the tensors that it must not get, and of those that the reference updates too.
         self._copied: set[int] = set()
         self.written: list[int] = []
@@ -34,19 +34,20 @@ class FusedCall:
             assert pattern is not None
             # It has no real tensors.
             self.call = pattern.call
+            self.kernel = bind(self.call)
             self.outputs = [each.tensor for each in pattern.outputs]
+            self._strides = [each.stride() for each in self.outputs]
             self._find_writes(call)
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         if self._copied:
             tensors = tuple(each.clone() if at in self._copied else each for at, each in enumerate(tensors))
-        call = self.call.with_tensors(tensors)
         with torch._C._DisableAutocast():
-            outputs = call_kernel(self.kernel, self.counts, (call,), {})
-        if outputs is NotImplemented:
-            outputs = self.reference(call)
+            found = call_kernel(self.kernel, self.counts, tensors, {})
+        outputs = self.reference(self.call.with_tensors(tensors)) if found is NotImplemented else flat_outputs(found)
         # The code after it may view its outputs, and so relies on their strides.
-        outputs = [with_strides(own, like.stride()) for own, like in zip(outputs, self.outputs, strict=True)]
+        if list(map(Tensor.stride, outputs)) != self._strides:
+            outputs = [with_strides(own, strides) for own, strides in zip(outputs, self._strides, strict=True)]
         for each in outputs if self._copies_gradients else ():
             if each.requires_grad:
                 each.register_hook(lambda gradient: None if gradient is None else gradient.clone())

@@ -2,14 +2,14 @@
 
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from opgauge.definitions.calling import flat_outputs
+from opgauge.definitions.calling import Implementation
 from opgauge.definitions.loading import load_definition
 from opgauge.definitions.operators import Defined
 from opgauge.deploy.patterns.reference import Call, Reference
@@ -34,6 +34,7 @@ class Loader:
         self.device = device
         self._stack = ExitStack()
         self._kernels: dict[tuple[str, str], Installed] = {}
+        self._binders: dict[tuple[str, str], Callable[[Call], Installed]] = {}
         self._references: dict[str, Reference] = {}
 
     def close(self) -> None:
@@ -55,37 +56,25 @@ class Loader:
             self._references[definition.digest] = Reference(defined)
         return self._references[definition.digest]
 
-    def fused_kernel(self, kernel: Kernel, case: Case) -> Installed:
-        """Its function takes a `Call` like this case's, and gives the list of the outputs."""
+    def fused_kernel(self, kernel: Kernel, case: Case) -> Callable[[Call], Installed]:
+        """Given a call like this case's, it gives the kernel as a function of that call's tensors."""
         assert case.definition is not None
-        if (key := (kernel.digest, case.definition.digest)) in self._kernels:
-            return self._kernels[key]
+        if (key := (kernel.digest, case.definition.digest)) in self._binders:
+            return self._binders[key]
         defined = self.reference(case.definition).defined
         with defined.importing_kernel() as names:
             loaded, flags = self._load(kernel, names)
         # Only a C++ kernel needs the operator, for the order of its parameters.
         entry = loaded.entry or loaded.function_for(defined.case(case).recorded)
         defined.build(entry)
-        implementations: dict[int, Any] = {}
+        replayed = _replayed_of(kernel, entry)
 
-        def function(call: Call) -> list[Any]:
-            example = call.example
-            if (count := len(example.positional) + len(example.keyword)) not in implementations:
-                implementations[count] = defined.implementation(entry, count)
-            own = implementations[count]
-            if isinstance(own.function, torch.nn.Module) and own.instance is not None:
-                named = own.instance.named_from(call.weights)
-                return flat_outputs(
-                    torch.func.functional_call(own.function, named, example.positional, dict(example.keyword))
-                )
-            if call.weights and not own.passed_weights:
-                raise NotImplementedError("it cannot be given the model's weights")
-            return flat_outputs(
-                own.function(*example.positional, *call.weights[: own.passed_weights], **example.keyword)
-            )
+        def bind(call: Call) -> Installed:
+            own = defined.implementation(entry, len(call.example.positional) + len(call.example.keyword))
+            return _installed(kernel, _of_tensors(own, call), flags)._replace(replayed=replayed)
 
-        self._kernels[key] = _installed(kernel, function, flags)._replace(replayed=_replayed_of(kernel, entry))
-        return self._kernels[key]
+        self._binders[key] = bind
+        return bind
 
     def _load(self, kernel: Kernel, shared_names: Mapping[str, Any]) -> tuple[LoadedKernel, BackendFlags]:
         flags, scratch = BackendFlags(), self._scratch()
@@ -100,6 +89,20 @@ class Loader:
 
     def _scratch(self) -> Path:
         return Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="opgauge-")))
+
+
+def _of_tensors(own: Implementation, like: Call) -> Callable[..., Any]:
+    def with_weights(*tensors: torch.Tensor) -> Any:
+        if not isinstance(own.function, torch.nn.Module) or own.instance is None:
+            raise NotImplementedError("it cannot be given the model's weights")
+        call = like.with_tensors(tensors)
+        example, named = call.example, own.instance.named_from(call.weights)
+        return torch.func.functional_call(own.function, named, example.positional, dict(example.keyword))
+
+    is_module = isinstance(own.function, torch.nn.Module) and own.instance is not None
+    if is_module or (like.weights and not own.passed_weights):
+        return with_weights
+    return like.bound(own.function, own.passed_weights)
 
 
 def _replayed_of(kernel: Kernel, entry: Any) -> Any:

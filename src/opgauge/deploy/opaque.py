@@ -10,6 +10,7 @@ then on only allocates and launches, as Inductor's own code does.
 """
 
 import hashlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -76,13 +77,18 @@ class OpaqueCall:
         self.shared: dict[int, int] = {}
         # By the address of a call's token, which is an extra output that names the call.
         self._records: dict[int, _Record] = {}
-        self._latest: _Record | None = None
+        # The newest on each device and on each stream, since autograd runs a record where it was made.
+        self._latest: dict[object, _Record] = {}
         self._has_run = False
         replayed = fused.kernel.replayed or (lambda function: function)
         self._forward_once_recorded, self.backward = replayed(self._forward), replayed(self._backward)
-        if self.differentiated:
+        # Whether the forward pass comes down to allocations and launches.
+        self.is_replayed = False
+        if self.differentiated or fused.kernel.replayed:
             with fused.trying() as call:
-                self._find_what_is_saved(call.tensors)
+                if self.differentiated:
+                    self._find_what_is_saved(call.tensors)
+                self.is_replayed = bool(fused.kernel.replayed) and self._comes_to_replay(call.tensors)
         # This is in the operators' names, so that a cached graph is never run with another kernel.
         described = digest, fused.case.id, fused.written, self.saved, self.orders, self.shared
         self._key = f"{fused.case.op}_{hashlib.sha256(repr(described).encode()).hexdigest()[:12]}".lstrip("0123456789")
@@ -101,6 +107,18 @@ class OpaqueCall:
         if not self.differentiated:
             return tree_leaves(self.forward_operator(*tensors))
         return _Differentiable.apply(self, *tensors)  # type: ignore[no-untyped-call, no-any-return]
+
+    @property
+    def saved_places(self) -> list[int]:
+        """Where the backward operator's saved tensors are among the forward operator's inputs and results."""
+        extras = itertools.count(len(self._strides) + len(self.fused.outputs))
+        return [*(at if isinstance(at, int) else next(extras) for at in self.saved), next(extras)]
+
+    @property
+    def gradient_places(self) -> list[int]:
+        """Where each input's gradient is among the outputs' gradients and the computed ones. It is -1 for none."""
+        places = dict(zip(self.computed, itertools.count(len(self.fused.outputs)))) | self.shared
+        return [places.get(at, -1) for at in range(len(self._strides))]
 
     @property
     def _extras(self) -> list[_Layout]:
@@ -149,14 +167,15 @@ class OpaqueCall:
             # This call has saved something else than usual, as it does when the kernel declines.
             slot.tensor = None if slot.tensor is None else slot.tensor.clone()
         token = outputs[0].new_empty(1)
-        self._records[token.data_ptr()] = self._latest = record
+        self._records[token.data_ptr()] = self._latest[token.device] = self._latest[_stream_of(token)] = record
         return _unshared([*outputs, *extras, token], tensors)
 
-    def _backward(self, gradients: list[Tensor], saved: list[Tensor], sizes: list[int]) -> Sequence[Tensor]:
+    def _backward(self, gradients: Sequence[Tensor], saved: Sequence[Tensor], sizes: list[int]) -> Sequence[Tensor]:
         """Gives the computed gradients. `sizes` has all of their shapes, one after the other."""
         # A replayed forward pass leaves no record, and this pass may be the first to run after many of those.
-        record = self._records.pop(saved[-1].data_ptr(), None) or self._latest
-        assert record is not None
+        token = saved[-1]
+        latest = self._latest.get(_stream_of(token)) or self._latest[token.device]
+        record = self._records.pop(token.data_ptr(), latest)
         lent = [(slot, each) for slot, each in zip(record.slots, saved[:-1], strict=False) if slot.tensor is None]
         for slot, each in lent:
             slot.tensor = with_strides(each.reshape(slot.layout.shape), slot.layout.strides)
@@ -166,9 +185,8 @@ class OpaqueCall:
             for slot, _ in lent:
                 slot.tensor = None
         blanks = self._empty_gradients(sizes, "meta")
-        device = saved[-1].device
         made = [
-            torch.zeros_like(blank, device=device) if each is None else with_strides(each, blank.stride())
+            torch.zeros_like(blank, device=token.device) if each is None else with_strides(each, blank.stride())
             for each, blank in zip(found, blanks, strict=True)
         ]
         return _unshared(made, [*gradients, *saved])
@@ -207,6 +225,14 @@ class OpaqueCall:
                     return at
         return _Layout.of(torch.empty_like(tensor, device="meta"))._replace(device=tensor.device)
 
+    def _comes_to_replay(self, tensors: list[Tensor]) -> bool:
+        """A call is recorded the second time that it is made."""
+        with torch.no_grad():
+            for _ in range(3):
+                self.forward(*tensors)
+        self._records.clear()
+        return not self._has_run
+
     def _find_what_is_saved(self, tensors: list[Tensor]) -> None:
         outputs, record = self._recorded(tensors)
         if any(isinstance(each, Tensor) for node in _nodes_of(record) for each in _attributes_of(node)):
@@ -232,8 +258,7 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, call: OpaqueCall, *tensors: Tensor) -> tuple[Tensor, ...]:
         results, count = tree_leaves(call.forward_operator(*tensors)), len(call.fused.outputs)
-        known, extras = [*tensors, *results[:count]], iter(results[count:])
-        context.save_for_backward(*(known[at] if isinstance(at, int) else next(extras) for at in call.saved), *extras)
+        context.save_for_backward(*([*tensors, *results][at] for at in call.saved_places))
         context.mark_non_differentiable(
             *(own for own, like in zip(results, call.fused.outputs, strict=False) if not like.requires_grad)
         )
@@ -244,9 +269,7 @@ class _Differentiable(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         call, sizes = context.call, [size for shape in context.shapes for size in shape]
         found = tree_leaves(call.backward_operator(list(gradients), list(context.saved_tensors), sizes))
-        by_position = dict(zip(call.computed, found, strict=True))
-        by_position |= {at: [*gradients, *found][place] for at, place in call.shared.items()}
-        return None, *(by_position.get(at) for at in range(len(call.fused.call.tensors)))
+        return None, *([*gradients, *found, None][at] for at in call.gradient_places)
 
 
 def _gradients(record: _Record, gradients: Sequence[Tensor]) -> Sequence[Tensor | None]:
@@ -255,6 +278,10 @@ def _gradients(record: _Record, gradients: Sequence[Tensor]) -> Sequence[Tensor 
     )
     with _autograd_on(), torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False):
         return torch.autograd.grad(edges, record.inputs, given, retain_graph=True, allow_unused=True)
+
+
+def _stream_of(tensor: Tensor) -> object:
+    return torch.cuda.current_stream(tensor.device) if tensor.device.type == "cuda" else tensor.device
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -48,6 +49,32 @@ class Call:
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Call":
         given = iter(tensors)
         return replace(self, leaves=[next(given) if isinstance(each, Tensor) else each for each in self.leaves])
+
+    def bound(self, function: Callable[..., Any], weights: int) -> Callable[..., Any]:
+        """`function` as a function of the call's tensors. This many weights follow its positional arguments.
+
+        An eager model calls this at every site. So where no argument is nested, their places are found only once.
+        """
+        constants = tuple(each for each in self.leaves if not isinstance(each, Tensor))
+        counters = itertools.count(len(self.tensors)), itertools.count()
+        places = replace(self, leaves=[next(counters[isinstance(each, Tensor)]) for each in self.leaves])
+        positional, keyword = (*places.example.positional, *places.weights[:weights]), places.example.keyword
+
+        def nested(*tensors: Tensor) -> Any:
+            call = self.with_tensors(tensors)
+            example = call.example
+            return function(*example.positional, *call.weights[:weights], **example.keyword)
+
+        # With one place, `itemgetter` gives no tuple.
+        if len(positional) < 2 or not all(type(each) is int for each in (*positional, *keyword.values())):
+            return nested
+        pick = itemgetter(*positional)
+
+        def flat(*tensors: Tensor) -> Any:
+            values = tensors + constants
+            return function(*pick(values), **{name: values[at] for name, at in keyword.items()} if keyword else {})
+
+        return flat
 
 
 @dataclass(frozen=True)

@@ -56,9 +56,10 @@ def rewrite(graph: Graph, replacements: Replacements) -> None:
 def insert_call(site: Site, function: Callable[..., Any], successors: Mapping[Node, Node]) -> Node:
     """Adds a call with the site's tensors after its last node. `successors` has the nodes that replaced others."""
     moves = [each.moves for each in site.operands]
+    has_moves = any(moves)
 
     def with_moves(*tensors: Tensor) -> Any:
-        return function(*(moved(tensor, own) if own else tensor for tensor, own in zip(tensors, moves, strict=True)))
+        return function(*map(moved, tensors, moves) if has_moves else tensors)
 
     with_moves.__name__ = with_moves.__qualname__ = f"opgauge_{site.reference.name}"
     last = site.nodes[-1]
