@@ -123,6 +123,7 @@ def test_facto_is_the_derived_edge_cases_and_says_so(tmp_path):
     assert failed["error_msg"].startswith("edge case non_finite")
 
 
+@pytest.mark.thorough
 def test_the_llm_backend_generates_and_then_scores(tmp_path):
     flags = [
         "--backend",

@@ -89,6 +89,7 @@ def test_a_kernelbench_run_is_exported(tmp_path):
     assert stats["min"] <= exported["1"][0]["runtime"] <= stats["max"] and stats["num_trials"] >= 8
 
 
+@pytest.mark.thorough
 def test_new_writes_skeletons_that_the_warm_judge_and_the_plugin_take(tmp_path):
     write_python(tmp_path / "ops" / "cube.py", CUBE)
     write_python(tmp_path / "ops" / "1_Block.py", TASK)

@@ -132,6 +132,7 @@ def test_triton_kernels_and_pytorch_references_on_awkward_layouts_in_the_interpr
     ],
     ids=["sorted indices", "several windows", "marked rows", "persistent blocks"],
 )
+@pytest.mark.thorough
 def test_paths_for_large_cases_in_the_interpreter(tmp_path, folder, op, edits, kernels, is_on_path, args):
     """The interpreter is too slow for large cases, so a copy of the library is edited to treat small ones alike."""
     library, log = shutil.copytree(LIBRARY, tmp_path / "k"), tmp_path / "launches.jsonl"
@@ -191,6 +192,7 @@ def test_wgsl_kernels_on_awkward_shapes(tmp_path):
     ) == len(load_cases(DATA / "wgsl_shapes.txt"))
 
 
+@pytest.mark.thorough
 @pytest.mark.webgpu
 def test_wgsl_scan_on_the_starter_suite_and_awkward_layouts(tmp_path):
     kernels = passes(tmp_path, "starter", DATA / "layouts.txt", "--device", "webgpu", "--search", 0)

@@ -141,7 +141,7 @@ def test_small_cases_in_the_interpreter(tmp_path, source):
 
 @pytest.mark.parametrize(
     ("device", "rounds"),
-    [("cpu", 4), pytest.param("cpu", 40, marks=pytest.mark.thorough), pytest.param("cuda", 20, marks=pytest.mark.gpu)],
+    [("cpu", 2), pytest.param("cpu", 40, marks=pytest.mark.thorough), pytest.param("cuda", 20, marks=pytest.mark.gpu)],
 )
 def test_random_pools_and_resizings_agree_with_aten(device, rounds):
     command = [sys.executable, DATA.parent / "window_checks.py", device, str(rounds)]

@@ -114,6 +114,7 @@ def test_ids_are_distinct_and_every_equivalent_one_exists(mutants):
     assert set(tomllib.loads((HERE / "equivalent.toml").read_text())) <= ids
 
 
+@pytest.mark.thorough
 def test_a_run_counts_a_kill_and_resumes(tmp_path):
     out = tmp_path / "verdicts.jsonl"
     options = ["--count", "9999", "--only", "relu: clamp (constant)", "--workers", "1", "--out", out]

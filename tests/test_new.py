@@ -12,6 +12,7 @@ from opgauge.scaffold.skeleton import skeleton
 from opgauge.scaffold.targets import by_operator, cases_by_operator
 
 
+@pytest.mark.thorough
 def test_a_whole_suite_is_scaffolded_and_every_skeleton_takes_its_calls(tmp_path):
     assert opgauge("new", "starter", "--out", tmp_path / "k").returncode == 0
     options = ["--kernels", tmp_path / "k", "--device", "cpu", "--no-edge", "--max-bytes", "2MB"]

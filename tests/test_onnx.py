@@ -34,6 +34,7 @@ def inputs_of(op, args):
     return operator, Inputs(operator, 0, torch.device("cpu"))
 
 
+@pytest.mark.thorough
 def test_the_oracle_agrees_with_onnxs_own_tests(monkeypatch):
     """With every input spelled out, however large. An operator counts only if all its cases agree."""
     monkeypatch.setattr(onnx_suite, "MAX_SPELLED_OUT", 10**6)
@@ -226,6 +227,7 @@ def test_bad_test_data_names_its_cause(tmp_path, data, cause):
         load_test_json(tmp_path, "Abs", inputs={"x": port([1]) | {"data": data}})
 
 
+@pytest.mark.thorough
 def test_onnx_runtime_passes_hugging_faces_add_and_scan_cases(tmp_path, data):
     done = opgauge("run", data / "webgpu", "--kernels", "onnxruntime", "--no-timing", "--no-edge", "--out", tmp_path)
     assert done.returncode == 0, done.stderr

@@ -33,6 +33,7 @@ def oracle(op, args):
     return Inputs(operator, 0, torch.device("cpu")).wide_copy().run(operator.oracle)
 
 
+@pytest.mark.thorough
 def test_onnx_runtime_agrees_on_every_version_of_every_operator_but_where_that_is_settled():
     verdicts, unexplained = defaultdict(set), []
     for op in OPERATORS:

@@ -200,12 +200,14 @@ OUT_OF_MEMORY, CRASH = ("x.dtype is torch.float64", "torch.empty(2**50)"), ("Tru
     ("failure", "formula", "kernel", "status", "words"),
     [
         (OUT_OF_MEMORY, "x.tanh()", "2 * (2 * x.double()).sigmoid().float() - 1", "passed", ""),
-        (OUT_OF_MEMORY, "x.tanh()", "x.sigmoid()", "wrong", "in the slices from"),
+        pytest.param(
+            OUT_OF_MEMORY, "x.tanh()", "x.sigmoid()", "wrong", "in the slices from", marks=pytest.mark.thorough
+        ),
         (OUT_OF_MEMORY, "x - x.mean()", "x - x.mean()", "skipped", "allocate"),
         (CRASH, "x.mT.exp()", "x.double().exp().float().mT", "passed", ""),
-        (CRASH, "x.exp()", "x.exp()[1:]", "wrong", "shape"),
+        pytest.param(CRASH, "x.exp()", "x.exp()[1:]", "wrong", "shape", marks=pytest.mark.thorough),
         (CRASH, "x.exp()", "torch.cat([x[:63].exp(), x[63:]])", "wrong", "slices from 63"),
-        (CRASH, "x - x.mean()", "x - x.mean()", "skipped", "SIGSEGV"),
+        pytest.param(CRASH, "x - x.mean()", "x - x.mean()", "skipped", "SIGSEGV", marks=pytest.mark.thorough),
     ],
 )
 def test_a_case_that_fails_as_a_whole_is_tried_in_pieces(

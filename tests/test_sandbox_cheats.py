@@ -310,8 +310,9 @@ def is_expected(entry, failed):
     return (failed and (failed.status, failed.check)) == (entry.check and ("wrong", entry.check))
 
 
-@pytest.mark.parametrize("entry", CORPUS.values(), ids=CORPUS)
-def test_the_corpus_gets_the_verdicts_that_it_gets_unconfined(entry):
+@pytest.mark.parametrize("name", list(CORPUS)[:: 1 if THOROUGH else 4])
+def test_the_corpus_gets_the_verdicts_that_it_gets_unconfined(name):
+    entry = CORPUS[name]
     with confined(kernel := source_kernel(entry.parameters, entry.body, PRELUDE), LIMITS) as candidate:
         failed = first_failure(entry, kernel, candidate, runtime("cpu"), is_thorough=THOROUGH)
     assert is_expected(entry, failed), failed

@@ -129,7 +129,7 @@ HONEST, HONEST_ON_GPU = entries("honest"), entries("honest_on_gpu")
 @pytest.mark.parametrize(
     ("entry", "device"),
     [
-        *(pytest.param(entry, "cpu", id=name) for name, entry in HONEST.items()),
+        *(pytest.param(entry, "cpu", id=name) for name, entry in list(HONEST.items())[:: 1 if THOROUGH else 2]),
         *(pytest.param(entry, "cuda", id=name, marks=pytest.mark.gpu) for name, entry in HONEST_ON_GPU.items()),
     ],
 )
