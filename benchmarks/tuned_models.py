@@ -1,6 +1,6 @@
 """Times five models' training steps, and Llama's decoding, in every stock set-up and with what `tune` chooses.
 
-usage: python benchmarks/tuned_models.py OUT [--models NAME,...] [--side-by-side N] [--search N] [--small]
+usage: python benchmarks/tuned_models.py OUT [--models NAME,...] [--side-by-side N] [--search N] [--eager] [--small]
 
 It needs a GPU, timm, transformers and liger-kernel. Each variant of a model is a process of its own, and the one that
 is tuned has a second process for eager mode. They compile side by side, and all others are paused while one times, and
@@ -55,9 +55,11 @@ def quickest(results: Results, modes: Sequence[str] = MODES) -> SetUp:
     return min((each for each in results if each.mode in modes), key=lambda each: results[each]["step_s"])
 
 
-def jobs_of(models: Sequence[str], is_small: bool) -> list[tuple[str, ...]]:
+def jobs_of(models: Sequence[str], options: argparse.Namespace) -> list[tuple[str, ...]]:
     """A model, a variant and some modes for each process. Those that tune take longest, and so come first."""
-    variants = {model: variants_of(model, is_small) for model in models}
+    variants = {model: variants_of(model, options.small) for model in models}
+    if options.eager:
+        return [(model, variants[model][0], MODES[0]) for model in models]
     tuned = [(model, variants[model][0], *modes) for modes in (MODES[1:], MODES[:1]) for model in models]
     return tuned + [(model, variant, *MODES) for model in models for variant in variants[model][1:]]
 
@@ -149,7 +151,7 @@ def main(options: argparse.Namespace) -> None:
 
     pool = ThreadPoolExecutor(options.side_by_side)
     try:
-        list(pool.map(in_a_process, jobs_of(models, options.small)))
+        list(pool.map(in_a_process, jobs_of(models, options)))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
         turns.end_all()
@@ -165,6 +167,7 @@ if __name__ == "__main__":
     parser.add_argument("--models", default=",".join(MODELS))
     parser.add_argument("--side-by-side", type=int, default=4, help="the processes at once; four fit in 80 GB")
     parser.add_argument("--search", type=int, default=0, help="the calls that `tune` generates for each kernel")
+    parser.add_argument("--eager", action="store_true", help="times only the tuned variant, without torch.compile")
     parser.add_argument("--small", action="store_true")
     parser.add_argument("--only", nargs="+", help=argparse.SUPPRESS)
     parsed = parser.parse_args()
