@@ -12,6 +12,7 @@ from support import write_kernel
 from test_patterns import SMALL
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._pytree import tree_flatten
 from torch.utils.checkpoint import checkpoint
 from tuned import SWIGLU, Mlp, calls, compiled, copying, deployed, training, write, write_kernels
 
@@ -19,6 +20,7 @@ import opgauge
 from opgauge.deploy.deployment import Deployment
 from opgauge.deploy.inductor import forget_compiled_code
 from opgauge.deploy.loading import Loader
+from opgauge.deploy.patterns.reference import Call
 from opgauge.deploy.placement import Placement
 from opgauge.deploy.router import NOT_WON
 from opgauge.kernels.selection import KernelSet
@@ -375,3 +377,20 @@ def test_two_processes_average_a_kernels_gradients(tmp_path, monkeypatch):
         for each in ranks:
             each.kill()
     assert [each.returncode for each in ranks] == [0, 0], errors
+
+
+@pytest.mark.parametrize("weights", [0, 1])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        lambda a, b: ((a, 0.5, None, b), {}),
+        lambda a, b: ((3, a), {"other": b, "eps": 0.5}),
+        lambda a, b: ((a,), {"other": b}),
+        lambda a, b: (([a, b], [8], ()), {"dim": 1}),
+    ],
+)
+def test_a_bound_kernel_gets_each_argument_in_its_place(arguments, weights):
+    leaves, structure = tree_flatten(arguments(torch.ones(1), torch.ones(1)))
+    function = Call([*leaves, torch.ones(1), torch.ones(1)], structure).bound(lambda *a, **k: (a, k), weights)
+    positional, keyword = arguments("a", "b")
+    assert function("a", "b", "weight", "buffer") == ((*positional, *["weight"] * weights), keyword)
