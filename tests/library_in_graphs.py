@@ -51,6 +51,7 @@ if __name__ == "__main__":
     own = compiled(model) if way == "compiled" else model
     own = partial(checkpoint, model, use_reentrant=False) if way == "checkpointed" else own
     eager, steps = ([training(model, run, x) for x in inputs] for run in (model, own))
+    # Checkpointing updates the running statistics twice.
     expected = [step() for step in (eager if way == "compiled" else steps)]
     names = ["batch_norm_relu", "batch_norm_add_relu", "batch_norm_add", "swiglu", "add_rms_norm"]
     if device == "cpu":

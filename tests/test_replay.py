@@ -75,7 +75,8 @@ def test_a_replay_follows_its_arguments_or_does_not_happen(tmp_path, device):
         def elsewhere(out):
             if device == "cuda":
                 side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side) if side else mock.patch.object(torch._C, "_cuda_getCurrentRawStream", abs):
+            pretended = mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda _: 1)
+            with torch.cuda.stream(side) if side else pretended:
                 launch(out, out, out, 1.0)
             return out
 

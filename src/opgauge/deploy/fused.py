@@ -36,7 +36,6 @@ class FusedCall:
             self.call = pattern.call
             self.kernel = bind(self.call)
             self.outputs = [each.tensor for each in pattern.outputs]
-            self._strides = [each.stride() for each in self.outputs]
             self._find_writes(call)
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
@@ -46,8 +45,7 @@ class FusedCall:
             found = call_kernel(self.kernel, self.counts, tensors, {})
         outputs = self.reference(self.call.with_tensors(tensors)) if found is NotImplemented else flat_outputs(found)
         # The code after it may view its outputs, and so relies on their strides.
-        if list(map(Tensor.stride, outputs)) != self._strides:
-            outputs = [with_strides(own, strides) for own, strides in zip(outputs, self._strides, strict=True)]
+        outputs = [with_strides(own, like.stride()) for own, like in zip(outputs, self.outputs, strict=True)]
         for each in outputs if self._copies_gradients else ():
             if each.requires_grad:
                 each.register_hook(lambda gradient: None if gradient is None else gradient.clone())

@@ -4,13 +4,15 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from opgauge.definitions.calling import Implementation
 from opgauge.definitions.loading import load_definition
+from opgauge.definitions.modules import Instance
 from opgauge.definitions.operators import Defined
 from opgauge.deploy.patterns.reference import Call, Reference
 from opgauge.deploy.router import Installed
@@ -92,17 +94,21 @@ class Loader:
 
 
 def _of_tensors(own: Implementation, like: Call) -> Callable[..., Any]:
-    def with_weights(*tensors: torch.Tensor) -> Any:
-        if not isinstance(own.function, torch.nn.Module) or own.instance is None:
-            raise NotImplementedError("it cannot be given the model's weights")
-        call = like.with_tensors(tensors)
-        example, named = call.example, own.instance.named_from(call.weights)
-        return torch.func.functional_call(own.function, named, example.positional, dict(example.keyword))
-
-    is_module = isinstance(own.function, torch.nn.Module) and own.instance is not None
-    if is_module or (like.weights and not own.passed_weights):
-        return with_weights
+    if isinstance(own.function, torch.nn.Module) and own.instance is not None:
+        return partial(_call_module, own.function, own.instance, like)
+    if like.weights and not own.passed_weights:
+        return _decline
     return like.bound(own.function, own.passed_weights)
+
+
+def _call_module(module: torch.nn.Module, instance: Instance, like: Call, *tensors: torch.Tensor) -> Any:
+    call = like.with_tensors(tensors)
+    example, named = call.example, instance.named_from(call.weights)
+    return torch.func.functional_call(module, named, example.positional, dict(example.keyword))
+
+
+def _decline(*_: torch.Tensor) -> NoReturn:
+    raise NotImplementedError("it cannot be given the model's weights")
 
 
 def _replayed_of(kernel: Kernel, entry: Any) -> Any:

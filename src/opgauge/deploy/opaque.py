@@ -172,8 +172,8 @@ class OpaqueCall:
 
     def _backward(self, gradients: Sequence[Tensor], saved: Sequence[Tensor], sizes: list[int]) -> Sequence[Tensor]:
         """Gives the computed gradients. `sizes` has all of their shapes, one after the other."""
-        # A replayed forward pass leaves no record, and this pass may be the first to run after many of those.
         token = saved[-1]
+        # A replayed forward pass leaves no record, and this pass may be the first to run after many of those.
         latest = self._latest.get(_stream_of(token)) or self._latest[token.device]
         record = self._records.pop(token.data_ptr(), latest)
         lent = [(slot, each) for slot, each in zip(record.slots, saved[:-1], strict=False) if slot.tensor is None]

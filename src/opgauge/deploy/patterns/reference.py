@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -56,8 +55,9 @@ class Call:
         An eager model calls this at every site. So where no argument is nested, their places are found only once.
         """
         constants = tuple(each for each in self.leaves if not isinstance(each, Tensor))
-        counters = itertools.count(len(self.tensors)), itertools.count()
-        places = replace(self, leaves=[next(counters[isinstance(each, Tensor)]) for each in self.leaves])
+        tensor_at, constant_at = itertools.count(), itertools.count(len(self.tensors))
+        leaves = [next(tensor_at if isinstance(each, Tensor) else constant_at) for each in self.leaves]
+        places = replace(self, leaves=leaves)
         positional, keyword = (*places.example.positional, *places.weights[:weights]), places.example.keyword
 
         def nested(*tensors: Tensor) -> Any:
@@ -65,16 +65,11 @@ class Call:
             example = call.example
             return function(*example.positional, *call.weights[:weights], **example.keyword)
 
-        # With one place, `itemgetter` gives no tuple.
-        if len(positional) < 2 or not all(type(each) is int for each in (*positional, *keyword.values())):
-            return nested
-        pick = itemgetter(*positional)
-
         def flat(*tensors: Tensor) -> Any:
             values = tensors + constants
-            return function(*pick(values), **{name: values[at] for name, at in keyword.items()} if keyword else {})
+            return function(*[values[at] for at in positional], **{name: values[at] for name, at in keyword.items()})
 
-        return flat
+        return flat if all(type(each) is int for each in (*positional, *keyword.values())) else nested
 
 
 @dataclass(frozen=True)
