@@ -280,6 +280,17 @@ def test_a_call_without_a_kernel_does_not_enter_python(marked_relu):
 
 
 @pytest.mark.cpp
+def test_installing_a_kernel_prints_no_warning(marked_relu, capfd):
+    """PyTorch warns of the first override in a process, which may be the gate's."""
+    torch.set_warn_always(True)
+    try:
+        with marked_relu.installed():
+            assert "Overriding" not in capfd.readouterr().err
+    finally:
+        torch.set_warn_always(False)
+
+
+@pytest.mark.cpp
 @pytest.mark.parametrize(
     "layer", [nn.Conv2d(2, 3, 3), nn.MaxPool2d(2), nn.AvgPool2d(2)], ids=lambda each: type(each).__name__
 )

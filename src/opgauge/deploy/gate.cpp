@@ -103,6 +103,10 @@ c10::KernelFunction kernel_for(const c10::OperatorName& name, const std::shared_
   }
 }
 
+struct Silence final : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
 struct Gate {
   c10::OperatorHandle op;
   c10::DispatchKey key;
@@ -128,6 +132,9 @@ void gate_open(Gate* gate, const uint64_t* hashes, size_t count) {
   using namespace at::_ops;
   auto kernel = kernel_for<convolution, convolution_backward, max_pool2d_with_indices, max_pool2d_with_indices_backward,
                            avg_pool2d, avg_pool2d_backward>(gate->op.operator_name(), gate->state);
+  // PyTorch would warn that this overrides the router, and Python's filters do not reach here.
+  Silence silence;
+  c10::WarningUtils::WarningHandlerGuard guard(&silence);
   gate->registration = c10::Dispatcher::singleton().registerImpl(
       gate->op.operator_name(), gate->key, std::move(kernel), std::nullopt, nullptr, "opgauge's gate");
 }
