@@ -135,7 +135,7 @@ def report(model: str, options: argparse.Namespace) -> float | None:
             line += f"; losses from eager's by {statistics.mean(gaps):.3%} on average and {max(gaps):.3%} at most"
         print(line)
     best, rival = quickest(ours), quickest(stock)
-    # Where nothing was chosen, the step is stock PyTorch's, and any difference is drift.
+    # Where nothing was chosen, the step is stock PyTorch's. Only the process that tuned it is slower.
     best = best if ours[best]["speedup"] else best._replace(is_tuned=False)
     speedup: float = stock[rival]["step_s"] / everything[best]["step_s"]
     print(f"{best.name} is {speedup:.3f}x {rival.name}\n")

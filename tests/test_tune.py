@@ -18,8 +18,11 @@ from tuned import compiled, write, write_kernels
 
 import opgauge
 from opgauge import OpgaugeError
+from opgauge.store.tuning import Choice, Trial, Tuning
 from opgauge.tuning.agreement import Agreement
+from opgauge.tuning.overlaps import Overlaps
 from opgauge.tuning.state import State
+from opgauge.tuning.summary import summary_text
 
 DEFINITION = """
 import time, torch
@@ -119,6 +122,7 @@ def test_a_tuned_run_from_start_to_end(project, capsys, tmp_path):
     assert "trying" not in printed.err and len(opgauge.load_results(project.run)) >= results
     for words in ("With 1 kernel", "quick_implementation_v1", "it changes the results: ", "it failed", "time left in"):
         assert words in printed.out
+    assert "Train in a new process" in printed.out
 
     kernel, tuning = project.folder / "kernels/quick/quick_implementation_v1.py", project.run / "tuning.json"
     for file, change, reason in [
@@ -177,6 +181,18 @@ def test_a_definition_is_tried_only_for_the_calls_that_a_larger_one_leaves(tmp_p
     [row] = (each.split()[2:] for each in printed.out.splitlines() if each.startswith("small"))
     assert ("trying small" in printed.err) == has_both
     assert row[:2] == ["1", "1"] if has_both else " ".join(row).endswith("take all of its calls")
+
+
+@pytest.mark.parametrize(("order", "calls"), [(("small", "large"), ["3", "2"]), (("large", "small"), ["2", "1"])])
+def test_a_saving_is_shown_beside_the_calls_that_it_was_measured_on(tmp_path, order, calls):
+    overlaps, counts = Overlaps(), {"small": 3, "large": 2}
+    for larger in ([], [("large", "")], [("large", "")]):
+        overlaps.note(("small", ""), frozenset(larger))
+    choices = tuple(Choice(op=op, kernel="k", digest="", source="", cases=("",), calls=counts[op]) for op in order)
+    trials = tuple(Trial(choice=each, outcome="kept", before_s=2, after_s=1) for each in choices)
+    tuning = Tuning(device="cpu", hardware="", torch="", step="", trials=trials, stock_s=3, tuned_s=1, choices=choices)
+    lines = summary_text(tuning, overlaps, [], [], 0, tmp_path).splitlines()
+    assert [each.split()[3] for each in lines if each.startswith(order)] == calls
 
 
 @pytest.mark.thorough
@@ -241,6 +257,15 @@ def test_the_check_allows_for_rounding_and_names_a_wrong_gradient():
     assert agreement.difference().startswith("the gradient of ")
     factor[0] = float("nan")
     assert "not finite" in agreement.difference()
+
+
+def test_the_check_leaves_only_the_hooks_that_it_found():
+    model, x = nn.Linear(8, 8), torch.randn(16, 8)
+    model.bias.register_hook(torch.zeros_like)
+    agreement_of(lambda: model(x).sum().backward())
+    assert model.weight._backward_hooks is None
+    model(x).sum().backward()
+    assert model.weight.grad.any() and not model.bias.grad.any()
 
 
 @pytest.mark.parametrize(("dropout", "is_random"), [(0.0, False), (0.5, True)])

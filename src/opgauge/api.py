@@ -150,7 +150,8 @@ def tune(
 ) -> "Tuning":
     """Finds the kernels that make `step` quicker, among the library's and `kernels`, for `enable(run=out)`.
 
-    `step` runs one step of a model on a fixed batch, and returns its loss or outputs. This imports torch.
+    `step` runs one step of a model on a fixed batch, and returns its loss or outputs. This imports torch, and
+    leaves the process slower, so train in a new one.
     """
     from opgauge.tuning.tune import Request, tune
 
@@ -166,7 +167,7 @@ def tune(
         rerun=rerun,
     )
     tuning, summary = tune(step, request)
-    print(summary, flush=True)
+    print(summary, "Train in a new process, since tuning leaves this one slower.", sep="\n", flush=True)
     return tuning
 
 

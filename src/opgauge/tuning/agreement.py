@@ -101,6 +101,7 @@ class Agreement:
             for at, (key, leaf) in enumerate(state.leaves.items()):
                 if leaf.requires_grad:
                     name = f"the gradient of {state.names.get(key, f'tensor {at}')}"
+                    stack.callback(_drop_empty_hooks, leaf)
                     stack.enter_context(leaf.register_hook(partial(add, name)))
             for at, each in enumerate(tensors_in(self._step())):
                 add(f"output {at}", each)
@@ -115,6 +116,12 @@ class Agreement:
                 signs = torch.randint(2, leaf.shape, generator=generator, device=leaf.device, dtype=torch.int8) * 2 - 1
                 with torch.inference_mode(leaf.is_inference()):
                     leaf.data.addcmul_(leaf.data, signs.to(leaf.dtype), value=self._rounding)
+
+
+def _drop_empty_hooks(leaf: Tensor) -> None:
+    """Autograd would go on entering Python for this tensor in every backward pass, only to find no hook."""
+    if not leaf._backward_hooks:
+        leaf._backward_hooks = None
 
 
 def _distance(stock: Tensor, other: Tensor | None) -> float:

@@ -22,7 +22,8 @@ def summary_text(
     kept = [each for each in tuning.trials if each.choice in tuning.choices]
     dropped = [(each.choice.op, each.choice.kernel, _reason(each)) for each in tuning.trials if each not in kept]
     dropped += [(each.op, each.kernel.name, reason) for each, reason in refused]
-    chosen = [_kept_row(each, overlaps.calls_left(each.choice, tuning.choices)) for each in kept]
+    # A saving was measured on top of the earlier choices alone.
+    chosen = [_kept_row(each, overlaps.calls_left(each.choice, tuning.choices[:at])) for at, each in enumerate(kept)]
     blocks: list[Block] = [
         Sentences([_headline(tuning)]),
         Table([("chosen for", "kernel", "cases", "calls", "saves"), *chosen], ("chosen for", "kernel")),
